@@ -1,0 +1,1 @@
+"""Torch module -> ONNX graphs -> checks -> bundle."""

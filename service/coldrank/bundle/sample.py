@@ -1,0 +1,16 @@
+"""Raw values, spelt as a client would send them, from which examples and load tests draw their requests."""
+
+from typing import Any
+
+from coldrank.spec import Strict
+
+Row = dict[str, Any]
+
+
+class Sample(Strict):
+    """Rows hold the spec's raw columns of their section, id included, and leave out what is missing."""
+
+    users: list[Row]  # up to 1,000
+    contexts: list[Row]  # up to 1,000, from the log
+    items: list[Row]  # up to 2,000
+    item_ids: list[int | str]  # the whole catalog, in its order

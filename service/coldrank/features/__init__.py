@@ -1,0 +1,1 @@
+"""Raw values to model inputs, a column at a time. Training and serving share this code."""

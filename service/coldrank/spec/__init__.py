@@ -1,0 +1,29 @@
+"""The spec: which files to read, which features to build, and how to train."""
+
+from coldrank.spec.base import Strict
+from coldrank.spec.data import Csv, Data
+from coldrank.spec.features import Column, Combine, Counter, Feature, Features, History, Kind, Match, Section, operands
+from coldrank.spec.file import load_spec
+from coldrank.spec.root import Side, Spec
+from coldrank.spec.settings import Model, Train
+
+__all__ = [
+    "Column",
+    "Combine",
+    "Counter",
+    "Csv",
+    "Data",
+    "Feature",
+    "Features",
+    "History",
+    "Kind",
+    "Match",
+    "Model",
+    "Section",
+    "Side",
+    "Spec",
+    "Strict",
+    "Train",
+    "load_spec",
+    "operands",
+]

@@ -1,0 +1,96 @@
+"""The `features` section: raw columns, and the features derived from them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, model_serializer, model_validator
+
+from coldrank.spec.base import Strict
+
+Kind = Literal["category", "number", "list"]
+Section = Literal["user", "context", "item", "cross"]
+SECTIONS: tuple[Section, ...] = ("user", "context", "item", "cross")
+DEFAULT_LIST_LENGTH = 64
+
+
+class Column(Strict):
+    """A raw column, written as its bare kind or as a mapping with options."""
+
+    kind: Kind
+    separator: str = Field("|", min_length=1, description="Between the values of a list that is written as text")
+    max_length: int | None = Field(None, ge=1, le=1024, description="Values of a list that the model reads")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_kind(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _options_are_for_lists(self) -> Self:
+        if self.kind != "list" and self._options():
+            raise ValueError("separator and max_length apply to a list only")
+        return self
+
+    @model_serializer
+    def _shortest(self) -> str | dict[str, Any]:
+        return {"kind": self.kind, **self._options()} if self._options() else self.kind
+
+    def _options(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key != "kind" and value != Column.model_fields[key].default}
+
+
+class Combine(Strict):
+    """An embedding for each frequent tuple of values."""
+
+    combine: tuple[str, ...] = Field(min_length=2, max_length=4)
+
+
+class Match(Strict):
+    """How much two categories or lists overlap."""
+
+    match: tuple[str, str]
+
+
+class Counter(Strict):
+    """Clicks and views of a value, or a tuple of values, strictly before the event."""
+
+    counter: tuple[str, ...] = Field(min_length=1, max_length=4)
+
+
+class History(Strict):
+    """An item column's values on the user's latest positive events, newest first."""
+
+    history: str
+    length: int = Field(20, ge=1, le=1024)
+
+
+def _tag(value: Any) -> str:
+    keys = value if isinstance(value, dict) else getattr(type(value), "model_fields", ())
+    return next((tag for tag in ("combine", "match", "counter", "history") if tag in keys), "column")
+
+
+Feature = Annotated[
+    Annotated[Column, Tag("column")]
+    | Annotated[Combine, Tag("combine")]
+    | Annotated[Match, Tag("match")]
+    | Annotated[Counter, Tag("counter")]
+    | Annotated[History, Tag("history")],
+    Discriminator(_tag),
+]
+
+
+def operands(feature: Feature) -> tuple[str, ...]:
+    """The names that a cross reads; nothing for a column or a history."""
+    match feature:
+        case Combine(combine=names) | Match(match=names) | Counter(counter=names):
+            return names
+    return ()
+
+
+class Features(Strict):
+    user: dict[str, Feature] = {}  # noqa: RUF012
+    context: dict[str, Feature] = {}  # noqa: RUF012
+    item: dict[str, Feature] = {}  # noqa: RUF012
+    cross: dict[str, Feature] = {}  # noqa: RUF012
+
+    def placed(self) -> list[tuple[Section, str, Feature]]:
+        return [(section, *entry) for section in SECTIONS for entry in getattr(self, section).items()]

@@ -1,0 +1,1 @@
+"""Reading logs, fitting models and choosing features."""

@@ -1,0 +1,1 @@
+"""From files to the rows that a model is trained on. Nothing here needs torch."""
