@@ -1,5 +1,7 @@
 """The `data` section: where the files are and which columns play a role."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from coldrank.spec.base import Strict
@@ -8,9 +10,15 @@ from coldrank.spec.base import Strict
 class Csv(Strict):
     """What a reader cannot infer from a text file."""
 
-    decimal: str | None = None
+    delimiter: str | None = Field(None, min_length=1, max_length=4)
+    quote: str = Field('"', max_length=1, description="Empty when quotation marks are ordinary characters")
     encoding: str = "utf-8"
-    names: tuple[str, ...] | None = None
+    header: bool = Field(True, description="Without one, a log's columns are column0, column1 and so on")
+    names: tuple[str, ...] | None = Field(None, min_length=1, description="The columns of a log that has no header")
+    decimal: Literal[".", ","] | None = None
+    missing: tuple[str, ...] = Field((), description="Text that stands for no value, in any column")
+    day_first: bool | None = Field(None, description="Whether 01/02/2024 is the first of February")
+    time_format: str | None = Field(None, description="A strptime pattern for the time column")
 
 
 class Data(Strict):

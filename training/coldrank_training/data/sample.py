@@ -1,0 +1,39 @@
+"""Drawing the raw values that a bundle keeps for examples and load tests."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from coldrank.bundle.sample import Row, Sample
+from coldrank.features.table import Table
+from coldrank.features.values import Columns
+from coldrank.spec import Column, Spec
+from coldrank_training.data.log import Log
+from coldrank_training.data.spellings import Spellings
+
+
+def draw_sample(spec: Spec, log: Log, users: Table, items: Table, spellings: Spellings) -> Sample:
+    """Users and items come from their tables, or from the log's rows where the spec has no id for them."""
+    user_id, item_id = spec.data.user_id, spec.data.item_id
+
+    def with_id(table: Table, key: str | None) -> Columns:
+        return {key: table.index.keys[:, None], **table.columns} if key else log.columns
+
+    return Sample(
+        users=_rows(with_id(users, user_id), spec.columns("user"), 1000, spellings),
+        contexts=_rows(log.columns, spec.columns("context"), 1000, spellings),
+        items=_rows(with_id(items, item_id), spec.columns("item"), 2000, spellings),
+        item_ids=[spellings.value(item_id, key) for key in items.index.keys.tolist()] if item_id else [],
+    )
+
+
+def _rows(source: Columns, columns: Mapping[str, Column], limit: int, spellings: Spellings) -> list[Row]:
+    """At least one row, so that a request can always be drawn; it is empty when the section is."""
+    count = min((len(source[name]) for name in columns), default=0)
+    chosen = np.sort(np.random.default_rng(0).choice(count, min(count, limit), replace=False))
+    rows: list[Row] = [{} for _ in chosen]
+    for name, column in columns.items():
+        for row, cell in zip(rows, source[name][chosen].tolist(), strict=True):
+            if (value := spellings.cell(name, column, cell)) is not None:
+                row[name] = value
+    return rows or [{}]

@@ -1,0 +1,90 @@
+"""One file's rows in DuckDB. Columns are called c0, c1 and so on there, so that no column's name enters SQL."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from coldrank.errors import DataError, shown, suggest
+from coldrank.features.values import Array
+from coldrank.spec import Csv
+
+BATCH_ROWS = 500_000
+
+
+def literal(text: str) -> str:
+    """Text as an SQL constant."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+def folded(name: str) -> str:
+    """What the spellings of one header share: `User ID`, `userId` and `user_id`."""
+    return "".join(name.casefold().replace("_", "").split(" ")).strip()
+
+
+class Sheet:
+    def __init__(
+        self, file: Path, db: duckdb.DuckDBPyConnection, names: list[str], csv: Csv, delimiter: str | None
+    ) -> None:
+        self.file = file
+        self.names = names
+        self.csv = csv
+        self.delimiter = delimiter  # None unless the file is delimited text
+        self._db = db
+        self._types = {cell: kind for cell, kind, *_ in db.sql("DESCRIBE sheet").fetchall()}
+        self.rows: int = self.ask("count(*)")[0]
+
+    def matches(self, name: str) -> list[int]:
+        """The positions of the columns that go by this name, in its exact spelling if the file has that."""
+        exact = [i for i, other in enumerate(self.names) if other == name]
+        return exact or [i for i, other in enumerate(self.names) if folded(other) == folded(name)]
+
+    def require(self, name: str) -> str:
+        """The column's name in SQL."""
+        found = self.matches(name)
+        if len(found) > 1:
+            raise DataError(f"{self.file}: {len(found)} columns are named {name!r}; rename or remove all but one")
+        if not found:
+            some = ", ".join(map(shown, self.names[:12])) + (", ..." if len(self.names) > 12 else "")
+            problem = f"{self.file}: no column {name!r}{suggest(name, self.names)}; it has {some}"
+            if self.delimiter and len(self.names) == 1:
+                problem += ". Set data.csv.delimiter, or data.csv.encoding"
+            elif self.delimiter and not all(other[0].isalpha() for other in self.names):
+                problem += ". If a log has no header, set data.csv.names or data.csv.header"
+            raise DataError(problem)
+        return f"c{found[0]}"
+
+    def type_of(self, name: str) -> str:
+        return str(self._types[self.require(name)])
+
+    def text(self, name: str) -> str:
+        """SQL for a column as trimmed text, null where it is blank or in `csv.missing`."""
+        text = f"trim({self.require(name)}::VARCHAR)"
+        for blank in ("", *self.csv.missing):
+            text = f"nullif({text}, {literal(blank)})"
+        return text
+
+    def ask(self, *aggregates: str, value: str = "NULL") -> tuple[Any, ...]:
+        """Aggregates over all rows, or over the distinct non-null results of the SQL `value`, which they call v."""
+        rows = "sheet" if value == "NULL" else f"(SELECT DISTINCT {value} AS v FROM sheet) WHERE v IS NOT NULL"
+        return self._db.sql(f"SELECT {', '.join(aggregates)} FROM {rows}").fetchall()[0]
+
+    def batches(self) -> Iterator[range]:
+        return (range(start, min(start + BATCH_ROWS, self.rows)) for start in range(0, self.rows, BATCH_ROWS))
+
+    def fetch(self, value: str, rows: range) -> Array:
+        """The SQL `value` of these rows, in the file's order; a masked array if some are null."""
+        query = f"SELECT {value} AS v FROM sheet WHERE rowid >= {rows.start} AND rowid < {rows.stop}"
+        values: Array = self._db.sql(query).fetchnumpy()["v"]  # type: ignore[assignment]
+        return values
+
+    def error(self, name: str, problem: str, row: int | None = None) -> DataError:
+        place = "" if row is None else f", data row {row + 1}"
+        return DataError(f"{self.file}, column {name!r}{place}: {problem}")
+
+    def refuse(self, name: str, condition: str, problem: str) -> None:
+        """Raises for the first row that meets an SQL condition, with its value in front of `problem`."""
+        query = f"SELECT rowid, {self.require(name)}::VARCHAR FROM sheet WHERE {condition} ORDER BY rowid LIMIT 1"
+        for row, value in self._db.sql(query).fetchall():
+            raise self.error(name, f"{shown(value) if value else 'an empty value'} {problem}", row)
