@@ -10,15 +10,17 @@ from coldrank.spec.base import Strict
 class Csv(Strict):
     """What a reader cannot infer from a text file."""
 
-    delimiter: str | None = Field(None, min_length=1, max_length=4)
-    quote: str = Field('"', max_length=1, description="Empty when quotation marks are ordinary characters")
+    delimiter: str | None = Field(default=None, min_length=1, max_length=4)
+    quote: str = Field(default='"', max_length=1, description="Empty when quotation marks are ordinary characters")
     encoding: str = "utf-8"
-    header: bool = Field(True, description="Without one, a log's columns are column0, column1 and so on")
-    names: tuple[str, ...] | None = Field(None, min_length=1, description="The columns of a log that has no header")
+    header: bool = Field(default=True, description="Without one, a log's columns are column0, column1 and so on")
+    names: tuple[str, ...] | None = Field(
+        default=None, min_length=1, description="The columns of a log that has no header"
+    )
     decimal: Literal[".", ","] | None = None
-    missing: tuple[str, ...] = Field((), description="Text that stands for no value, in any column")
-    day_first: bool | None = Field(None, description="Whether 01/02/2024 is the first of February")
-    time_format: str | None = Field(None, description="A strptime pattern for the time column")
+    missing: tuple[str, ...] = Field(default=(), description="Text that stands for no value, in any column")
+    day_first: bool | None = Field(default=None, description="Whether 01/02/2024 is the first of February")
+    time_format: str | None = Field(default=None, description="A strptime pattern for the time column")
 
 
 class Data(Strict):

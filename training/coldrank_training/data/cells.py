@@ -3,17 +3,13 @@
 from dataclasses import dataclass
 
 from coldrank.spec import Column
-from coldrank_training.data.sheet import Sheet, literal
+from coldrank_training.data.sheet import Sheet, fits, literal
 
 INTEGER_TYPES = ("BOOLEAN", "TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER")
 FLOAT_TYPES = ("FLOAT", "DOUBLE")
 _NO_NUMBER = r"(?i)na|n/a|#n/a|<na>|nan|null|none|\\N|-"
 _INTEGER = r"0|-?[1-9]\d{0,17}"
 _GROUPING = " '\u00a0\u202f"
-
-
-def fits(value: str, pattern: str) -> str:
-    return f"regexp_full_match({value}, {literal(pattern)})"
 
 
 def _number(mark: str) -> str:
@@ -37,14 +33,13 @@ class Digits:
     integers: int  # in their shortest spelling
     by_point: int
     by_comma: int
-    points: int  # values with a point in them
-    commas: int
+    marked: int  # with a point or a comma
 
     @classmethod
     def of(cls, sheet: Sheet, name: str) -> "Digits":
-        tests = [fits("v", pattern) for pattern in (_INTEGER, _number("."), _number(","), r".*\..*", ".*,.*")]
+        tests = [fits("v", pattern) for pattern in (_INTEGER, _number("."), _number(","), ".*[.,].*")]
         counts = (f"count(*) FILTER ({test})" for test in tests)
-        return cls(*sheet.ask("count(*)", *counts, value=_present(sheet, name)))
+        return cls(*sheet.survey(name, f"count(*) FILTER (NOT {fits('v', _NO_NUMBER)})", *counts))
 
     @property
     def numbers(self) -> int:
@@ -68,8 +63,6 @@ def _decimal_mark(sheet: Sheet, name: str, digits: Digits) -> str:
 def _with_point(sheet: Sheet, name: str, digits: Digits) -> str:
     """The column's text, with each number ungrouped and its decimal mark a point."""
     text = _present(sheet, name)
-    if digits.integers == digits.values:
-        return text
     mark = _decimal_mark(sheet, name, digits)
     bare = f"translate({text}, {literal(mark + ('.' if mark == ',' else ',') + _GROUPING)}, '.')"
     return f"CASE WHEN {fits(text, _number(mark))} THEN {bare} ELSE {text} END"
@@ -80,6 +73,8 @@ def number(sheet: Sheet, name: str) -> str:
     if sheet.type_of(name) in INTEGER_TYPES + FLOAT_TYPES:
         return f"{sheet.require(name)}::DOUBLE"
     digits = Digits.of(sheet, name)
+    if digits.integers == digits.values:
+        return f"try_cast({sheet.text(name)} AS DOUBLE)"
     text = _with_point(sheet, name, digits)
     return f"({text})::DOUBLE" if digits.numbers == digits.values else text
 
@@ -94,8 +89,8 @@ def category(sheet: Sheet, name: str) -> str:
     if not digits.values or digits.numbers < digits.values:
         return sheet.text(name)
     if digits.integers == digits.values:
-        return f"({_present(sheet, name)})::BIGINT"
-    if sheet.delimiter and (digits.commas or digits.points) and _commas_are_marks(sheet, name, digits):
+        return f"try_cast({sheet.text(name)} AS BIGINT)"
+    if sheet.delimiter and digits.marked and _commas_are_marks(sheet, name, digits):
         return _with_point(sheet, name, digits)
     return _present(sheet, name)
 
@@ -104,7 +99,7 @@ def _commas_are_marks(sheet: Sheet, name: str, digits: Digits) -> bool:
     """Whether a category's `7,0` or `1,234` is a number written by a spreadsheet, rather than a name like `39,68`."""
     if sheet.delimiter == ";" or sheet.csv.decimal == "," or digits.by_point == digits.values:
         return True
-    return bool(sheet.ask(f"bool_and({fits('v', '[^,]*(,00?)?')})", value=sheet.text(name))[0])
+    return sheet.every_value(name, "[^,]*(,00?)?")
 
 
 def identifier(sheet: Sheet, name: str) -> str:
@@ -118,8 +113,8 @@ def is_array(sheet: Sheet, name: str) -> bool:
     """Whether the column holds real lists, or the text of JSON's or Python's."""
     if sheet.type_of(name).endswith("]"):
         return True
-    test = f"bool_and(v LIKE '[%]' AND try_cast(v AS VARCHAR[]) IS NOT NULL) AND bool_or({fits('v', '.[^]]*.')})"
-    return sheet.type_of(name) == "VARCHAR" and bool(sheet.ask(test, value=sheet.text(name))[0])
+    test = "bool_and(v LIKE '[%]' AND try_cast(v AS VARCHAR[]) IS NOT NULL)"
+    return sheet.type_of(name) == "VARCHAR" and bool(sheet.survey(name, test)[0])
 
 
 def _list(sheet: Sheet, name: str, column: Column) -> str:
@@ -128,7 +123,7 @@ def _list(sheet: Sheet, name: str, column: Column) -> str:
     text = sheet.text(name)
     if is_array(sheet, name):
         return f"{text}::VARCHAR[]"
-    if "separator" not in column.model_fields_set and not sheet.ask("bool_or(contains(v, '|'))", value=text)[0]:
+    if "separator" not in column.model_fields_set and not sheet.any_value(name, r".*\|.*"):
         for other in ",;":
             fix = f'Write the feature as {{kind: list, separator: "{other}"}}, or as a category if that is one value'
             sheet.refuse(name, f"contains({text}, '{other}')", f"has a '{other}', and no value has a '|'. {fix}")

@@ -3,7 +3,7 @@
 import glob
 import gzip
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -47,7 +47,7 @@ class Source:
             return files
         raise DataError(f"{self}: no such file. A spec's paths are relative to the spec, or to --data if it is given")
 
-    def sheets(self, wanted: Collection[str] | None = None) -> Iterator[Sheet]:
+    def sheets(self, wanted: Collection[str] | None = None) -> Generator[Sheet, None, None]:
         """Each file in turn, with the wanted columns (by default all). A sheet lasts until the next is asked for."""
         for file in self.files():
             with self._open(file, wanted) as sheet:

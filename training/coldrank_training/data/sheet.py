@@ -18,6 +18,11 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def fits(value: str, pattern: str) -> str:
+    """SQL for whether the whole of a value matches a regular expression."""
+    return f"regexp_full_match({value}, {literal(pattern)})"
+
+
 def folded(name: str) -> str:
     """What the spellings of one header share: `User ID`, `userId` and `user_id`."""
     return "".join(name.casefold().replace("_", "").split(" ")).strip()
@@ -33,6 +38,7 @@ class Sheet:
         self.delimiter = delimiter  # None unless the file is delimited text
         self._db = db
         self._types = {cell: kind for cell, kind, *_ in db.sql("DESCRIBE sheet").fetchall()}
+        self._answers: dict[str, tuple[Any, ...]] = {}
         self.rows: int = self.ask("count(*)")[0]
 
     def matches(self, name: str) -> list[int]:
@@ -65,10 +71,26 @@ class Sheet:
             text = f"nullif({text}, {literal(blank)})"
         return text
 
-    def ask(self, *aggregates: str, value: str = "NULL") -> tuple[Any, ...]:
-        """Aggregates over all rows, or over the distinct non-null results of the SQL `value`, which they call v."""
-        rows = "sheet" if value == "NULL" else f"(SELECT DISTINCT {value} AS v FROM sheet) WHERE v IS NOT NULL"
-        return self._db.sql(f"SELECT {', '.join(aggregates)} FROM {rows}").fetchall()[0]
+    def ask(self, *aggregates: str) -> tuple[Any, ...]:
+        """SQL aggregates over all rows."""
+        return self._answer(f"SELECT {', '.join(aggregates)} FROM sheet")
+
+    def survey(self, name: str, *aggregates: str) -> tuple[Any, ...]:
+        """SQL aggregates over a column's distinct texts, which they call v."""
+        texts = f"SELECT DISTINCT {self.text(name)} AS v FROM (SELECT DISTINCT {self.require(name)} FROM sheet)"
+        return self._answer(f"SELECT {', '.join(aggregates)} FROM ({texts}) WHERE v IS NOT NULL")
+
+    def any_value(self, name: str, pattern: str) -> bool:
+        return bool(self.survey(name, f"bool_or({fits('v', pattern)})")[0])
+
+    def every_value(self, name: str, pattern: str) -> bool:
+        """False for a column with no values."""
+        return bool(self.survey(name, f"bool_and({fits('v', pattern)})")[0])
+
+    def _answer(self, query: str) -> tuple[Any, ...]:
+        if query not in self._answers:
+            self._answers[query] = self._db.sql(query).fetchall()[0]
+        return self._answers[query]
 
     def batches(self) -> Iterator[range]:
         return (range(start, min(start + BATCH_ROWS, self.rows)) for start in range(0, self.rows, BATCH_ROWS))
@@ -76,7 +98,7 @@ class Sheet:
     def fetch(self, value: str, rows: range) -> Array:
         """The SQL `value` of these rows, in the file's order; a masked array if some are null."""
         query = f"SELECT {value} AS v FROM sheet WHERE rowid >= {rows.start} AND rowid < {rows.stop}"
-        values: Array = self._db.sql(query).fetchnumpy()["v"]  # type: ignore[assignment]
+        values: Array = self._db.sql(query).fetchnumpy()["v"]
         return values
 
     def error(self, name: str, problem: str, row: int | None = None) -> DataError:

@@ -4,7 +4,7 @@ import duckdb
 
 from coldrank.errors import SpecError, shown
 from coldrank_training.data import cells
-from coldrank_training.data.sheet import Sheet, literal
+from coldrank_training.data.sheet import Sheet, fits, literal
 
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z")
 _MONTH_NAMES = ("%d %b %y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y", "%A %B %d %Y")
@@ -33,7 +33,7 @@ def _reading(sheet: Sheet, name: str) -> str:
     digits = cells.Digits.of(sheet, name)
     if 2 * digits.numbers > digits.values:
         return _epoch(sheet, name)
-    year_first = cells.fits(text, r"\d{4}\D.*")
+    year_first = fits(text, r"\d{4}\D.*")
     iso = f"CASE WHEN {year_first} THEN epoch_us(try_cast({text} AS TIMESTAMPTZ)) END"
     if not _unread(sheet, iso):
         return iso

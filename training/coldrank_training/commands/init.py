@@ -1,0 +1,97 @@
+"""`coldrank init`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from coldrank.errors import SpecError, explain
+from coldrank.spec import Data
+
+_TEXT = "Text files (data.csv)"
+
+
+def init(
+    train: Annotated[str, typer.Option(metavar="FILE", help="The click log: Parquet, CSV, TSV or JSON Lines; a glob.")],
+    label: Annotated[str, typer.Option(metavar="COL", help="The column that says whether the item was clicked.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("spec.yaml"),
+    valid: Annotated[str | None, typer.Option(metavar="FILE", help="A validation log; else cut from --train.")] = None,
+    test: Annotated[str | None, typer.Option(metavar="FILE", help="A test log.")] = None,
+    users: Annotated[str | None, typer.Option(metavar="FILE", help="A table with one row per user.")] = None,
+    items: Annotated[str | None, typer.Option(metavar="FILE", help="A table with one row per item.")] = None,
+    user_id: Annotated[str | None, typer.Option(metavar="COL", help="The user's id.")] = None,
+    item_id: Annotated[str | None, typer.Option(metavar="COL", help="The item's id.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="COL", help="When the item was shown.")] = None,
+    context: Annotated[list[str] | None, typer.Option(metavar="COL", help="Keep as context. Repeatable.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="COL", help="Make no feature of. Repeatable.")] = None,
+    negative_rate: Annotated[float, typer.Option(help="The share of the negatives that the log kept.")] = 1.0,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing spec.")] = False,
+    delimiter: Annotated[str | None, typer.Option(help=r"Between fields; \t is a tab.", rich_help_panel=_TEXT)] = None,
+    quote: Annotated[str, typer.Option(help="Around fields; '' for none.", rich_help_panel=_TEXT)] = '"',
+    encoding: Annotated[str, typer.Option(help="Such as cp1252 or utf-16.", rich_help_panel=_TEXT)] = "utf-8",
+    header: Annotated[
+        bool, typer.Option(help="Without one, the log's columns are column0, column1...", rich_help_panel=_TEXT)
+    ] = True,
+    names: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The columns of a log with no header.", rich_help_panel=_TEXT)
+    ] = None,
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark: '.' or ','.", rich_help_panel=_TEXT)] = None,
+    missing: Annotated[
+        list[str] | None, typer.Option(help="Text that means no value. Repeatable.", rich_help_panel=_TEXT)
+    ] = None,
+    day_first: Annotated[
+        bool | None, typer.Option("--day-first/--month-first", help="How to read 01/02/2024.", rich_help_panel=_TEXT)
+    ] = None,
+    time_format: Annotated[
+        str | None, typer.Option(help="A strptime pattern for --time.", rich_help_panel=_TEXT)
+    ] = None,
+) -> None:
+    """Draft a spec from a click log and its side tables."""
+    from coldrank_training.data.draft import draft_spec
+    from coldrank_training.data.render import render
+
+    if output.exists() and not force:
+        raise SpecError(f"{output} exists already. Choose another -o, or replace it with --force")
+    paths = {"train": train, "valid": valid, "test": test, "users": users, "items": items}
+    csv = {
+        "delimiter": delimiter and delimiter.replace(r"\t", "\t"),
+        "quote": quote,
+        "encoding": encoding,
+        "header": header,
+        "names": names and [name.strip() for name in names.split(",")],
+        "decimal": decimal,
+        "missing": missing or (),
+        "day_first": day_first,
+        "time_format": time_format,
+    }
+    roles = {"label": label, "user_id": user_id, "item_id": item_id, "time": time, "ignore": ignore or ()}
+    try:
+        data = Data.model_validate({**paths, **roles, "negative_rate": negative_rate, "csv": csv})
+    except ValidationError as error:
+        raise SpecError(explain(error)) from error
+    draft = draft_spec(data, Path(), context or ())
+    moved = {key: _relative(path, output.parent) for key, path in paths.items() if path}
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(render(draft, moved), encoding="utf-8")
+    except OSError as error:
+        raise SpecError(f"cannot write the spec {output}: {error.strerror}") from error
+
+    for section, features in draft.spec.features:
+        if features:
+            typer.echo(f"{section}: {', '.join(features)}")
+    for title, remarks in (("Check these", draft.notes), ("Set aside", draft.ignored)):
+        if remarks:
+            typer.echo(f"\n{title}:")
+        for remark in dict.fromkeys(remarks.values()):
+            typer.echo(f"  {', '.join(name for name in remarks if remarks[name] == remark)}\n      {remark}")
+    typer.echo(f"\nWrote {output}. Next: coldrank train {shlex.quote(str(output))} -o run")
+
+
+def _relative(pattern: str, folder: Path) -> str:
+    """A path as seen from the spec's folder. Links to folders are followed first, or `..` could lead elsewhere."""
+    path = Path(pattern).expanduser()
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()

@@ -1,0 +1,127 @@
+"""Drafting a spec from the files alone."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from coldrank.errors import DataError, SpecError, explain, suggest
+from coldrank.spec import Data, Feature, Section, Spec
+from coldrank.spec.features import SECTIONS
+from coldrank_training.data.dataset import load_dataset
+from coldrank_training.data.files import Source
+from coldrank_training.data.kinds import CATEGORY
+from coldrank_training.data.placement import Aside, Placer, useless
+from coldrank_training.data.profile import Profile, Profiled, profile
+from coldrank_training.data.propose import Candidate, propose
+from coldrank_training.data.sheet import folded
+
+
+@dataclass(frozen=True)
+class Draft:
+    spec: Spec
+    ignored: dict[str, str]  # why each column of `data.ignore` is there
+    notes: dict[str, str]  # what to know about a feature's kind or place
+
+
+@dataclass
+class _Plan:
+    placed: dict[str, tuple[Section, Profiled]] = field(default_factory=dict)
+    ignored: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+    def known_as(self, name: str) -> str | None:
+        return next((other for other in self.placed if folded(other) == folded(name)), None)
+
+    def add(self, column: Profiled, place: Section | Aside) -> None:
+        if isinstance(place, Aside):
+            self.ignored[column.name] = place.reason
+            return
+        self.placed[column.name] = (place, column)
+        if column.guess.note:
+            self.notes[column.name] = column.guess.note
+
+
+def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
+    """`data.ignore` and `context` are the user's own choices. The paths in `data` are relative to `root`."""
+    _checked(data, {"context": {"\0": CATEGORY}})
+    log = profile(Source(root, data.train, data.csv, data.label), data)
+    plan = _Plan()
+    for name in context:
+        column = next((column for column in log.columns.values() if folded(column.name) == folded(name)), None)
+        if column is None:
+            raise SpecError(f"--context: {name!r} is no free column of the log{suggest(name, log.columns)}")
+        column.settle(slice(None))
+        plan.add(column, "context")
+    sides: list[tuple[Section, str | None, str | None]] = [
+        ("item", data.items, data.item_id),
+        ("user", data.users, data.user_id),
+    ]
+    for section, pattern, key in sides:
+        if pattern and key:
+            _place_side_table(plan, section, profile(Source(root, pattern, data.csv, key, is_log=False), data))
+    _place_log(plan, log, data, root)
+    for name in data.ignore:
+        if name not in plan.ignored:
+            free = [*plan.placed, *plan.ignored]
+            raise SpecError(f"--ignore: {name!r} is no free column of these files{suggest(name, free)}")
+
+    ignored = {name: reason for name, reason in plan.ignored.items() if name not in plan.placed}
+    features: dict[Section, dict[str, Feature]] = {section: {} for section in SECTIONS}
+    for section, _, key in sides:
+        if key:
+            features[section][key] = CATEGORY
+    for name, (section, column) in plan.placed.items():
+        features[section][name] = column.guess.column
+    if not any(features.values()):
+        reasons = "; ".join(f"{name!r}: {reason}" for name, reason in ignored.items())
+        raise DataError(f"{root / data.train}: no column is left to be a feature. {reasons}")
+    _add_proposals(features, plan, data, log)
+    spec = _checked(data.model_copy(update={"ignore": tuple(ignored)}), features)
+    if log.is_whole:
+        load_dataset(spec, root)
+    return Draft(spec, ignored, plan.notes)
+
+
+def _checked(data: Data, features: dict[Section, dict[str, Feature]]) -> Spec:
+    try:
+        return Spec.model_validate({"data": data, "features": features})
+    except ValidationError as error:
+        raise SpecError(explain(error)) from error
+
+
+def _place_side_table(plan: _Plan, section: Section, table: Profile) -> None:
+    plan.ignored |= table.unusable
+    for column in table.columns.values():
+        if other := plan.known_as(column.name):
+            plan.notes[other] = f"the {section}s table has such a column too, which is left out; rename it to use both"
+        else:
+            column.settle(slice(None))
+            plan.add(column, useless(column) or section)
+
+
+def _place_log(plan: _Plan, log: Profile, data: Data, root: Path) -> None:
+    plan.ignored |= log.unusable
+    lacking: dict[str, str] = {}
+    for pattern in filter(None, (data.valid, data.test)):
+        for sheet in Source(root, pattern, data.csv, data.label).sheets(()):
+            lacking |= {name: sheet.file.name for name in log.columns if not sheet.matches(name)}
+    placer = Placer(log, data)
+    for name, column in log.columns.items():
+        if not plan.known_as(name):
+            plan.add(column, Aside(f"{lacking[name]!r} lacks it") if name in lacking else placer.place(column))
+
+
+def _add_proposals(features: dict[Section, dict[str, Feature]], plan: _Plan, data: Data, log: Profile) -> None:
+    candidates = [
+        Candidate.of(name, section, column.guess.column.kind, column.values)
+        for name, (section, column) in plan.placed.items()
+        if column.kind != "number"
+    ]
+    taken = {*plan.placed, *plan.ignored, data.label, data.time, data.user_id, data.item_id}
+    assert log.labels is not None
+    for section, name, feature in propose(data, candidates, len(log.labels)):
+        if name not in taken:
+            features[section][name] = feature
+            taken.add(name)

@@ -1,0 +1,106 @@
+"""Guessing whether a column is a category, a number or a list."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldrank.errors import shown
+from coldrank.features.values import Array
+from coldrank.spec import Column
+from coldrank_training.data import cells
+from coldrank_training.data.sheet import Sheet, fits
+
+CATEGORY, NUMBER, LIST = Column(kind="category"), Column(kind="number"), Column(kind="list")
+_FEW = 32  # up to this many integers, an embedding for each loses nothing
+_AMOUNT = r"[-+(\x{2212}]?[$€£¥]? ?-?[\d.,]*\d( ?[%$€£¥]| \pL{1,3})?[-)]?"
+_NAMED_AS_ID = re.compile(r"(?:^|[\W_])(?i:id|code)$|[a-z](?:Id|ID)$")
+
+
+@dataclass(frozen=True)
+class Guess:
+    column: Column
+    note: str = ""  # what the user should know about the choice
+
+
+CODES = Guess(CATEGORY, "integers, read as codes")
+
+
+def by_spelling(sheet: Sheet, name: str) -> Guess:
+    """The kind that the values' type or text suggests. Integers count as numbers until `integer_kind` sees them."""
+    if cells.is_array(sheet, name):
+        return Guess(LIST)
+    if sheet.type_of(name) in cells.INTEGER_TYPES + cells.FLOAT_TYPES:
+        largest = sheet.ask(f"max(abs({sheet.require(name)}::DOUBLE))")[0] or 0
+        is_code = sheet.type_of(name) in cells.INTEGER_TYPES and largest > 2**53
+        return Guess(CATEGORY, "integers too long to be amounts") if is_code else Guess(NUMBER)
+    digits = cells.Digits.of(sheet, name)
+    if separator := _separator(sheet, name, digits):
+        return Guess(LIST if separator == "|" else Column(kind="list", separator=separator))
+    if digits.values and digits.numbers == digits.values:
+        if sheet.any_value(name, r"0\d+|\d{17,}"):
+            return Guess(CATEGORY, "digits with leading zeros, or too many to be an amount")
+        return Guess(NUMBER, "read with a decimal comma" if digits.by_comma > digits.by_point else "")
+    amounts = sheet.survey(name, f"avg({fits('v', _AMOUNT)}::INTEGER)")[0] or 0
+    if amounts >= 0.6 and not sheet.any_value(name, r"0\d+"):
+        odd = sheet.survey(name, f"coalesce(min(v) FILTER (NOT {fits('v', '[-+]?[0-9]+([.,][0-9]+)?')}), min(v))")[0]
+        fix = "for a number, mend such values or list them in data.csv.missing"
+        return Guess(CATEGORY, f"looks like numbers, but holds {shown(odd)}; {fix}")
+    return Guess(CATEGORY)
+
+
+def _separator(sheet: Sheet, name: str, digits: cells.Digits) -> str | None:
+    """A comma or semicolon separates only if the parts recur, and are no halves of a range or of a number."""
+    if digits.integers == digits.values:
+        return None
+    if sheet.any_value(name, r".*\|.*"):
+        return "|"
+    are_numbers = digits.numbers == digits.values
+    if are_numbers and (sheet.delimiter == ";" or sheet.csv.decimal or digits.by_point == digits.values):
+        return None
+    for mark in ",;":
+        if not sheet.any_value(name, f".*{mark}.*") or sheet.any_value(name, rf".*[\[(][^\])]*{mark}.*"):
+            continue
+        values = sheet.survey(name, "list(v)")[0]
+        lists = [[part.strip() for part in value.split(mark)] for value in values]
+        firsts, others = {parts[0] for parts in lists}, {part for parts in lists for part in parts[1:]}
+        if are_numbers and (len(firsts & others) < 0.8 * len(others) or sheet.any_value(name, r".*,0\d*|-.*")):
+            continue
+        if len(firsts & others) >= 0.3 * len(others):
+            return mark
+    return None
+
+
+def integer_kind(name: str, values: Array) -> Guess:
+    """Whether the float64 `values` of a number column, one per user, item or event, are amounts or codes.
+
+    Neighbouring amounts are about as common as each other, or pile up on round figures. Codes do neither.
+    """
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if not len(distinct) or (distinct != np.round(distinct)).any() or np.abs(distinct).max() > 2**53:
+        return Guess(NUMBER)
+    if _NAMED_AS_ID.search(name):
+        return Guess(CATEGORY, "integers named as an id")
+    if len(distinct) <= _FEW:
+        is_code = not _tails_off(distinct, counts) and counts.sum() >= 2 * len(distinct)
+    else:
+        on_round_figures = counts[(distinct % 10 == 0) | (distinct == 1)].sum() / counts.sum()
+        is_code = _roughness(counts) > 0.35 and on_round_figures < 0.5 and np.median(np.diff(distinct)) < 10
+    return CODES if is_code else Guess(NUMBER)
+
+
+def _tails_off(distinct: Array, counts: Array) -> bool:
+    """Whether a few integers look like a count: most common near zero, then ever rarer."""
+    peak = int(counts.argmax())
+    tail = counts[peak:]
+    steady = (np.diff(tail) <= 3 * np.sqrt(tail[:-1])).all()
+    from_zero = distinct[0] in (0, 1) and (np.diff(distinct[:5]) == 1).all()
+    return bool(len(tail) >= 5 and peak <= len(counts) / 3 and from_zero and steady and tail[-1] < 0.05 * tail[0])
+
+
+def _roughness(counts: Array) -> float:
+    """The share of well-filled neighbours whose counts differ by half or more, and beyond chance."""
+    low, high = np.minimum(counts[:-1], counts[1:]), np.maximum(counts[:-1], counts[1:])
+    filled = high >= 8
+    jumps = filled & (high > 1.5 * low) & (high - low > 2.5 * np.sqrt(high + low))
+    return float(jumps.sum() / max(filled.sum(), 20))

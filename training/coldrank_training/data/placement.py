@@ -1,0 +1,139 @@
+"""Where a column belongs: with the user, the item or the context, or nowhere. Values decide, never names."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldrank.features.values import Array, key_of
+from coldrank.spec import Data, Section
+from coldrank_training.data.kinds import CODES
+from coldrank_training.data.profile import Profile, Profiled
+
+_ENOUGH_ROWS = 20
+_CASES = (str.lower, str.upper, str.title)
+_FLAGS = [0, 1, *(key_of(spelt(word)) for word in ("yes", "no", "y", "n", "t", "f") for spelt in _CASES)]
+_KEEP = "--context keeps it, if it is known before the item is shown"
+
+
+@dataclass(frozen=True)
+class Aside:
+    reason: str
+
+
+def useless(column: Profiled) -> Aside | None:
+    """Why a model could learn nothing from the column, if so."""
+    present = int(column.present.sum())
+    if not present:
+        return Aside("empty")
+    if len(column.counts) == 1:
+        return Aside("constant")
+    if present < _ENOUGH_ROWS or column.distinct < 0.95 * present:
+        return None
+    if column.kind == "category" or (column.kind == "number" and _is_serial(column)):
+        return Aside("a row id or a name: nearly every row has a value of its own")
+    return None
+
+
+def _is_serial(column: Profiled) -> bool:
+    values = column.values[column.present, 0]
+    whole = (values == np.round(values)).all()
+    packed = np.ptp(values) < 1.1 * len(values)
+    return bool(whole and (packed or (np.diff(values) > 0).all() or np.abs(values).max() > 2**53))
+
+
+class Placer:
+    """Places the columns that only the log has."""
+
+    def __init__(self, log: Profile, data: Data) -> None:
+        assert log.labels is not None
+        self._labels = log.labels
+        self._by_time = None if log.times is None else np.argsort(log.times, kind="stable")
+        keys: tuple[tuple[Section, str | None], ...] = (("item", data.item_id), ("user", data.user_id))
+        self._ids = {section: log.ids[key] for section, key in keys if key}
+        self._pairs = {section: self._same_id_pairs(section) for section in self._ids}
+
+    def place(self, column: Profiled) -> Section | Aside:
+        for section, key in self._ids.items():
+            if self._is_constant(column, *self._pairs[section]):
+                column.settle(np.unique(key.codes, return_index=True)[1])
+                return self._leak(column.present.astype(np.int64), strong=0.75) or section
+        column.settle(slice(None))
+        return useless(column) or self._doubt(column) or "context"
+
+    def _same_id_pairs(self, section: Section) -> tuple[Array, Array]:
+        """Pairs of rows with the same id. Repeats of one user and item prove nothing, and are left out."""
+        key = self._ids[section]
+        order = np.argsort(key.codes, kind="stable")
+        first, second = order[:-1], order[1:]
+        keep = (key.codes[first] == key.codes[second]) & key.present[first]
+        for other in self._ids.values():
+            if other is not key:
+                keep &= (other.codes[first] != other.codes[second]) | ~other.present[first]
+        return first[keep], second[keep]
+
+    @staticmethod
+    def _is_constant(column: Profiled, first: Array, second: Array) -> bool:
+        """Rows of one id must disagree far less than any two rows would, which a flag that is mostly 0 does not."""
+        both = column.present[first] & column.present[second]
+        first, second = column.codes[first[both]], column.codes[second[both]]
+        shares = np.bincount(first) / max(len(first), 1)
+        by_chance = len(first) * (1 - (shares**2).sum())
+        return bool(by_chance >= 10 and (first != second).sum() <= 0.02 * by_chance)
+
+    def _doubt(self, column: Profiled) -> Aside | None:
+        """Why a column that changes from event to event may be no context."""
+        if column.is_time:
+            return Aside("a point in time, which later events never share")
+        if self._by_time is not None and len(self._by_time) >= 5 * _ENOUGH_ROWS:
+            in_order = column.codes[self._by_time]
+            follows_time = self._follows(in_order)
+            early, late = in_order[: len(in_order) // 2], in_order[-len(in_order) // 4 :]
+            if (follows_time or column.kind == "category") and np.isin(late, early).mean() < 0.1:
+                return Aside("its values do not recur in later events, like a date or a session id")
+            if follows_time:
+                return self._leak(column.codes, strong=0.85)
+        values = column.values[column.present, 0]
+        is_plain = column.kind != "list"
+        if is_plain and np.isin(values, _FLAGS).all():
+            return Aside(f"a per-event flag, which may be an outcome; {_KEEP}")
+        if is_plain and (values == 0).mean() > 0.9:
+            return Aside(f"nearly always 0, like a rare outcome; {_KEEP}")
+        if column.kind == "number" and self._ids:
+            return Aside(f"a per-event measurement, which may be an outcome; {_KEEP}")
+        if column.kind == "number":
+            edges = np.unique(np.quantile(values, np.linspace(0, 1, 21)))
+            return self._leak(np.searchsorted(edges, column.values[:, 0], side="right") + ~column.present, strong=0.8)
+        if column.guess != CODES:
+            return self._leak(column.codes, strong=0.85)
+        above_zero = self._labels[column.values[:, 0] > 0]
+        if (values == 0).mean() > 0.5 and len(above_zero) and 1 - above_zero.mean() < 0.6 * (1 - self._labels.mean()):
+            return Aside(f"mostly 0, and else mostly on clicks, like an outcome; {_KEEP}")
+        return self._leak(column.codes, strong=0.75)
+
+    @staticmethod
+    def _follows(in_order: Array) -> bool:
+        """Whether the time all but fixes the value, as it does the hour: neighbouring events then agree."""
+        by_chance = 1 - ((np.bincount(in_order) / len(in_order)) ** 2).sum()
+        return bool((np.diff(in_order) != 0).mean() <= 0.1 * by_chance)
+
+    def _leak(self, codes: Array, strong: float) -> Aside | None:
+        """Whether the value tells the label better than anything known before the event could."""
+        labels, base = self._labels, self._labels.mean()
+        views, clicks = np.bincount(codes), np.bincount(codes, labels)
+        sure = (clicks >= 0.9 * views + 0.1 * base * views) & (base**clicks < 1e-4 / len(views))
+        rare = len(codes) - views.max()
+        if views[sure].sum() > 0.5 * min(rare, labels.sum()) or _held_out_auc(codes, labels) > strong:
+            return Aside(f"all but gives the label away, like an outcome; {_KEEP}")
+        return None
+
+
+def _held_out_auc(codes: Array, labels: Array) -> float:
+    """The AUC on odd rows of each code's click rate on even rows, less a margin for chance."""
+    size = codes.max() + 1
+    rates = (np.bincount(codes[::2], labels[::2], size) + labels.mean()) / (np.bincount(codes[::2], minlength=size) + 1)
+    scores, clicked = rates[codes[1::2]], labels[1::2] == 1
+    positives, negatives = scores[clicked], np.sort(scores[~clicked])
+    if not len(positives) or not len(negatives):
+        return 0.5
+    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(below.mean() / (2 * len(negatives)) - 0.5 / np.sqrt(min(len(positives), len(negatives))))

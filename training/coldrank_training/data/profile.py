@@ -1,0 +1,103 @@
+"""A look at every column of a file, before there is a spec."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from coldrank.errors import DataError
+from coldrank.features.values import MAX_TEXT, Array, is_missing
+from coldrank.spec import Data
+from coldrank_training.data import cells, times
+from coldrank_training.data.files import Source
+from coldrank_training.data.kinds import CATEGORY, NUMBER, Guess, by_spelling, integer_kind
+from coldrank_training.data.reading import ColumnReader
+from coldrank_training.data.sheet import Sheet
+
+_DATE_AND_CLOCK = r"\d{1,4}[-./]\d\d?[-./]\d{1,4}[ T]\d\d?:\d\d.*"
+
+
+@dataclass
+class Profiled:
+    name: str
+    guess: Guess
+    values: Array  # a column, of the kind that its spelling suggested
+    is_time: bool = False
+    codes: Array = field(init=False)  # int [n]: each row's rank among the distinct values, missing being one of them
+    counts: Array = field(init=False)  # the rows of each code
+
+    def __post_init__(self) -> None:
+        flat, axis = (self.values[:, 0], None) if self.values.shape[1] == 1 else (self.values, 0)
+        _, self.codes, self.counts = np.unique(flat, return_inverse=True, return_counts=True, axis=axis)
+
+    @property
+    def kind(self) -> str:
+        return self.guess.column.kind
+
+    @property
+    def present(self) -> Array:
+        return ~is_missing(self.values)
+
+    @property
+    def distinct(self) -> int:
+        return len(self.counts) - int(not self.present.all())
+
+    def settle(self, rows: Array | slice) -> None:
+        """Tells integer codes from amounts, on rows where no user or item counts twice."""
+        if self.guess == Guess(NUMBER):
+            self.guess = integer_kind(self.name, self.values[rows, 0])
+
+
+@dataclass
+class Profile:
+    """The first batch of a source's first file."""
+
+    columns: dict[str, Profiled]  # without the columns that play a role
+    unusable: dict[str, str]  # with the reason
+    ids: dict[str, Profiled]
+    labels: Array | None
+    times: Array | None
+    is_whole: bool
+
+
+def profile(source: Source, data: Data) -> Profile:
+    sheets = source.sheets()
+    sheet = next((sheet for sheet in sheets if sheet.rows), None)
+    if sheet is None:
+        raise DataError(f"{source}: has no rows")
+    rows = next(sheet.batches())
+    id_names = [name for name in (data.user_id, data.item_id) if name] if source.is_log else [source.key]
+    reader = ColumnReader(sheet, dict.fromkeys(id_names, CATEGORY), id_names)
+    ids = {name: Profiled(name, Guess(CATEGORY), values) for name, values in reader.read(rows).items()}
+    labels = sheet.fetch(cells.label(sheet, data.label), rows) if source.is_log else None
+    moments = sheet.fetch(times.microseconds(sheet, data.time), rows) if source.is_log and data.time else None
+    roles = {i for name in (data.user_id, data.item_id, data.label, data.time) if name for i in sheet.matches(name)}
+    found = Profile({}, {}, ids, labels, moments, len(rows) == sheet.rows and len(source.files()) == 1)
+    ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
+    for position, name in enumerate(sheet.names):
+        if position in ignored:
+            found.unusable[ignored[position]] = "you asked with --ignore"
+        elif position not in roles:
+            if problem := _problem(sheet, name):
+                found.unusable[name] = problem
+            else:
+                found.columns[name] = _profiled(sheet, name, rows)
+    sheets.close()
+    return found
+
+
+def _problem(sheet: Sheet, name: str) -> str | None:
+    if len(sheet.matches(name)) > 1:
+        return "several columns have this name"
+    if cells.is_nested(sheet, name):
+        return "holds nested values"
+    if sheet.ask(f"max(strlen({sheet.require(name)}::VARCHAR)) > {MAX_TEXT}")[0] and not cells.is_array(sheet, name):
+        return "holds long text"
+    if sheet.type_of(name).startswith(("FLOAT[", "DOUBLE[")):
+        return "holds vectors, which no kind of feature reads"
+    return None
+
+
+def _profiled(sheet: Sheet, name: str, rows: range) -> Profiled:
+    guess = by_spelling(sheet, name)
+    is_time = guess == Guess(CATEGORY) and sheet.every_value(name, _DATE_AND_CLOCK)
+    return Profiled(name, guess, ColumnReader(sheet, {name: guess.column}).read(rows)[name], is_time)

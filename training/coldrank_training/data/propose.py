@@ -1,0 +1,84 @@
+"""The derived features that `coldrank init` proposes."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from coldrank.features.values import MISSING, Array
+from coldrank.spec import Combine, Counter, Data, Feature, History, Kind, Match, Section
+
+_COMBINES = 3
+_MATCHES = 2
+_MOST_VALUES = 100  # of each column in a combine
+_ROWS_PER_PAIR = 100
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A category or list that is a feature, and no id."""
+
+    name: str
+    section: Section
+    kind: Kind
+    keys: Array  # its distinct values
+    spread: float  # the entropy of its values, in nats
+
+    @classmethod
+    def of(cls, name: str, section: Section, kind: Kind, values: Array) -> "Candidate":
+        present = values[values != MISSING] if values.dtype.kind == "i" else values[~np.isnan(values)]
+        keys, counts = np.unique(present.astype(np.int64), return_counts=True)
+        shares = counts / counts.sum()
+        return cls(name, section, kind, keys, float(-(shares * np.log(shares)).sum()))
+
+
+Proposal = tuple[Section, str, Feature]
+
+
+def propose(data: Data, candidates: list[Candidate], rows: int) -> list[Proposal]:
+    """`rows` is the length of the log, as far as it was read."""
+    ranked = sorted(candidates, key=lambda column: (column.kind != "list", -column.spread))
+    asking = [column for column in ranked if column.section != "item"]
+    items = [column for column in ranked if column.section == "item"]
+    return [*_matches(asking, items), *_combines(asking, items, rows), *_from_the_past(data, items)]
+
+
+def _few(columns: list[Candidate]) -> list[Candidate]:
+    return [column for column in columns if 2 <= len(column.keys) <= _MOST_VALUES]
+
+
+def _combines(asking: list[Candidate], items: list[Candidate], rows: int) -> list[Proposal]:
+    """The best-spread columns of each side, paired where the log can fill their table. The context goes first."""
+    context_first = sorted(_few(asking), key=lambda column: column.section != "context")
+    found: dict[str, Proposal] = {}
+    for left, right in product(context_first, _few(items)):
+        if left.name not in found and len(left.keys) * len(right.keys) * _ROWS_PER_PAIR <= rows:
+            found[left.name] = ("cross", f"{left.name}_x_{right.name}", Combine(combine=(left.name, right.name)))
+    return list(found.values())[:_COMBINES]
+
+
+def _matches(asking: list[Candidate], items: list[Candidate]) -> list[Proposal]:
+    """Small integers overlap by accident, so they also need a word in common between the two names."""
+    found: list[Proposal] = []
+    for left, right in product(asking, items):
+        shared = np.intersect1d(left.keys, right.keys)
+        if len(shared) < max(2, min(len(left.keys), len(right.keys)) / 2):
+            continue
+        if (np.abs(shared) > 2**32).any() or _stem(left.name) == _stem(right.name):
+            found.append(("cross", f"{left.name}_matches_{right.name}", Match(match=(left.name, right.name))))
+    return found[:_MATCHES]
+
+
+def _stem(name: str) -> str:
+    return name.lower().removesuffix("_ids").removesuffix("_id").rpartition("_")[2].removesuffix("s")
+
+
+def _from_the_past(data: Data, items: list[Candidate]) -> list[Proposal]:
+    found: list[Proposal] = []
+    if data.time and data.item_id:
+        found.append(("item", f"{data.item_id}_clicks", Counter(counter=(data.item_id,))))
+    if data.time and data.user_id:
+        for column in _few(items)[:1]:
+            found.append(("user", f"clicked_{column.name}", History(history=column.name)))
+            found.append(("cross", f"user_{column.name}_clicks", Counter(counter=(data.user_id, column.name))))
+    return found
