@@ -106,7 +106,7 @@ def identifier(sheet: Sheet, name: str) -> str:
     if sheet.type_of(name) == "VARCHAR":
         rounded = fits(sheet.text(name), r"\d([.,]\d+)?[eE]\+\d+")
         sheet.refuse(name, rounded, "is an id in scientific notation, which loses digits. Export the column as text")
-    return category(sheet, name)
+    return feature(sheet, name, Column(kind="category"))
 
 
 def is_array(sheet: Sheet, name: str) -> bool:

@@ -79,9 +79,8 @@ class Source:
             yield sheet
 
     def _delimited(self, db: duckdb.DuckDBPyConnection, file: Path, copy: Path) -> tuple[list[str], str, str]:
-        headerless = self.is_log and (self.csv.names is not None or not self.csv.header)
-        skip, has_header = self._copy_text(file, copy)
-        has_header = has_header or not headerless
+        has_header = not self.is_log or (self.csv.header and self.csv.names is None)
+        skip = self._copy_text(file, copy, has_header)
         quote = literal(self.csv.quote)
         dialect = f"{_path(copy)}, header = false, skip = {skip}, quote = {quote}, escape = {quote}, comment = ''"
         given = f", delim = {literal(self.csv.delimiter)}" if self.csv.delimiter else ""
@@ -91,9 +90,10 @@ class Source:
         types = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
         read = f"read_csv({dialect}, auto_detect = false, delim = {literal(delimiter)}, columns = {{{types}}})"
         names = [f"column{i}" for i in range(width)]
+        first = [(cell or "").strip() for row in db.sql(f"FROM {read} LIMIT 1").fetchall() for cell in row]
+        has_header = has_header or list(map(folded, first)) == list(map(folded, self.csv.names or names))
         if has_header:
-            (header,) = db.sql(f"FROM {read} LIMIT 1").fetchall()
-            names = [(name or "").strip() or fallback for name, fallback in zip(header, names, strict=True)]
+            names = [name or fallback for name, fallback in zip(first, names, strict=False)]
         elif self.csv.names:
             if len(self.csv.names) != width:
                 raise DataError(f"{file}: has {width} columns, but data.csv.names lists {len(self.csv.names)}")
@@ -101,8 +101,8 @@ class Source:
         filled = " OR ".join(f"trim({cell}) <> ''" for cell in cells)
         return names, f"(FROM {read} OFFSET {int(has_header)}) WHERE {filled}", delimiter
 
-    def _copy_text(self, file: Path, copy: Path) -> tuple[int, bool]:
-        """Writes the file as UTF-8 with its title blanked. Returns the lines to skip, and whether one names `key`."""
+    def _copy_text(self, file: Path, copy: Path, has_header: bool) -> int:
+        """Writes the file as UTF-8 with its title blanked. Returns the number of lines above the table."""
         edge = rf"[,;\t|{re.escape(self.csv.delimiter or '')}]"
         header = re.compile(rf'(^|{edge})"?{re.escape(folded(self.key))}"?({edge}|$)')
         opener = gzip.open if file.suffix.lower() == ".gz" else open
@@ -112,7 +112,7 @@ class Source:
                 filled = [number for number, line in enumerate(top) if line.strip()]
                 if not filled:
                     raise DataError(f"{file}: is empty")
-                named = [number for number in filled if header.search(folded(top[number]))]
+                named = [number for number in filled if has_header and header.search(folded(top[number]))]
                 skip = (named or filled)[0]
                 out.write("\n" * skip)
                 out.writelines("\n" if line.isspace() else line for line in chain(top[skip:], text))
@@ -123,7 +123,7 @@ class Source:
             ) from error
         except LookupError as error:
             raise SpecError(f"data.csv.encoding: {shown(self.csv.encoding)} is no known text encoding") from error
-        return skip, bool(named)
+        return skip
 
 
 def _path(file: Path) -> str:
