@@ -1,13 +1,19 @@
 """Failures that a user can act on. The CLI prints them as one message; HTTP maps them to a status."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable
 
 from pydantic import ValidationError
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+
 
 class ColdrankError(Exception):
     """The message says where, what, and how to fix it."""
+
+    status = 500
 
 
 class SpecError(ColdrankError):
@@ -33,14 +39,28 @@ class DeviceError(ColdrankError):
 class RequestError(ColdrankError):
     """A scoring request is wrong at `field`."""
 
+    status = 422
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
         self.field = field
 
 
+class SlowClientError(ColdrankError):
+    status = 408
+
+
+class TooLargeError(ColdrankError):
+    status = 413
+
+
+class OverloadError(ColdrankError):
+    status = 503
+
+
 def shown(value: object) -> str:
     """A user's value, quoted and short enough for a message."""
-    text = repr(value)
+    text = _BRIEF.repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 

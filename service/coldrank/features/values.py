@@ -24,9 +24,11 @@ Columns = dict[str, Array]
 Values = Sequence[Any] | Array
 
 MISSING = -(2**63)
+MAX_TEXT = 4096  # characters of one value
+MAX_LIST = 4096  # values of one list
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,18})(?:\.0+)?")
 _WORDS = {"": MISSING, "true": 1, "True": 1, "TRUE": 1, "false": 0, "False": 0, "FALSE": 0}
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 class BadValue(ValueError):
@@ -37,10 +39,16 @@ class BadValue(ValueError):
         self.position = position
 
 
+def _stripped(text: str) -> str:
+    if len(text) > MAX_TEXT:
+        raise ValueError(f"text of {len(text):,} characters is past the limit of {MAX_TEXT:,}")
+    return text.strip()
+
+
 def key_of(value: Any) -> int:
     """The key of one category value."""
     if isinstance(value, str):
-        text = value.strip()
+        text = _stripped(value)
         if text in _WORDS:
             return _WORDS[text]
         if text[0] <= "9" and (integer := _INTEGER.fullmatch(text)):
@@ -67,7 +75,7 @@ def key_of(value: Any) -> int:
 
 def _number_of(value: Any) -> float:
     if isinstance(value, str):
-        text = value.strip()
+        text = _stripped(value)
         if text in _WORDS:
             return _WORDS[text] if text else math.nan
         if _NUMBER.fullmatch(text):
@@ -133,7 +141,10 @@ def _to_lists(values: Values, column: Column) -> Array:
     limit = column.max_length or DEFAULT_LIST_LENGTH
 
     def keys(value: Any) -> list[int]:
-        return [key for key in map(key_of, split_list(value, column.separator)) if key != MISSING][:limit]
+        elements = split_list(value, column.separator)
+        if len(elements) > MAX_LIST:
+            raise ValueError(f"a list of {len(elements):,} values is past the limit of {MAX_LIST:,}")
+        return [key for key in map(key_of, elements) if key != MISSING][:limit]
 
     rows = _each(keys, _as_list(values))
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))

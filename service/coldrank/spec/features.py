@@ -18,6 +18,7 @@ class Column(Strict):
     kind: Kind
     separator: str = Field("|", min_length=1, description="Between the values of a list that is written as text")
     max_length: int | None = Field(None, ge=1, le=1024, description="Values of a list that the model reads")
+    hash_buckets: int | None = Field(None, ge=2, le=2**30, description="Embeddings that the values share by hash")
 
     @model_validator(mode="before")
     @classmethod
@@ -25,9 +26,10 @@ class Column(Strict):
         return {"kind": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _options_are_for_lists(self) -> Self:
-        if self.kind != "list" and self._options():
-            raise ValueError("separator and max_length apply to a list only")
+    def _options_fit_the_kind(self) -> Self:
+        allowed = {"list": self._options(), "category": ("hash_buckets",), "number": ()}[self.kind]
+        if misplaced := [option for option in self._options() if option not in allowed]:
+            raise ValueError(f"{misplaced[0]} does not apply to a {self.kind}")
         return self
 
     @model_serializer

@@ -85,7 +85,7 @@ class Spec(Strict):
         if name in data.ignore:
             return "is also in data.ignore; keep it in one place"
         for home, key in (("user", data.user_id), ("item", data.item_id)):
-            if name == key and (section != home or feature != Column(kind="category")):
+            if name == key and (section != home or getattr(feature, "kind", None) != "category"):
                 return f"is the {home} id, so it must be a category under features.{home}"
         if isinstance(feature, Column):
             return "is a plain column, which belongs under user, context or item" if section == "cross" else None
@@ -110,8 +110,8 @@ class Spec(Strict):
         for operand in operands(feature):
             if operand not in inputs:
                 return f"{operand!r} is no column under user, context or item{suggest(operand, inputs)}"
-            if isinstance(feature, Match) and inputs[operand].kind == "number":
-                return f"{operand!r} is a number; a match compares categories or lists"
+            if isinstance(feature, Match | Counter) and inputs[operand].kind == "number":
+                return f"{operand!r} is a number; a match or a counter reads categories and lists"
             if isinstance(feature, Counter) and operand in self.histories():
                 return f"{operand!r} is a history; a counter counts raw columns"
         if section != "cross" and self.side(name) != ("item" if section == "item" else "user"):

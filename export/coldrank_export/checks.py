@@ -1,0 +1,132 @@
+"""What an export must pass before it is published."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from coldrank.bundle.assets import Assets
+from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.card import Precision
+from coldrank.bundle.sample import Row, Sample
+from coldrank.errors import ExportError, StoreError
+from coldrank.features.values import Array, Columns, choose, is_missing, to_column
+from coldrank.ranker import Ranker
+from coldrank.spec import Column, Spec
+from coldrank_export.graphs import in_precision
+from coldrank_export.staged import Batch, Staged, to_torch
+
+TOLERANCE: dict[Precision, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 0.1}  # of a probability
+FP16_LIMIT = 65504 / 4  # a GPU may add in another order, and live requests may go further than ours
+_MANY = 1500
+_ODD_VALUES: dict[str, dict[str, Any]] = {
+    "empty": {"category": "", "number": "", "list": []},
+    "unseen": {"category": "never seen", "number": 0.123, "list": ["never seen", -77]},
+    "huge": {"category": 2**63 - 1, "number": 1.7e308, "list": list(range(2000))},
+    "tiny": {"category": -(2**63), "number": -1.7e308, "list": [1] * 2000},
+}
+Case = tuple[str, Row, Row, list[Row]]
+
+
+def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
+    """Named requests (user, context, items): real rows and odd ones, each side against the other."""
+    user_id, item_id = spec.data.user_id, spec.data.item_id
+
+    def odd(columns: dict[str, Column], id_column: str | None) -> dict[str, Row]:
+        stranger = {id_column: "never seen"} if id_column else {}
+        rows = {case: {n: values[c.kind] for n, c in columns.items()} for case, values in _ODD_VALUES.items()}
+        return {case: row | stranger for case, row in (rows | {"missing": {}}).items()}
+
+    real = (sample.items or [{}]) * _MANY
+    odd_items, odd_contexts = odd(spec.inputs("item"), item_id), odd(spec.inputs("context"), None)
+    user, context = ([*rows, {}][0] for rows in (sample.users, sample.contexts))
+    if item_id:
+        ids = [{item_id: each} for each in sample.item_ids[:: len(sample.item_ids) // _MANY + 1]]
+        yield "real ids", {user_id: user[user_id]} if user_id in user else {}, context, ids
+    yield "real rows", user, context, real[:_MANY]
+    for case, row in odd_items.items():
+        yield f"{case} item values", user, context, [row]
+    for case, row in odd(spec.inputs("user"), user_id).items():
+        yield f"{case} user values", row, odd_contexts[case], [*odd_items.values(), *real[:50]]
+
+
+def _flat(assets: Assets, case: Case) -> Batch:
+    """A request as flat training rows, built without the server's code for requests."""
+    _, user, context, items = case
+    spec, columns = assets.spec, {}
+    for half, rows, id_column in (("user", [user | context], spec.data.user_id), ("item", items, spec.data.item_id)):
+        table = assets.users if half == "user" else assets.items
+        inputs = spec.inputs("user", "context") if half == "user" else spec.inputs("item")
+        side = {name: to_column([row.get(name) for row in rows], column) for name, column in inputs.items()}
+        for name in table.columns.keys() & side.keys() if id_column else ():
+            stored = table.read(name, table.index.find(side[id_column or ""][:, 0]))
+            side[name] = choose(is_missing(side[name]), stored, side[name])
+        columns |= {name: column.repeat(len(items) // len(rows), axis=0) for name, column in side.items()}
+    counts = {name: c for side in assets.encoder.counters for name, c in assets.counted(side, columns).items()}
+    return to_torch(assets.encoder.encode(columns | counts, len(items)))
+
+
+def encoded(assets: Assets, columns: Columns, count: int) -> Batch:
+    return to_torch(assets.encoder.encode(assets.completed(columns), count))
+
+
+def compare(what: str, expected: Array, actual: Array, precision: Precision) -> float:
+    error = float(np.abs(expected - actual).max(initial=0))
+    if not error <= TOLERANCE[precision]:
+        advice = "" if precision == "fp32" else "; try --precision fp32"
+        raise ExportError(
+            f"on {what}, {precision} scores differ from torch's by {error:.2g}, "
+            f"and at most {TOLERANCE[precision]:g} is allowed{advice}"
+        )
+    return error
+
+
+@torch.no_grad()
+def check_requests(model: Staged, bundle: Bundle, sample: Sample) -> float:
+    """The largest error of the server's own path, at one candidate and at many."""
+    errors = []
+    with Ranker(bundle, device="cpu") as ranker:
+        for case in cases(bundle.spec, sample):
+            what, user, context, items = case
+            expected = model.probabilities(_flat(bundle.assets, case)).numpy()
+            for count in {1, len(items)}:
+                try:
+                    actual = ranker.score(user=user, context=context, items=items[:count]).scores
+                except StoreError as error:
+                    raise ExportError(f"on {what}, the graphs gave a score that is not a number") from error
+                errors.append(compare(what, expected[:count], actual, bundle.card.precision))
+    return max(errors)
+
+
+class _Peak(TorchDispatchMode):
+    """The largest magnitude that any operation produces."""
+
+    value = 0.0
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and result.numel():
+            self.value = max(self.value, float(result.abs().nan_to_num(torch.inf, torch.inf).max()))
+        return result
+
+
+@torch.no_grad()
+def check_fp16(model: Staged, assets: Assets, sample: Sample, real: list[Batch]) -> dict[str, float]:
+    """ONNX Runtime computes in fp32 on a CPU, so overflow and rounding in fp16 are looked for here, in torch."""
+    batches = [_flat(assets, case) for case in cases(assets.spec, sample)] + real
+    with _Peak() as peak:  # type: ignore[no-untyped-call]
+        expected = [model.probabilities(batch) for batch in batches]
+    largest = max(peak.value, *(float(parameter.abs().max()) for parameter in model.parameters()))
+    if not largest <= FP16_LIMIT:
+        raise ExportError(
+            f"a value inside the network reaches {largest:.3g}, too near fp16's limit of 65504; use --precision fp32"
+        )
+    half = copy.deepcopy(model).half()
+    errors = []
+    for batch, scores in zip(batches, expected, strict=True):
+        few = in_precision({name: tensor[:256] for name, tensor in batch.items()}, torch.float16)
+        errors.append(compare("fp16 arithmetic", scores[:256].numpy(), half.probabilities(few).numpy(), "fp16"))
+    return {"fp16_largest_value": largest, "fp16_arithmetic_error": max(errors)}

@@ -1,0 +1,133 @@
+"""From a trained model to a checked bundle."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+from coldrank.bundle.assets import Assets
+from coldrank.bundle.bundle import BUNDLE, Bundle
+from coldrank.bundle.card import Card, Precision, Quality, Signature
+from coldrank.bundle.folder import Draft, writing
+from coldrank.bundle.sample import Sample
+from coldrank.engines.session import Session
+from coldrank.errors import ExportError
+from coldrank.features.values import Array, Columns, take
+from coldrank.spec import Spec
+from coldrank_export import checks
+from coldrank_export.graphs import export_graphs, save_graph
+from coldrank_export.offline import catalog_chunks, pair_calls, score_rows
+from coldrank_export.quantize import quantize
+from coldrank_export.staged import Staged, to_torch
+
+INT8_GAUC_LOSS = 0.001
+_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Raw log rows that the model was not trained on, and how to judge scores for them."""
+
+    columns: Columns
+    count: int
+    judge: Callable[[Array], Quality]
+
+
+def write_bundle(
+    path: Path,
+    name: str,
+    model: Staged,
+    assets: Assets,
+    sample: Sample,
+    holdouts: dict[str, Holdout],
+    precision: Precision = "fp16",
+) -> Bundle:
+    """Nothing appears at `path` unless every check passes. int8 takes its scales from the holdout `valid`."""
+    model = model.cpu().eval()
+    figures = {}
+    if precision != "fp32":
+        some = [(take(held.columns, slice(_BATCH)), min(held.count, _BATCH)) for held in holdouts.values()]
+        figures = checks.check_fp16(model, assets, sample, [checks.encoded(assets, *rows) for rows in some])
+    example = to_torch(assets.encoder.encode(assets.encoder.blank(), 1))
+    graphs = export_graphs(model, example, torch.float32 if precision == "fp32" else torch.float16)
+    with writing(path, BUNDLE) as draft:
+        stages = {stage: save_graph(graphs[stage], draft.file(f"{stage}.onnx")) for stage in ("user", "item")}
+        if precision == "int8":
+            if "valid" not in holdouts:
+                raise ExportError("int8 needs validation rows for its scales")
+            valid = holdouts["valid"]
+            calls = pair_calls(assets, _session(draft, "user"), _session(draft, "item"), valid.columns, valid.count)
+            graphs["pair"] = quantize(graphs["pair"], (call for _, call in calls))
+        stages["pair"] = save_graph(graphs["pair"], draft.file("pair.onnx"))
+        _write_catalog(draft, assets, stages["pair"])
+        assets.save(draft)
+        draft.document("sample", sample)
+        spec = assets.spec
+        card = Card(
+            model=name, hidden=spec.model.hidden, precision=precision, stages=stages, digits=_digits(spec, sample)
+        )
+        draft.document("card", card)
+        draft.seal()
+
+        bundle = Bundle(draft.path, verify=False)
+        figures["request_error"] = checks.check_requests(model, bundle, sample)
+        quality = {}
+        for split, held in holdouts.items():
+            quality[split], figures[f"{split}_error"] = _judge(split, held, model, bundle)
+        draft.document("card", card.model_copy(update={"quality": quality, "checks": figures}), indent=1)
+    return Bundle(path, verify=False)
+
+
+def _session(draft: Draft, stage: str) -> Session:
+    return Session(onnx.load(draft.file(f"{stage}.onnx"), load_external_data=False), draft.path, "cpu")
+
+
+def _write_catalog(draft: Draft, assets: Assets, pair: Signature) -> None:
+    names = [name for name in pair.inputs if name.startswith("item_")]
+    tables: dict[str, Array] = {}
+    for rows, tensors in catalog_chunks(assets, _session(draft, "item")):
+        for name in names:
+            array = tensors[name]
+            if name not in tables:
+                shape = (len(assets.items), *array.shape[1:])
+                tables[name] = np.lib.format.open_memmap(draft.file(f"catalog/{name}.npy"), "w+", array.dtype, shape)
+            if not np.isfinite(array).all():
+                raise ExportError(f"the item stage overflows on the catalog ({name}); use --precision fp32")
+            tables[name][rows] = array[: rows.stop - rows.start]
+
+
+@torch.no_grad()
+def _judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Quality, float]:
+    scores = score_rows(bundle, held.columns, held.count)
+    parts = []
+    for start in range(0, held.count, _BATCH):
+        size = min(_BATCH, held.count - start)
+        parts.append(
+            model.probabilities(checks.encoded(bundle.assets, take(held.columns, slice(start, start + size)), size))
+        )
+    expected = torch.cat(parts).numpy()
+    error = checks.compare(f"the {split} rows", expected, scores, bundle.card.precision)
+    quality = held.judge(scores)
+    if bundle.card.precision == "int8" and split == "valid":
+        loss = held.judge(expected).gauc - quality.gauc
+        if loss > INT8_GAUC_LOSS:
+            raise ExportError(
+                f"int8 loses {loss:.4f} of validation GAUC, more than {INT8_GAUC_LOSS}; use --precision fp16"
+            )
+    return quality, error
+
+
+def _digits(spec: Spec, sample: Sample) -> dict[str, int]:
+    """Columns of codes that have one length and may start with 0. A client that sends one as a number loses the 0."""
+    rows, found = sample.users + sample.contexts + sample.items, {}
+    for name, column in spec.columns("user", "context", "item").items():
+        if column.kind == "category" and name not in (spec.data.user_id, spec.data.item_id):
+            codes = [text for row in rows if re.fullmatch("[0-9]+", text := str(row.get(name)))]
+            lengths = [len(code) for code in codes if len(code) > 1 and code[0] == "0"]
+            if lengths and min(map(len, codes)) == max(lengths):
+                found[name] = lengths[0]
+    return found

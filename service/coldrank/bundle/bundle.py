@@ -1,0 +1,55 @@
+"""A bundle, opened."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from coldrank.bundle.assets import Assets
+from coldrank.bundle.card import Card, Stage
+from coldrank.bundle.folder import Folder, Format
+from coldrank.bundle.sample import Sample
+from coldrank.errors import StoreError
+from coldrank.features.encoder import Tensors
+
+BUNDLE = Format("bundle", 1, "coldrank export")
+_PLAIN_ATTRIBUTES = ("FLOAT", "INT", "STRING", "TENSOR", "FLOATS", "INTS")
+
+
+class Bundle:
+    def __init__(self, path: str | Path, *, verify: bool = True) -> None:
+        self.folder = Folder(Path(path), BUNDLE, verify=verify)
+        self.version = self.folder.id
+        self.card = self.folder.document("card", Card)
+        self.assets = Assets.load(self.folder)
+        self.spec = self.assets.spec
+
+    def sample(self) -> Sample:
+        return self.folder.document("sample", Sample)
+
+    def catalog(self) -> Tensors:
+        """The pair stage's `item_` tensors for every item, memory-mapped."""
+        names = [name for name in self.card.stages["pair"].inputs if name.startswith("item_")]
+        return {name: self.folder.array(f"catalog/{name}") for name in names}
+
+    def graph(self, stage: Stage) -> onnx.ModelProto:
+        """A stage's graph. Its large tables stay on disk, in the one file beside it."""
+        path = self.folder.file(f"{stage}.onnx")
+        try:
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+        except DecodeError as error:
+            raise StoreError(f"{path} is not an ONNX graph") from error
+        graph, signature = model.graph, self.card.stages[stage]
+        names = tuple(tuple(value.name for value in values) for values in (graph.input, graph.output))
+        if names != (signature.inputs, signature.outputs):
+            raise StoreError(f"{path} does not have the tensors that card.json declares")
+        # Nested graphs could hide a tensor whose data lies outside the bundle.
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        plain = all(onnx.AttributeProto.AttributeType.Name(each.type) in _PLAIN_ATTRIBUTES for each in attributes)
+        if model.functions or graph.sparse_initializer or not plain:
+            raise StoreError(f"{path} is not a flat graph, so coldrank did not export it")
+        for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+            for entry in tensor.external_data:
+                if entry.key == "location":
+                    self.folder.file(entry.value)
+        return model

@@ -1,0 +1,38 @@
+"""What a bundle says about its model."""
+
+from typing import Literal
+
+from coldrank.spec import Strict
+
+Stage = Literal["user", "item", "pair"]
+STAGES: tuple[Stage, ...] = ("user", "item", "pair")
+Precision = Literal["fp16", "fp32", "int8"]
+
+
+class Signature(Strict):
+    """A stage's tensors. A name starts with `user_`, `item_` or `pair_`, which says what its rows are.
+
+    An input is the encoder's or an earlier stage's. The pair stage takes whole tables of `item_` tensors together with
+    `pair_rows`, the candidates' rows in them, and gives `pair_scores`: float32 probabilities.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Quality(Strict):
+    rows: int
+    auc: float
+    gauc: float
+    logloss: float
+    calibration: float  # mean score over label rate
+
+
+class Card(Strict):
+    model: str
+    hidden: tuple[int, ...]
+    precision: Precision
+    stages: dict[Stage, Signature]
+    digits: dict[str, int]  # columns of zero-padded codes, such as zip codes, with their length
+    quality: dict[str, Quality] = {}  # noqa: RUF012  # by split, scored through these graphs
+    checks: dict[str, float] = {}  # noqa: RUF012

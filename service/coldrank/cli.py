@@ -1,0 +1,42 @@
+"""The `coldrank` command. Other packages add theirs through the entry-point group `coldrank.commands`."""
+
+import sys
+from importlib.metadata import entry_points
+
+import typer
+from pydantic import ValidationError
+
+from coldrank import commands
+from coldrank.errors import ColdrankError, explain
+
+_EXTRAS = dict.fromkeys(("torch", "duckdb", "onnxscript", "scipy", "matplotlib"), "train") | {"locust": "load"}
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(
+        help="Pre-ranking after COLD: a click log goes in, POST /score comes out.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for entry in entry_points(group="coldrank.commands"):
+        entry.load()(app)
+    commands.register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build()(prog_name="coldrank")
+    except ColdrankError as error:
+        sys.exit(f"error: {error}")
+    except ValidationError as error:
+        sys.exit(f"error: {explain(error)}")
+    except OSError as error:
+        sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRAS:
+            raise
+        sys.exit(f"error: this command needs {package}; install coldrank with its [{_EXTRAS[package]}] extra")

@@ -1,0 +1,33 @@
+"""`coldrank serve`."""
+
+import inspect
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from coldrank.http.settings import Settings
+
+
+def serve(**options: Any) -> None:
+    """Serve a bundle over HTTP."""
+    from coldrank.http.server import serve
+
+    serve(Settings(**options))
+
+
+def _parameters() -> list[inspect.Parameter]:
+    """A flag and a variable for every setting."""
+    argument = typer.Argument(envvar="COLDRANK_BUNDLE", help="What `coldrank export` wrote")
+    parameters = [inspect.Parameter("bundle", inspect.Parameter.KEYWORD_ONLY, annotation=Annotated[Path, argument])]
+    for name, field in Settings.model_fields.items():
+        if name != "bundle":
+            annotation = Annotated[
+                field.annotation, typer.Option(envvar=f"COLDRANK_{name.upper()}", help=field.description)
+            ]  # type: ignore[name-defined]
+            parameters.append(parameters[0].replace(name=name, default=field.default, annotation=annotation))
+    return parameters
+
+
+serve.__signature__ = inspect.Signature(_parameters())  # type: ignore[attr-defined]
+serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters()}

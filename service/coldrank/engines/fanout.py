@@ -1,0 +1,47 @@
+"""Spreading one request's sub-batches over the cores that are idle."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+
+class Fanout:
+    """The calling thread always works. Others join in only while fewer than `threads` are busy, since under load a
+    hand-over between threads costs time and gains none."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._busy = 0
+        self._lock = threading.Lock()
+        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "coldrank-sub-batch")
+
+    def run(self, work: Callable[[slice], None], count: int, most: int) -> None:
+        """Call `work` on even slices of `range(count)`, none longer than `most`."""
+        pieces = -(-count // most)
+        size = -(-count // pieces)
+        waiting = deque(slice(start, start + size) for start in range(0, count, size))
+
+        def drain() -> None:
+            while True:
+                try:
+                    piece = waiting.popleft()
+                except IndexError:
+                    return
+                work(piece)
+
+        with self._lock:
+            extra = max(min(self._threads - self._busy, len(waiting)) - 1, 0)
+            self._busy += 1 + extra
+        try:
+            helpers = [self._helpers.submit(drain) for _ in range(extra)]
+            drain()
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+        finally:
+            with self._lock:
+                self._busy -= 1 + extra
+
+    def close(self) -> None:
+        self._helpers.shutdown()

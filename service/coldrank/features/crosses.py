@@ -1,0 +1,102 @@
+"""The host's share of the features that read both the user and the item.
+
+Each side is reduced to short *codes* ahead of time. The graph then adds two codes for a `combine`, or compares them
+for a `match`, so a cross's index depends on raw values alone and never on a vocabulary's size.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from coldrank.errors import SpecError
+from coldrank.features.counts import counter_values
+from coldrank.features.hashing import codes, salt
+from coldrank.features.state import Statistics
+from coldrank.features.values import MISSING, Array, Columns
+from coldrank.spec import Combine, Counter, Feature, Match, Spec, operands
+
+Half = Literal["user", "item"]
+HALVES: tuple[Half, Half] = ("user", "item")
+MAX_TUPLES = 4096
+_ABSENT = {"user": -1, "item": -2}  # the code of a missing value in a match; the two never compare equal
+
+
+@dataclass(frozen=True)
+class Cross:
+    name: str
+    operands: dict[Half, tuple[str, ...]]
+    widths: dict[Half, int]
+
+    @property
+    def tuples(self) -> int:
+        return math.prod(self.widths.values())
+
+
+def check_size(name: str, feature: Feature, statistics: Statistics) -> None:
+    count = math.prod(statistics.widths[operand] for operand in operands(feature))
+    if count > MAX_TUPLES:
+        raise SpecError(
+            f"features.cross.{name}: its lists make {count:,} tuples a row, past the limit of {MAX_TUPLES:,}; "
+            "give them a smaller max_length"
+        )
+
+
+class CrossEncoder:
+    def __init__(self, features: dict[str, Feature], spec: Spec, statistics: Statistics) -> None:
+        self._statistics = statistics
+
+        def crosses(kind: type[Combine | Match]) -> list[Cross]:
+            found = []
+            for name, feature in features.items():
+                if isinstance(feature, kind):
+                    split = {half: tuple(o for o in operands(feature) if spec.side(o) == half) for half in HALVES}
+                    widths = {half: math.prod(statistics.widths[o] for o in split[half]) for half in HALVES}
+                    found.append(Cross(name, split, widths))
+            return found
+
+        self.combines = sorted(crosses(Combine), key=lambda cross: cross.tuples > 1)  # single tuples first
+        self.matches = crosses(Match)
+        self.counters = [name for name, feature in features.items() if isinstance(feature, Counter)]
+        self.names = [cross.name for cross in self.combines + self.matches] + self.counters
+        widths = [cross.tuples for cross in self.combines]
+        self._salts = {
+            half: np.repeat(np.array([salt(f"{half}:{cross.name}") for cross in self.combines], np.uint64), widths)
+            for half in HALVES
+        }
+
+    def _combine_keys(self, half: Half, columns: Columns) -> Array:
+        """A side's keys, repeated so that token t of both sides makes tuple t."""
+        parts = []
+        for cross in self.combines:
+            keys = self._statistics.tuples(cross.operands[half], columns)
+            if half == "user" and cross.widths["item"] > 1:
+                keys = keys.repeat(cross.widths["item"], axis=1)
+            elif half == "item" and cross.widths["user"] > 1:
+                keys = np.tile(keys, cross.widths["user"])
+            parts.append(keys)
+        return np.concatenate(parts, axis=1)
+
+    def encode(self, half: Half, columns: Columns) -> dict[str, Array]:
+        """int32 `<half>_codes` for the combines and `<half>_keys` for the matches, where there are any."""
+        tensors = {}
+        if self.combines:
+            tensors[f"{half}_codes"] = codes(self._combine_keys(half, columns), self._salts[half])
+        if self.matches:
+            keys = np.concatenate([self._statistics.tuples(cross.operands[half], columns) for cross in self.matches], 1)
+            tensors[f"{half}_keys"] = np.where(keys == MISSING, _ABSENT[half], codes(keys, np.uint64(0)))
+        return tensors
+
+    def pairs(self, columns: Columns) -> Array:
+        """The sum of codes of every complete tuple, to be counted."""
+        if not self.combines:
+            return np.empty(0, np.int32)
+        user, item = (self._combine_keys(half, columns) for half in HALVES)
+        sums = codes(user, self._salts["user"]) + codes(item, self._salts["item"])
+        return np.asarray(sums[(user != MISSING) & (item != MISSING)])
+
+    def values(self, columns: Columns) -> dict[str, Array]:
+        """float32 `pair_values` for the counters, where there are any."""
+        values = [counter_values(columns[name], self._statistics.prior) for name in self.counters]
+        return {"pair_values": np.concatenate(values, axis=1)} if values else {}

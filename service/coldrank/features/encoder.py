@@ -1,0 +1,52 @@
+"""The one encoder: columns of raw values in, a model's named input tensors out."""
+
+import numpy as np
+
+from coldrank.features.bags import BagEncoder
+from coldrank.features.crosses import HALVES, CrossEncoder, Half, check_size
+from coldrank.features.state import Statistics, Vocabularies
+from coldrank.features.values import Array, Columns, missing_column
+from coldrank.spec import Counter, Feature, Side, Spec, operands
+
+Tensors = dict[str, Array]
+
+
+class Encoder:
+    """It reads raw columns and histories by name, and each counter's clicks and views under the counter's name."""
+
+    def __init__(self, spec: Spec, statistics: Statistics, vocabularies: Vocabularies) -> None:
+        self.spec, self.statistics, self.vocabularies = spec, statistics, vocabularies
+        known = spec.all_features()
+        self.features = {name: known[name] for name in statistics.features}
+        by_side: dict[Side, dict[str, Feature]] = {"user": {}, "item": {}, "pair": {}}
+        for name, feature in self.features.items():
+            check_size(name, feature, statistics)
+            by_side[spec.side(name)][name] = feature
+        self.bags = {half: BagEncoder(by_side[half], statistics, getattr(vocabularies, half)) for half in HALVES}
+        self.crosses = CrossEncoder(by_side["pair"], spec, statistics)
+        # Per side: the counters that it reads, each with its operands.
+        self.counters = {
+            side: {name: feature.counter for name, feature in features.items() if isinstance(feature, Counter)}
+            for side, features in by_side.items()
+        }
+        read = {source for name, feature in self.features.items() for source in operands(feature) or (name,)}
+        # Per half: the raw columns and histories that some feature reads.
+        self.inputs = {
+            "user": {name: column for name, column in spec.inputs("user", "context").items() if name in read},
+            "item": {name: column for name, column in spec.inputs("item").items() if name in read},
+        }
+
+    def encode_half(self, half: Half, columns: Columns, count: int) -> Tensors:
+        ids, weights = self.bags[half].encode(columns, count)
+        return {f"{half}_ids": ids, f"{half}_weights": weights, **self.crosses.encode(half, columns)}
+
+    def encode(self, columns: Columns, count: int) -> Tensors:
+        """All tensors, for rows that each have their own user and item."""
+        user, item = (self.encode_half(half, columns, count) for half in HALVES)
+        return user | item | self.crosses.values(columns)
+
+    def blank(self, count: int = 1) -> Columns:
+        """Rows in which everything is missing."""
+        inputs = self.inputs["user"] | self.inputs["item"]
+        counts = {name: np.zeros((count, 2), np.int64) for side in self.counters.values() for name in side}
+        return {name: missing_column(column, count) for name, column in inputs.items()} | counts

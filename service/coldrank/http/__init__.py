@@ -1,0 +1,1 @@
+"""HTTP, as a thin layer over `Ranker`."""

@@ -1,0 +1,77 @@
+"""Scoring threads behind a bounded queue, which refuses at once the work that it could not finish in time."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from coldrank.errors import OverloadError
+
+Result = TypeVar("Result")
+_FIXED_COST = 200  # a request's overhead, in candidates
+_HEADROOM = 0.5  # the share of a deadline that queueing and scoring may be expected to take
+_MEMORY = 0.95  # per finished request
+
+
+class Scheduler:
+    """Its counters belong to the event loop's thread."""
+
+    def __init__(self, threads: int, max_queue: int) -> None:
+        self._count, self._max_queue = threads, max_queue
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._admitted = self._backlog = 0  # requests, and their cost
+        self._recent_seconds, self._recent_cost = 0.0, 1.0
+        self._threads = [
+            threading.Thread(target=self._serve, name="coldrank-score", daemon=True) for _ in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _serve(self) -> None:
+        for job in iter(self._jobs.get, None):
+            job()
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    async def run(self, work: Callable[[], Result], candidates: int, deadline: float) -> Result:
+        """`deadline` is on `time.perf_counter`. With a thread free, only a deadline that has passed refuses a request."""
+        cost = candidates + _FIXED_COST
+        if self._admitted >= self._count:
+            expected = (self._backlog / self._count + cost) * self._recent_seconds / self._recent_cost
+            if self._admitted >= self._count + self._max_queue:
+                raise OverloadError("the queue is full")
+            if expected > _HEADROOM * (deadline - time.perf_counter()):
+                raise OverloadError("the queue is too long to answer within the deadline")
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Result] = loop.create_future()
+
+        def finish(settle: Callable[[Any], None], outcome: Any, seconds: float | None) -> None:
+            self._admitted -= 1
+            self._backlog -= cost
+            if seconds is not None:
+                self._recent_seconds = self._recent_seconds * _MEMORY + seconds
+                self._recent_cost = self._recent_cost * _MEMORY + cost
+            if not future.done():
+                settle(outcome)
+
+        def job() -> None:
+            started = time.perf_counter()
+            try:
+                if started > deadline:
+                    raise OverloadError("the deadline passed before scoring could start")
+                result = work()
+            except Exception as error:
+                loop.call_soon_threadsafe(finish, future.set_exception, error, None)
+            else:
+                loop.call_soon_threadsafe(finish, future.set_result, result, time.perf_counter() - started)
+
+        self._admitted += 1
+        self._backlog += cost
+        self._jobs.put(job)
+        return await future

@@ -1,0 +1,59 @@
+"""`POST /score`."""
+
+import asyncio
+import time
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from coldrank.errors import ColdrankError
+from coldrank.http.metrics import Metrics
+from coldrank.http.scheduler import Scheduler
+from coldrank.http.settings import Settings
+from coldrank.http.wire import read_body, send_error, send_json, to_json
+from coldrank.ranker import Ranker, Ranking
+from coldrank.request import ScoreRequest
+
+_LARGE_BODY = 1 << 18  # bytes; a smaller one is parsed in less time than a hand-over to a thread is worth
+
+
+class ScoreEndpoint:
+    """A plain ASGI endpoint, since a framework's parsing and replying would cost more than a small model does."""
+
+    def __init__(self, ranker: Ranker, settings: Settings, metrics: Metrics) -> None:
+        self._ranker, self._settings, self._metrics = ranker, settings, metrics
+        self.scheduler = Scheduler(ranker.engine.concurrency, settings.max_queue)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            reply = await self._answer(await read_body(scope, receive, int(self._settings.max_body_mb * 2**20)))
+        except ColdrankError as error:
+            self._metrics.refused(error.status)
+            await send_error(send, error)
+        except ClientDisconnect:
+            pass
+        else:
+            await send_json(send, reply)
+
+    async def _answer(self, body: bytes) -> bytes:
+        arrived = time.perf_counter()
+        large = len(body) > _LARGE_BODY
+        request = await asyncio.to_thread(ScoreRequest.parse, body) if large else ScoreRequest.parse(body)
+        parsed = time.perf_counter()
+
+        def work() -> tuple[bytes, Ranking]:
+            started = time.perf_counter()
+            ranking = self._ranker.rank(request)
+            ranked = time.perf_counter()
+            reply = to_json(ranking.reply())
+            ranking.seconds |= {
+                "parse": parsed - arrived,
+                "queue": started - parsed,
+                "reply": time.perf_counter() - ranked,
+            }
+            return reply, ranking
+
+        size, timeout = request.size(), (request.timeout_ms or self._settings.timeout_ms) / 1000
+        reply, ranking = await self.scheduler.run(work, size, arrived + timeout)
+        self._metrics.answered(time.perf_counter() - arrived, ranking.seconds, size, ranking.unknown_items)
+        return reply

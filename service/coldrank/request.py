@@ -1,0 +1,181 @@
+"""A scoring request: its shape, and its raw values as columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Annotated, Any
+
+import numpy as np
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+
+from coldrank.errors import RequestError, problems, shown, suggest
+from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, to_column
+from coldrank.spec import Column, Section, Spec
+
+MAX_CANDIDATES = 100_000
+Id = int | str
+Items = list[Id] | list[dict[str, Any]] | dict[str, list[Any]]
+_SECTIONS: tuple[Section, ...] = ("user", "context", "item")
+_FIELDS = {"user": "user", "context": "context", "item": "items"}
+
+
+class ScoreRequest(BaseModel):
+    """Keys inside `user`, `context` and `items` are the spec's column names. Values are raw, as in the log."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    user: dict[str, Any] | None = None
+    context: dict[str, Any] | None = None
+    items: SkipValidation[Items] = Field(description="A list of ids, a list of objects, or an object of columns")
+    top_k: int | None = Field(None, ge=1, description="Return only the best k, best first")
+    bids: list[Annotated[float, Field(ge=0)]] | None = Field(None, description="One per item; ranks by score x bid")
+    timeout_ms: float | None = Field(None, gt=0, description="Refuse the request if it cannot be answered in time")
+
+    @classmethod
+    def of(cls, document: Any) -> "ScoreRequest":
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            field, problem = problems(error)[0]
+            raise RequestError(field[:200] or "body", problem) from error
+
+    @classmethod
+    def parse(cls, body: bytes) -> "ScoreRequest":
+        return cls.of(parse_json(body))
+
+    def size(self) -> int:
+        """The number of candidates, as far as it shows before the items are checked."""
+        items: Any = next(iter(self.items.values()), None) if isinstance(self.items, dict) else self.items
+        return len(items) if isinstance(items, list) else 0
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise RequestError("body", f"is not valid JSON: {error}") from error
+
+
+@dataclass(slots=True)
+class Given:
+    """The users or items that a request names, and the values that it gives for them."""
+
+    ids: Sequence[Any]  # as sent; positions, if the spec has no id
+    keys: Array  # int64 [n]
+    columns: Columns
+    gaps: dict[str, Array]  # bool [n], for the columns that are null in some rows
+
+    def whole(self, name: str) -> bool:
+        return name in self.columns and name not in self.gaps
+
+    def over(self, stored: Columns) -> Columns:
+        """The given values, and the stored ones wherever none was given."""
+        return stored | {
+            name: choose(self.gaps[name], stored[name], column) if name in self.gaps and name in stored else column
+            for name, column in self.columns.items()
+        }
+
+
+class Reader:
+    """Checks raw values against the spec, and turns those of the columns in `wanted` into arrays."""
+
+    def __init__(self, spec: Spec, wanted: Iterable[str], digits: dict[str, int]) -> None:
+        data = spec.data
+        self._columns = {section: spec.inputs(section) for section in _SECTIONS}
+        self._ids = {"user": data.user_id, "context": None, "item": data.item_id}
+        self._wanted, self._digits = set(wanted), digits
+        self._ignored = {*data.ignore, data.label, data.time, spec.train.teacher_column}
+
+    def user(self, user: dict[str, Any] | None, context: dict[str, Any] | None) -> Given:
+        given = self._read("user", {name: [value] for name, value in (user or {}).items()}, 1, "user.{name}")
+        if context:
+            more = self._read("context", {name: [value] for name, value in context.items()}, 1, "context.{name}")
+            given.columns |= more.columns
+        return given
+
+    def items(self, items: Any, limit: int = MAX_CANDIDATES) -> Given:
+        id_column = self._ids["item"]
+        if isinstance(items, dict):
+            count = _common_length(items)
+        elif isinstance(items, list):
+            count = len(items)
+        else:
+            raise RequestError("items", f"expected a list or an object of columns, got {shown(items)}")
+        if count > limit:
+            raise RequestError("items", f"{count:,} candidates are past the limit of {limit:,}")
+        if isinstance(items, dict):
+            return self._identified("item", items, count, "items.{name}[{at}]")
+        if not items or isinstance(items[0], dict):
+            return self.rows("item", items, "items")
+        if not id_column:
+            raise RequestError("items", "the spec has no item id, so send a list of objects or an object of columns")
+        return self._identified("item", {id_column: items}, count, "items[{at}]")
+
+    def rows(self, section: Section, rows: list[Any], field: str) -> Given:
+        """A list of objects, each with its id."""
+        if not {dict}.issuperset(map(type, rows)):
+            at = next(at for at, row in enumerate(rows) if type(row) is not dict)
+            raise RequestError(f"{field}[{at}]", f"expected an object like the others, got {shown(rows[at])}")
+        where = field + "[{at}].{name}"
+        names = dict.fromkeys(chain.from_iterable(rows))
+        for name in names:
+            if name not in self._columns[section] and name not in self._ignored:
+                at = next(at for at, row in enumerate(rows) if name in row)
+                raise self._unknown(section, name, where, at)
+        return self._identified(section, {name: [row.get(name) for row in rows] for name in names}, len(rows), where)
+
+    def _identified(self, section: Section, values: dict[str, list[Any]], count: int, where: str) -> Given:
+        given = self._read(section, values, count, where)
+        if (name := self._ids[section]) and count and given.keys.min() == MISSING:
+            at = int(given.keys.argmin())
+            raise RequestError(where.format(name=name, at=at), "an id is required, and may not be null or empty")
+        return given
+
+    def _read(self, section: Section, values: dict[str, list[Any]], count: int, where: str) -> Given:
+        known, id_column = self._columns[section], self._ids[section]
+        given = Given(range(count), np.full(count, MISSING), {}, {})
+        for name, raw in values.items():
+            if name not in known:
+                if name not in self._ignored:
+                    raise self._unknown(section, name, where.removesuffix("[{at}]"), 0)
+            elif name == id_column:
+                given.ids, given.keys = raw, self._column(name, raw, known[name], where)[:, 0]
+                _refuse_flags(raw, given.keys, name, where)
+            elif name in self._wanted:
+                given.columns[name] = column = self._column(name, raw, known[name], where)
+                if (column.dtype.kind == "f" or column[:, 0].min(initial=0) == MISSING) and None in raw:
+                    given.gaps[name] = np.array([value is None for value in raw])
+        return given
+
+    def _column(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
+        if digits := self._digits.get(name):
+            raw = [str(value).zfill(digits) if type(value) is int else value for value in raw]
+        try:
+            return to_column(raw, column)
+        except BadValue as error:
+            raise RequestError(where.format(name=name, at=error.position), str(error)) from error
+
+    def _unknown(self, section: Section, name: Any, where: str, at: int) -> RequestError:
+        home = next((other for other in _SECTIONS if name in self._columns[other]), None)
+        hint = suggest(str(name), self._columns[section])
+        problem = f"this column belongs under {_FIELDS[home]!r}" if home else f"the spec has no such column{hint}"
+        return RequestError(where.format(name=str(name)[:200], at=at), problem)
+
+
+def _refuse_flags(ids: list[Any], keys: Array, name: str, where: str) -> None:
+    """As a feature's value, true is 1. As an id it is a mistake."""
+    for at in (keys.view(np.uint64) <= 1).nonzero()[0].tolist():
+        if isinstance(ids[at], bool):
+            raise RequestError(where.format(name=name, at=at), f"expected an id, got {shown(ids[at])}")
+
+
+def _common_length(columns: dict[str, Any]) -> int:
+    count = None
+    for name, values in columns.items():
+        if not isinstance(values, list):
+            raise RequestError(f"items.{name}"[:200], f"expected a list with one value per item, got {shown(values)}")
+        if count is not None and len(values) != count:
+            raise RequestError(f"items.{name}"[:200], f"has {len(values)} values, and the column before it {count}")
+        count = len(values)
+    return count or 0

@@ -1,0 +1,34 @@
+"""Options and output that several commands share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from coldrank.bundle.card import Quality
+from coldrank.engines.base import Device
+from coldrank.spec import Spec, load_spec
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec; `coldrank init` drafts one.")]
+DataFolder = Annotated[Path | None, typer.Option(help="Where the spec's files are (default: beside the spec).")]
+DeviceOption = Annotated[Device, typer.Option(help="cuda fails unless CUDA is really in use.")]
+Seed = Annotated[int | None, typer.Option(help="In place of train.seed.")]
+
+
+def seeded_spec(path: Path, seed: int | None) -> Spec:
+    spec = load_spec(path)
+    return spec if seed is None else spec.with_settings("train", seed=seed)
+
+
+def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:
+    """One line per scorer and split."""
+    table = Table("", "split", "rows", "GAUC", "AUC", "logloss", "calibration", box=None)
+    for split in dict.fromkeys(split for splits in rows.values() for split in splits):
+        for name, splits in rows.items():
+            if each := splits.get(split):
+                figures = (f"{value:.4f}" for value in (each.gauc, each.auc, each.logloss, each.calibration))
+                table.add_row(name, split, f"{each.rows:,}", *figures)
+    Console(markup=False, highlight=False, width=120).print(table)

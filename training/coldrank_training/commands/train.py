@@ -1,0 +1,56 @@
+"""`coldrank train`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, print_quality, seeded_spec
+
+if TYPE_CHECKING:
+    from coldrank_training.run import Summary
+
+
+def train(
+    spec_file: SpecFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The run folder to write.")],
+    model: Annotated[str, typer.Option(help="cold, two-tower, deepfm, sedeepfm, lr, fm, dnn or din.")] = "cold",
+    data: DataFolder = None,
+    quick: Annotated[bool, typer.Option("--quick", help="One fit: no search and no teacher.")] = False,
+    device: DeviceOption = "auto",
+    seed: Seed = None,
+) -> None:
+    """Train a model on exactly the spec's features."""
+    spec = seeded_spec(spec_file, seed)
+    from coldrank.bundle.folder import check_replaceable
+    from coldrank_training.data.dataset import load_dataset
+    from coldrank_training.fitting.problem import features_for, pick_device
+    from coldrank_training.fitting.recipe import Recipe
+    from coldrank_training.fitting.workshop import Workshop
+    from coldrank_training.run import RUN
+
+    features, chosen = features_for(model, spec), pick_device(device)
+    check_replaceable(output, RUN)
+    dataset = load_dataset(spec, data or spec_file.parent)
+    with Workshop() as workshop:
+        workshop.console.print(
+            f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {chosen}"
+        )
+        run = Recipe(spec, dataset, chosen, workshop).train(model, quick=quick)
+    run.save(output)
+    print_summary(run.summary)
+    typer.echo(f"Wrote {output}")
+
+
+def print_summary(summary: "Summary") -> None:
+    print_quality(
+        {
+            summary.model: summary.quality,
+            f"{summary.model}, best single fit": summary.undistilled,
+            f"teacher ({summary.teacher})": summary.teacher_quality,
+            "item popularity": summary.popularity,
+        }
+    )
+    typer.echo(f"Kept: {summary.chosen}")
+    if summary.recall is not None:
+        typer.echo(f"Recall of the teacher's top 10 in the top 100 of 1,000: {summary.recall:.1%}")

@@ -1,0 +1,92 @@
+"""Pairs of a user and an item that the log never showed, as the server would encode them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldrank.bundle.assets import Assets
+from coldrank.features.crosses import HALVES, Half
+from coldrank.features.values import Array, Columns, take
+from coldrank_export.staged import Batch, Staged, to_torch
+from coldrank_training.data.log import Dataset, Log
+from coldrank_training.fitting.problem import rows_of
+
+_MOST = 200_000  # users, and items, in a pool
+
+
+def catalog_rows(assets: Assets, dataset: Dataset, random: np.random.Generator, most: int = _MOST) -> Columns:
+    """Up to `most` distinct items as raw columns: the catalog's, or the log's own if there is no item id."""
+    table, names = assets.items, assets.spec.columns("item")
+    if not len(table):
+        rows = random.permutation(len(dataset.train))[:most]
+        return {name: dataset.train.columns[name][rows] for name in names} or {"": rows[:, None]}
+    rows = random.permutation(len(table))[:most]
+    return {name: table.read(name, rows) if name in table.columns else table.index.keys[rows, None] for name in names}
+
+
+def asking_rows(assets: Assets, log: Log, random: np.random.Generator, most: int = _MOST) -> Columns:
+    """Up to `most` of a log's rows, for their users and contexts, with the histories that the server has."""
+    rows = random.permutation(len(log))[:most]
+    return assets.completed(take(log.columns, rows))
+
+
+class Pairs:
+    """Any of some users with any of some items, for the models that share one encoder."""
+
+    def __init__(self, assets: Assets, users: Columns, items: Columns, device: torch.device) -> None:
+        self._assets, self._device = assets, device
+        raw: dict[Half, Columns] = {"user": users, "item": items}
+        self.sizes = {half: len(next(iter(raw[half].values()))) for half in HALVES}
+        encoder = assets.encoder
+        self._encoded = {
+            half: to_torch(encoder.encode_half(half, raw[half] | assets.counted(half, raw[half]), size), device)
+            for half, size in self.sizes.items()
+        }
+        counted = {name for operands in encoder.counters["pair"].values() for name in operands}
+        self._counted = {half: {n: raw[half][n] for n in encoder.inputs[half] if n in counted} for half in HALVES}
+
+    def batch(self, users: Tensor, items: Tensor, user_at: Tensor, item_at: Tensor) -> "PairBatch":
+        """Pair p is `users[user_at[p]]` with `items[item_at[p]]`. All four are on the CPU."""
+        columns = take(self._counted["user"], users[user_at].numpy()) | take(
+            self._counted["item"], items[item_at].numpy()
+        )
+        values = self._assets.encoder.crosses.values(self._assets.counted("pair", columns))
+        user, item = (
+            rows_of(self._encoded[half], rows.to(self._device))
+            for half, rows in zip(HALVES, (users, items), strict=True)
+        )
+        return PairBatch(user, item, to_torch(values, self._device), user_at.to(self._device), item_at.to(self._device))
+
+    @torch.no_grad()
+    def lists(self, models: Sequence[Staged], candidates: Array) -> Array:
+        """The models' mean logits for user u against the items `candidates[u]`: [users, N]."""
+        every = torch.arange(candidates.shape[1])
+        lists = []
+        for user, items in enumerate(torch.from_numpy(candidates)):
+            lists.append(self.batch(torch.tensor([user]), items, every * 0, every).mean_logits(models))
+        return torch.stack(lists).cpu().numpy()
+
+
+class PairBatch:
+    """The user and item stages run once per distinct user and item, as they do in the server."""
+
+    def __init__(self, user: Batch, item: Batch, pair: Batch, user_at: Tensor, item_at: Tensor) -> None:
+        self.user, self.item, self._pair, self._user_at, self._item_at = user, item, pair, user_at, item_at
+
+    def logits(self, model: Staged) -> Tensor:
+        user, item = self.user | model.user(self.user), self.item | model.item(self.item)
+        spread = _spread(user, self._user_at) | _spread(item, self._item_at)
+        return model.pair(spread | self._pair).float()
+
+    @torch.no_grad()
+    def mean_logits(self, models: Sequence[Staged]) -> Tensor:
+        """Calibrated."""
+        return torch.stack([self.logits(each) * each.calibration[0] + each.calibration[1] for each in models]).mean(
+            dim=0
+        )
+
+
+def _spread(x: Batch, at: Tensor) -> Batch:
+    return {name: tensor.index_select(0, at) for name, tensor in x.items() if not name.endswith(("_ids", "_weights"))}

@@ -1,0 +1,92 @@
+"""Teaching the served network from a slower teacher."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldrank.bundle.card import Quality
+from coldrank.features.values import Array, with_width
+from coldrank_training.fitting.blur import Blur
+from coldrank_training.fitting.candidates import Pairs, asking_rows, catalog_rows
+from coldrank_training.fitting.fit import Fit, judged
+from coldrank_training.fitting.problem import Problem
+from coldrank_training.models import Network
+
+_PAIRS_PER_USER = 4
+RECALL = {"top": 10, "within": 100, "of": 1000, "lists": 300}
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The mean of some models' calibrated logits. It may read other features than its student does."""
+
+    name: str
+    problem: Problem
+    members: list[Network]
+    valid: Quality
+
+    @classmethod
+    def of(cls, name: str, problem: Problem, fits: list[Fit]) -> "Teacher":
+        logits = np.mean([fit.logits * float(fit.model.calibration[0]) for fit in fits], axis=0)
+        return cls(name, problem, [fit.model for fit in fits], judged(logits, problem)[0])
+
+
+class Imitation:
+    """The squared error against the teacher's logits, on the log's own pairs and on pairs that it never showed.
+
+    A pre-ranker scores every retrieved item, while the log holds only those that an earlier ranker liked. Users are
+    drawn as the log has them; items half as the log has them and half evenly from the catalog.
+    """
+
+    def __init__(self, problem: Problem, teacher: Teacher, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        users = asking_rows(teacher.problem.assets, problem.dataset.train, random)
+        catalog = catalog_rows(teacher.problem.assets, problem.dataset, random)
+        self._logged = len(next(iter(users.values())))
+        items = {name: _stacked(users.get(name, users[next(iter(users))]), column) for name, column in catalog.items()}
+        self._student = Pairs(problem.assets, users, items, problem.device)
+        same = teacher.problem is problem
+        self._teacher = self._student if same else Pairs(teacher.problem.assets, users, items, problem.device)
+        self._members = teacher.members
+        self._blur = Blur(problem.encoder, problem.device)
+
+    def __call__(self, model: Network, rows: Tensor, generator: torch.Generator) -> Tensor:
+        count = max(len(rows) // 2, 1)
+        users = torch.randint(self._logged, (count,), generator=generator)
+        unshown = torch.randint(self._logged, self._student.sizes["item"], (count // 2 + 1,), generator=generator)
+        items = torch.cat([users, unshown])
+        own = torch.arange(count)
+        others = torch.randint(len(items), ((_PAIRS_PER_USER - 1) * count,), generator=generator)
+        drawn = users, items, own.repeat(_PAIRS_PER_USER), torch.cat([own, others])
+        batch = self._student.batch(*drawn)
+        targets = (batch if self._teacher is self._student else self._teacher.batch(*drawn)).mean_logits(self._members)
+        self._blur(batch.user | batch.item, generator)
+        return (batch.logits(model) - targets).square().mean() / 8  # logloss's own curvature at a probability of 1/2
+
+
+def _stacked(first: Array, second: Array) -> Array:
+    width = max(first.shape[1], second.shape[1])
+    return np.concatenate([with_width(first, width), with_width(second, width)])
+
+
+def recall(problem: Problem, model: Network, teacher: Teacher) -> float | None:
+    """The share of the teacher's top 10 in the model's top 100, over lists of 1,000 catalog items for validation users."""
+    random = np.random.default_rng(0)
+    items = catalog_rows(teacher.problem.assets, problem.dataset, random, 50_000)
+    users = asking_rows(teacher.problem.assets, problem.dataset.valid, random, RECALL["lists"])
+    mine, theirs = (Pairs(each.assets, users, items, problem.device) for each in (problem, teacher.problem))
+    if mine.sizes["item"] < RECALL["of"] or not problem.spec.columns("item"):
+        return None
+    lists = np.stack(
+        [random.choice(mine.sizes["item"], RECALL["of"], replace=False) for _ in range(mine.sizes["user"])]
+    )
+    return recall_of(theirs.lists(teacher.members, lists), mine.lists([model], lists), RECALL["top"], RECALL["within"])
+
+
+def recall_of(teacher: Array, student: Array, top: int, within: int) -> float:
+    """Both are scores [lists, N] for the same candidates."""
+    best = np.argsort(-teacher, axis=1, kind="stable")[:, :top]
+    places = np.argsort(np.argsort(-student, axis=1, kind="stable"), axis=1)
+    return float((np.take_along_axis(places, best, axis=1) < within).mean())

@@ -1,0 +1,162 @@
+"""The default recipe: find the regularisation, train a teacher, distil it, and keep what wins on validation rows."""
+
+import copy
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+
+from coldrank.bundle.card import Quality
+from coldrank.errors import SpecError
+from coldrank.spec import Spec
+from coldrank_training.data.log import Dataset
+from coldrank_training.fitting.distill import Imitation, Teacher, recall
+from coldrank_training.fitting.fit import Fit, Supervised, logits_of, merit
+from coldrank_training.fitting.popularity import popularity
+from coldrank_training.fitting.problem import Problem, features_for
+from coldrank_training.fitting.workshop import Job, Workshop
+from coldrank_training.metrics import Judge
+from coldrank_training.models import MODELS, Network
+from coldrank_training.models.din import behaviours
+from coldrank_training.run import Run, Summary, Trial
+
+DEFAULT_L2 = 30.0
+_L2_STEP = 3.0
+_L2_ROUNDS = 4
+_DISTIL_EPOCHS = 8
+_NEAR = 0.004  # of merit: a fit this close to the best one joins the ensemble
+
+
+@dataclass(frozen=True)
+class Setting:
+    l2: float
+    ranker_share: float = 0.0  # of the targets that comes from `train.teacher_column`
+
+
+@dataclass
+class Recipe:
+    """One data set, and the fits made on it so far."""
+
+    spec: Spec
+    dataset: Dataset
+    device: torch.device
+    workshop: Workshop
+    trials: list[Trial] = field(default_factory=list)
+
+    def problem(self, model: str, features: Sequence[str] | None = None, spec: Spec | None = None) -> Problem:
+        spec = spec or self.spec
+        return Problem.of(spec, self.dataset, features_for(model, spec, features), self.device)
+
+    def job(self, problem: Problem, model: str, setting: Setting, seed: int = 0) -> Job:
+        name, objective = f"{model}, l2 {setting.l2:.3g}", None
+        if setting.ranker_share and self.dataset.train.teacher is not None:
+            sampled = expit(logit(self.dataset.train.teacher) - math.log(self.spec.data.negative_rate))
+            targets = problem.labels.lerp(torch.from_numpy(sampled).to(problem.labels), setting.ranker_share)
+            name, objective = f"{name}, {setting.ranker_share:.0%} your ranker", Supervised(problem, targets)
+        build = partial(MODELS[model], problem.encoder)
+        return Job(name, problem, build, setting.l2, self.spec.train.seed * 1000 + seed, objective)
+
+    def run(self, jobs: Sequence[Job]) -> list[Fit]:
+        fits = self.workshop.run(jobs)
+        for job, fit in zip(jobs, fits, strict=True):
+            fit.name = job.name
+            self.trials.append(Trial(name=job.name, l2=job.l2, valid=fit.valid, curve=fit.curve))
+        return fits
+
+    def search(self, problem: Problem, model: str, *, quick: bool = False) -> dict[Setting, Fit]:
+        """Walk the L2 strength outwards for as long as the best lies at an end. Best first."""
+        fits: dict[Setting, Fit] = {}
+
+        def attempt(settings: list[Setting]) -> Setting:
+            jobs = [self.job(problem, model, setting, len(fits) + at) for at, setting in enumerate(settings)]
+            fits.update(zip(settings, self.run(jobs), strict=True))
+            return max(fits, key=lambda setting: merit(fits[setting].valid))
+
+        given, ranker = self.spec.train.l2, self.dataset.train.teacher is not None
+        if quick:
+            attempt([Setting(DEFAULT_L2 if given is None else given, 0.5 * ranker)])
+            return fits
+        best = attempt([Setting(DEFAULT_L2), Setting(DEFAULT_L2 * _L2_STEP)] if given is None else [Setting(given)])
+        for _ in range(_L2_ROUNDS if given is None else 0):
+            tried = sorted(setting.l2 for setting in fits)
+            if best.l2 not in (tried[0], tried[-1]):
+                break
+            step = _L2_STEP if best.l2 == tried[-1] else 1 / _L2_STEP
+            best = attempt([Setting(best.l2 * step), Setting(best.l2 * step**2)])
+        if ranker:  # its scores are less noisy than clicks, and so need less regularisation
+            attempt([Setting(best.l2 / 2, 0.5), Setting(best.l2 / 10, 1.0)])
+        return dict(sorted(fits.items(), key=lambda entry: -merit(entry[1].valid)))
+
+    def teacher(self, problem: Problem, setting: Setting, ready: Sequence[Fit] = ()) -> Teacher:
+        """`problem` has every feature of the spec, and `ready` are fits that were made on it."""
+        attentive = bool(behaviours(problem.encoder))
+        if self.spec.train.teacher == "din":
+            return Teacher.of("din", problem, self.run([self.job(problem, "din", setting, 100)]))
+        kinds = ["two-tower", "din" if attentive else "cold", "two-tower", "cold"]
+        fits = [*ready, *self.run([self.job(problem, kind, setting, 100 + at) for at, kind in enumerate(kinds)])]
+        fits.sort(key=lambda fit: -merit(fit.valid))
+        near = [fit for at, fit in enumerate(fits) if at < 4 or merit(fit.valid) > merit(fits[0].valid) - _NEAR]
+        return Teacher.of(f"ensemble of {len(near)}", problem, near)
+
+    def lesson(self, problem: Problem, start: Network, teacher: Teacher, l2: float, name: str) -> Job:
+        """A teacher's logits carry no noise, so its student needs only a trace of the penalty."""
+        seed = self.spec.train.seed
+        build = partial(_trainable_copy, start)
+        return Job(name, problem, build, l2 / 100, seed, Imitation(problem, teacher, seed), _DISTIL_EPOCHS)
+
+    def train(
+        self, model: str, problem: Problem | None = None, teacher: Teacher | None = None, *, quick: bool = False
+    ) -> Run:
+        started, earlier = time.monotonic(), len(self.trials)
+        problem = problem or self.problem(model)
+        whole = list(problem.encoder.features) == list(self.spec.all_features())
+        teach = not quick and self.spec.train.teacher != "none"
+        if teach and self.spec.train.teacher == "din" and not self.spec.histories():
+            raise SpecError("train.teacher: din needs a `history` under features.user, such as {history: item_id}")
+        fits = self.search(problem, model, quick=quick)
+        setting, single = next(iter(fits.items()))
+        best = single
+        if teach:
+            if teacher is None:
+                full = problem if whole else self.problem("cold")
+                teacher = self.teacher(full, setting, list(fits.values()) if whole else [])
+            [student] = self.run([self.lesson(problem, single.model, teacher, setting.l2, f"{model}, distilled")])
+            best = max(student, single, key=lambda fit: merit(fit.valid))
+        held = {"valid": self.dataset.valid} | ({"test": self.dataset.test} if self.dataset.test else {})
+        summary = Summary(
+            model=model,
+            train_rows=len(self.dataset.train),
+            l2=setting.l2,
+            chosen=best.name,
+            trials=self.trials[earlier:],
+            quality=self.quality(problem, [best.model]),
+            popularity={split: popularity(self.spec, self.dataset.train, log) for split, log in held.items()},
+            teacher=teacher and teacher.name,
+            teacher_quality=self.quality(teacher.problem, teacher.members) if teacher else {},
+            undistilled=self.quality(problem, [single.model]) if teacher else {},
+            recall=teacher and recall(problem, best.model, teacher),
+            undistilled_recall=teacher and recall(problem, single.model, teacher),
+            seconds=time.monotonic() - started,
+        )
+        return Run(summary, best.model.cpu(), problem.assets, self.dataset.sample, held, single.optimizer)
+
+    def quality(self, problem: Problem, models: Sequence[Network]) -> dict[str, Quality]:
+        """Of the mean of the models' calibrated logits, by split. Test rows are read here, and only to report."""
+        figures = {}
+        for split, log in (("valid", self.dataset.valid), ("test", self.dataset.test)):
+            if log is not None:
+                x = problem.encoded(log)
+                logits = [
+                    logits_of(each, x) * float(each.calibration[0]) + float(each.calibration[1]) for each in models
+                ]
+                figures[split] = Judge.of(log, self.spec)(expit(np.mean(logits, axis=0, dtype=np.float64)))
+        return figures
+
+
+def _trainable_copy(model: Network) -> Network:
+    return copy.deepcopy(model).requires_grad_(True)

@@ -1,0 +1,50 @@
+"""Small pieces that the models share."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def linear_log(x: Tensor) -> Tensor:
+    """x on [-1, 1] and sign(x) (ln|x| + 1) outside, which keeps pooled sums inside fp16's range."""
+    inner = x.clamp(-1, 1)
+    return inner + inner * x.abs().clamp(min=1).log()
+
+
+def dot(user: Tensor, item: Tensor) -> Tensor:
+    """[B, D] and [N, D] -> [N]. For one user it is a single matrix product."""
+    return (item @ user.T).flatten() if user.shape[0] == 1 else (item * user).sum(dim=1)
+
+
+def perceptron(widths: Sequence[int]) -> nn.Sequential:
+    """A ReLU, then a linear layer and a ReLU per further width. Its input is a layer of `widths[0]` before its ReLU."""
+    layers: list[nn.Module] = [nn.ReLU()]
+    for before, after in pairwise(widths):
+        layers += [nn.Linear(before, after), nn.ReLU()]
+    return nn.Sequential(*layers)
+
+
+class SplitLinear(nn.Module):
+    """One linear layer over user, item and cross fields laid side by side, applied to each part alone.
+
+    The three results add up to the whole layer's. The bias goes with the user's part.
+    """
+
+    def __init__(self, sizes: Sequence[int], width: int) -> None:
+        super().__init__()
+        whole = nn.Linear(sum(sizes), width)
+        self.weights = nn.ParameterList(part.clone() for part in whole.weight.detach().split(list(sizes), dim=1))
+        self.bias = whole.bias
+
+    def user(self, fields: Tensor) -> Tensor:
+        return functional.linear(fields.flatten(1), self.weights[0], self.bias)
+
+    def item(self, fields: Tensor) -> Tensor:
+        return functional.linear(fields.flatten(1), self.weights[1])
+
+    def total(self, user: Tensor, item: Tensor, cross: Tensor | None) -> Tensor:
+        """The layer's output [N, width], from the two cached parts and the cross fields."""
+        return user + (item if cross is None else torch.addmm(item, cross.flatten(1), self.weights[2].T))

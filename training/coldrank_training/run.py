@@ -1,0 +1,93 @@
+"""A run: a trained model on disk, with all that export and online learning need of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from coldrank.bundle.assets import Assets, load_columns, save_columns
+from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.card import Precision, Quality
+from coldrank.bundle.folder import Folder, Format, writing
+from coldrank.bundle.sample import Sample
+from coldrank.errors import StoreError
+from coldrank.features.values import Columns
+from coldrank.spec import Strict
+from coldrank_export.writer import Holdout, write_bundle
+from coldrank_training.data.log import Log
+from coldrank_training.fitting.fit import Point
+from coldrank_training.metrics import Judge
+from coldrank_training.models import MODELS, Network
+
+RUN = Format("run", 1, "coldrank train")
+
+
+class Trial(Strict):
+    """One fit of the recipe."""
+
+    name: str
+    l2: float
+    valid: Quality
+    curve: list[Point]
+
+
+class Summary(Strict):
+    model: str
+    train_rows: int
+    l2: float
+    chosen: str  # the trial that is this run's model
+    trials: list[Trial]
+    quality: dict[str, Quality]  # by split
+    popularity: dict[str, Quality]  # of the item's smoothed click rate, by split
+    teacher: str | None = None
+    teacher_quality: dict[str, Quality] = {}  # noqa: RUF012
+    undistilled: dict[str, Quality] = {}  # noqa: RUF012  # of the best single fit
+    recall: float | None = None  # of the teacher's top 10 in this model's top 100, of 1,000
+    undistilled_recall: float | None = None
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Run:
+    summary: Summary
+    model: Network
+    assets: Assets
+    sample: Sample
+    holdouts: dict[str, Log]  # raw rows by split
+    optimizer: Columns = field(default_factory=dict)
+
+    def save(self, path: Path, extra_files: Mapping[str, str] | None = None) -> None:
+        with writing(path, RUN) as draft:
+            draft.document("summary", self.summary, indent=1)
+            draft.document("sample", self.sample)
+            self.assets.save(draft)
+            weights = {name: tensor.cpu().numpy() for name, tensor in self.model.state_dict().items()}
+            save_columns(draft, "weights", weights)
+            save_columns(draft, "optimizer", self.optimizer)
+            for split, log in self.holdouts.items():
+                save_columns(draft, split, log.columns)
+                draft.array(f"{split}/labels", log.labels)
+            for name, text in (extra_files or {}).items():
+                draft.file(name).write_text(text, encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> "Run":
+        folder = Folder(path, RUN)
+        summary, assets = folder.document("summary", Summary), Assets.load(folder)
+        try:
+            model = MODELS[summary.model](assets.encoder).eval()
+            model.load_state_dict(
+                {name: torch.tensor(array) for name, array in load_columns(folder, "weights").items()}
+            )
+        except (KeyError, RuntimeError) as error:
+            raise StoreError(f"the weights in {path} do not fit a {summary.model} model of its spec") from error
+        holdouts = {s: Log(load_columns(folder, s), folder.array(f"{s}/labels")) for s in summary.quality}
+        return cls(
+            summary, model, assets, folder.document("sample", Sample), holdouts, load_columns(folder, "optimizer")
+        )
+
+    def export(self, path: Path, precision: Precision = "fp16") -> Bundle:
+        spec = self.assets.spec
+        holdouts = {split: Holdout(log.columns, len(log), Judge.of(log, spec)) for split, log in self.holdouts.items()}
+        return write_bundle(path, self.summary.model, self.model, self.assets, self.sample, holdouts, precision)
