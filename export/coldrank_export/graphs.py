@@ -4,8 +4,10 @@ import copy
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from onnx.external_data_helper import set_external_data
 from torch import Tensor, nn
@@ -20,78 +22,90 @@ _LARGE_TABLE_BYTES = 1 << 20
 
 
 class _Watched(dict[str, Tensor]):
-    """A batch that notes which tensors are read."""
+    """A batch that notes which of its tensors are read."""
 
-    def __init__(self, tensors: Batch) -> None:
+    def __init__(self, tensors: Batch, read: set[str]) -> None:
         super().__init__(tensors)
-        self.read: dict[str, None] = {}
+        self._read = read
 
     def __getitem__(self, name: str) -> Tensor:
-        self.read[name] = None
+        self._read.add(name)
         return super().__getitem__(name)
 
+    def __or__(self, more: Any) -> Any:
+        return _Watched({**self, **more}, self._read)
 
-class _StageModule(nn.Module):
-    def __init__(self, model: Staged, stage: Stage, inputs: list[str], calibration: list[float]) -> None:
+
+class _Stages(nn.Module):
+    """The three stages side by side, unconnected. One export and a split take a third of the time of three exports."""
+
+    def __init__(self, model: Staged, inputs: dict[Stage, Batch], calibration: list[float]) -> None:
         super().__init__()
-        self.model, self.stage, self.inputs, self.calibration = model, stage, inputs, calibration
+        self.model, self.calibration = model, calibration
+        self.names = [(stage, name) for stage, tensors in inputs.items() for name in tensors]
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        x = dict(zip(self.inputs, tensors, strict=True))
-        if self.stage != "pair":
-            return tuple(getattr(self.model, self.stage)(x).values())
+        given = list(zip(self.names, tensors, strict=True))
+        user, item, x = ({name: tensor for (of, name), tensor in given if of == stage} for stage in STAGES)
         x |= {name: table.index_select(0, x["pair_rows"]) for name, table in x.items() if name.startswith("item_")}
         scale, shift = self.calibration
-        return (torch.sigmoid(self.model.pair(x).float() * scale + shift),)
+        scores = torch.sigmoid(self.model.pair(x).float() * scale + shift)
+        return (*self.model.user(user).values(), *self.model.item(item).values(), scores)
 
 
 def in_precision(x: Batch, dtype: torch.dtype) -> Batch:
     return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in x.items()}
 
 
+def _signatures(model: Staged, example: Batch) -> tuple[dict[Stage, Batch], dict[Stage, list[str]]]:
+    """Example inputs and output names by stage. Sizes are above 1, so that the exporter fixes none of them."""
+    x = {name: tensor.repeat(7, 1) for name, tensor in example.items()}
+    inputs: dict[Stage, Batch] = {}
+    outputs: dict[Stage, list[str]] = {"pair": ["pair_scores"]}
+    for stage in STAGES:
+        read: set[str] = set()
+        result = getattr(model, stage)(_Watched(x, read))
+        inputs[stage] = {name: tensor for name, tensor in x.items() if name in read}
+        if stage != "pair":
+            x, outputs[stage] = x | result, list(result)
+    sizes = {"user": 1, "item": 7, "pair": 5}
+    inputs["pair"] = {name: tensor[: sizes[name[:4]]] for name, tensor in inputs["pair"].items()}
+    inputs["pair"]["pair_rows"] = torch.arange(5, dtype=torch.int32)
+    return inputs, outputs
+
+
 def export_graphs(model: Staged, example: Batch, dtype: torch.dtype) -> dict[Stage, onnx.ModelProto]:
     """`example` is one encoded row."""
     calibration = model.calibration.tolist()
     model = copy.deepcopy(model).cpu().to(dtype).eval().requires_grad_(False)
-    # Distinct sizes above 1, so that the exporter ties no axis to another and fixes none.
-    x = {name: tensor.repeat(7, 1) for name, tensor in in_precision(example, dtype).items()}
-    graphs = {}
-    for stage in STAGES:
-        if stage == "pair":
-            x = {name: tensor[:1] if name.startswith("user_") else tensor for name, tensor in x.items()}
-        watched = _Watched(x)
-        result = getattr(model, stage)(watched)
-        inputs = {name: x[name] for name in watched.read}
-        if stage == "pair":
-            inputs = {name: tensor[:5] if name.startswith("pair_") else tensor for name, tensor in inputs.items()}
-            inputs["pair_rows"] = torch.arange(5, dtype=torch.int32)
-            outputs = ["pair_scores"]
-        else:
-            x, outputs = x | result, list(result)
-        graphs[stage] = _export(_StageModule(model, stage, list(inputs), calibration).eval(), inputs, outputs)
-    return graphs
-
-
-def _export(module: _StageModule, inputs: Batch, outputs: list[str]) -> onnx.ModelProto:
-    axes = {prefix: torch.export.Dim(f"{prefix}s") for prefix in ("user", "item", "pair")}
-    fixed = "user" if module.stage == "pair" else None
-    shapes = [None if (prefix := name.split("_")[0]) == fixed else {0: axes[prefix]} for name in inputs]
+    inputs, outputs = _signatures(model, in_precision(example, dtype))
+    module = _Stages(model, inputs, calibration).eval()
+    axes = {("user", "user"): "users", ("item", "item"): "items", ("pair", "item"): "rows", ("pair", "pair"): "pairs"}
+    shapes = {key: {0: torch.export.Dim(axis)} for key, axis in axes.items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of every optional package that is absent
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module,
-            ([tensor.clone() for tensor in inputs.values()],),
-            input_names=list(inputs),
-            output_names=outputs,
-            dynamic_shapes=(shapes,),
+            ([inputs[stage][name].clone() for stage, name in module.names],),
+            input_names=[f"{stage}:{name}" for stage, name in module.names],
+            output_names=[f"{stage}:{name}" for stage in STAGES for name in outputs[stage]],
+            dynamic_shapes=([shapes.get((stage, name[:4])) for stage, name in module.names],),
             opset_version=OPSET,
             verbose=False,
         )
     if program is None:
-        raise ExportError(f"torch exported no graph for the {module.stage} stage")
-    model: onnx.ModelProto = program.model_proto
-    graph = model.graph
-    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        raise ExportError("torch exported no graph")
+    return {stage: _extract(program.model, stage, list(inputs[stage]), outputs[stage]) for stage in STAGES}
+
+
+def _extract(whole: ir.Model, stage: Stage, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
+    graph = ir.convenience.extract(whole.graph, *([f"{stage}:{name}" for name in names] for names in (inputs, outputs)))
+    graph.name = stage
+    for value, name in zip((*graph.inputs, *graph.outputs), inputs + outputs, strict=True):
+        value.name = name
+    model = ir.to_proto(ir.Model(graph, ir_version=whole.ir_version, producer_name="coldrank"))
+    proto = model.graph
+    for part in (proto, *proto.node, *proto.input, *proto.output, *proto.value_info, *proto.initializer):
         part.ClearField("metadata_props")  # stack traces, with the paths of the exporting machine
     return model
 

@@ -27,7 +27,7 @@ def catalog_chunks(assets: Assets, item: Session) -> Iterator[tuple[slice, Tenso
 def pair_calls(
     assets: Assets, user: Session, item: Session, columns: Columns, count: int
 ) -> Iterator[tuple[Array, Tensors]]:
-    """The pair stage's inputs for raw log rows, one call per distinct user and context, with the rows that it scores."""
+    """The pair stage's inputs for raw log rows: one call per distinct user and context, and the rows it scores."""
     for start in range(0, count, _CHUNK):
         size = min(_CHUNK, count - start)
         x = assets.encoder.encode(assets.completed(take(columns, slice(start, start + size))), size)

@@ -87,7 +87,7 @@ class Session:
         return dict(zip(self.outputs, outputs, strict=True))
 
     def run_bound(self, inputs: dict[str, Any]) -> Any:
-        """Run through an IOBinding, which reads device memory where it lies. A binding has no lock, so none is shared."""
+        """Run through an IOBinding, which reads device memory where it lies. It has no lock, so none is shared."""
         binding = self._session.io_binding()
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):

@@ -72,7 +72,7 @@ def _stacked(first: Array, second: Array) -> Array:
 
 
 def recall(problem: Problem, model: Network, teacher: Teacher) -> float | None:
-    """The share of the teacher's top 10 in the model's top 100, over lists of 1,000 catalog items for validation users."""
+    """The share of the teacher's top 10 in the model's top 100, for validation users and 1,000 catalog items."""
     random = np.random.default_rng(0)
     items = catalog_rows(teacher.problem.assets, problem.dataset, random, 50_000)
     users = asking_rows(teacher.problem.assets, problem.dataset.valid, random, RECALL["lists"])

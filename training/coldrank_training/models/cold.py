@@ -42,7 +42,7 @@ class Dnn(Network):
 
 
 class Cold(Dnn):
-    """logit = MLP(linear_log([user, item and cross fields])) + (A user fields) . (B item fields), after Wang et al. 2020.
+    """logit = MLP(linear_log([all fields])) + (A user fields) . (B item fields), after Wang et al. 2020.
 
     The dot product is ours. An MLP is slow to learn one, and it costs 2 D multiplications per candidate. Also unlike
     the paper, a number has bucket embeddings, and a cross of two single values skips `linear_log`: it sums nothing.
