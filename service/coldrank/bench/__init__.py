@@ -1,0 +1,1 @@
+"""Measuring how fast a real server is."""
