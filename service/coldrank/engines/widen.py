@@ -9,6 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 _HALF, _FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
+_DONE = "computes in fp32"
 
 
 def gathered_only(graph: onnx.GraphProto) -> set[str]:
@@ -25,6 +26,8 @@ def _widen_tensor(tensor: TensorProto) -> None:
 def widen(model: onnx.ModelProto) -> onnx.ModelProto:
     """Rewrite `model` in place, and return it."""
     graph = model.graph
+    if graph.doc_string == _DONE:
+        return model
     halves = {value.name for value in (*graph.input, *graph.output) if value.type.tensor_type.elem_type == _HALF}
     tables = gathered_only(graph) & (halves | {each.name for each in graph.initializer if each.data_type == _HALF})
     for tensor in graph.initializer:
@@ -48,5 +51,5 @@ def widen(model: onnx.ModelProto) -> onnx.ModelProto:
             result, node.output[0] = node.output[0], f"{node.output[0]}:half"
             nodes.append(cast(node.output[0], result, _FLOAT))
     nodes += [cast(wide[value.name], value.name, _HALF) for value in graph.output if value.name in wide]
-    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer, _DONE))
     return model

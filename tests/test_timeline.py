@@ -1,0 +1,75 @@
+"""Counters and histories see only what came strictly before."""
+
+import numpy as np
+import pytest
+
+from coldrank.features.index import KeyIndex
+from coldrank.features.table import Table
+from coldrank.features.values import MISSING
+from coldrank.spec import Spec
+from coldrank_training.data.log import Log
+from coldrank_training.data.timeline import with_past
+
+SPEC = Spec.model_validate(
+    {
+        "data": {"train": "-", "label": "y", "user_id": "u", "item_id": "i", "time": "t"},
+        "features": {
+            "user": {"items": {"history": "i", "length": 3}, "kinds": {"history": "tags", "length": 4}},
+            "item": {"tags": "list", "item_rate": {"counter": ["i"]}},
+            "cross": {"pair_rate": {"counter": ["u", "tags"]}},
+        },
+    }
+)
+DERIVED = ("items", "kinds", "item_rate", "pair_rate")
+USERS = Table(KeyIndex(np.arange(7)), {})
+
+
+@pytest.fixture
+def log():
+    random = np.random.default_rng(1)
+    users, items = random.integers(6, size=(200, 1)), random.integers(12, size=(200, 1))
+    users[:10] = MISSING
+    tags = np.concatenate([np.where(items < 11, items % 3, MISSING), np.where(items < 5, 3 + items % 2, MISSING)], 1)
+    labels = random.integers(2, size=200).astype(np.float32)
+    return Log({"u": users, "i": items, "tags": tags}, labels, random.integers(40, size=200))
+
+
+def by_hand(log, user, item, tags, time):
+    def real(values):
+        return [value for value in values if value != MISSING]
+
+    rows = sorted((at for at in range(len(log)) if log.times[at] < time), key=lambda at: (log.times[at], at))
+    own = [at for at in rows if log.columns["u"][at, 0] == user != MISSING]
+    clicked = [at for at in reversed(own) if log.labels[at]]
+    same_item = [log.labels[at] for at in rows if log.columns["i"][at, 0] == item]
+    same_tag = [log.labels[at] for tag in real(tags) for at in own if tag in log.columns["tags"][at]]
+    return {
+        "items": ([log.columns["i"][at, 0] for at in clicked] + [MISSING] * 3)[:3],
+        "kinds": ([tag for at in clicked for tag in real(log.columns["tags"][at])] + [MISSING] * 4)[:4],
+        "item_rate": [sum(same_item), len(same_item)],
+        "pair_rate": [sum(same_tag), len(same_tag)],
+    }
+
+
+def test_each_row_equals_a_replay_by_hand(log):
+    columns = with_past(SPEC, log, USERS)[0].columns
+    for at in range(len(log)):
+        expected = by_hand(log, columns["u"][at, 0], columns["i"][at, 0], columns["tags"][at], log.times[at])
+        assert {name: columns[name][at].tolist() for name in DERIVED} == expected
+
+
+def test_the_latest_values_cover_the_whole_log(log):
+    _, users, counts = with_past(SPEC, log, USERS)
+    for key in range(7):
+        expected = by_hand(log, key, key, [], 99)
+        assert users.columns["items"][key].tolist() == expected["items"]
+        assert counts["item_rate"].read(np.array([[key]]))[0].tolist() == expected["item_rate"]
+
+
+@pytest.mark.parametrize("time", [0, 13, 30])
+def test_no_label_of_the_same_or_a_later_time_reaches_a_row(log, time):
+    flipped = Log(log.columns, np.where(log.times >= time, 1 - log.labels, log.labels), log.times)
+    before, after = (with_past(SPEC, each, USERS)[0].columns for each in (log, flipped))
+    for name in DERIVED:
+        np.testing.assert_array_equal(before[name][log.times <= time], after[name][log.times <= time])
+        assert not np.array_equal(before[name], after[name])

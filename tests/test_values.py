@@ -1,0 +1,89 @@
+"""Raw values, keys and their lookup."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from coldrank.features.hashing import codes, mix, salt, tuples, unmix
+from coldrank.features.index import KeyIndex
+from coldrank.features.values import MISSING, BadValue, key_of, to_column
+from coldrank.spec import Column
+
+CATEGORY, NUMBER, LIST = (Column(kind=kind) for kind in ("category", "number", "list"))
+int64s = st.integers(-(2**63) + 1, 2**63 - 1)
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def test_hashes_are_pinned_because_bundles_store_them():
+    assert key_of("item_42") == 1029892779447281803
+    keys = np.array([[7]])
+    assert mix(keys, salt("a")).item() == 2786797764592053292
+    assert codes(keys, salt("a")).item() == 81106489
+    assert tuples([keys, keys + 1]).item() == 6493692206695649229
+
+
+@seeded
+@given(int64s)
+def test_an_integer_is_one_key_however_it_is_spelt(value):
+    spellings = [value, str(value), f" {value}.0 "] + ([float(value)] if abs(value) <= 2**53 else [])
+    assert set(to_column(spellings, CATEGORY).ravel().tolist()) == {value}
+
+
+def test_codes_that_only_look_alike_stay_apart():
+    values = ["007", "7", "7.5", "1.10", "1.1", "+7", "a", "A", 2**53, 2**53 + 1, 2**64, 2**64 + 1, -(2**63)]
+    keys = to_column(values, CATEGORY).ravel().tolist()
+    assert len(set(keys) - {MISSING}) == len(values)
+    assert key_of(str(2**64)) == key_of(2**64)
+
+
+def test_a_list_is_the_same_as_text():
+    assert to_column([["A", 7], "A|7", " A | 7.0 |", ("A", None, "7")], LIST).tolist() == [[key_of("A"), 7]] * 4
+    assert to_column(["1,2", "1|2"], Column(kind="list", separator=",")).tolist() == [[1, 2]] * 2
+    assert to_column([[], "", None], LIST).tolist() == [[MISSING]] * 3
+
+
+def test_numbers():
+    column = to_column([3, "3.5", " 1e3", None, "", True], NUMBER).ravel()
+    np.testing.assert_array_equal(column, [3, 3.5, 1000, np.nan, np.nan, 1])
+
+
+@pytest.mark.parametrize(
+    ("bad", "column"),
+    [
+        *[(value, NUMBER) for value in ("abc", "1,5", "nan", "inf", "1_0", [1], {}, 10**400)],
+        *[(value, CATEGORY) for value in ([1], {"a": 1}, 1e30, "x" * 5000)],
+        *[(value, LIST) for value in ([[1]], {"a": 1}, [1] * 5000)],
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_bad_value_is_located(bad, column):
+    with pytest.raises(BadValue) as caught:
+        to_column([1, 2, bad], column)
+    assert caught.value.position == 2
+
+
+@seeded
+@given(st.lists(st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | st.text(max_size=5), max_size=20))
+def test_a_key_does_not_depend_on_its_neighbours(values):
+    assert to_column(values, CATEGORY).ravel().tolist() == [to_column([value], CATEGORY).item() for value in values]
+
+
+@seeded
+@given(st.lists(int64s | st.integers(0, 50), unique=True), st.lists(int64s | st.integers(0, 50)))
+def test_the_index_equals_a_dict(stored, others):
+    asked, expected = [*stored, *others, MISSING], {key: at for at, key in enumerate(stored)}
+    found = KeyIndex(np.array(stored, np.int64)).find(np.array(asked, np.int64))
+    assert found.tolist() == [expected.get(key, -1) for key in asked]
+
+
+def test_the_index_survives_keys_that_all_collide():
+    inverse = pow(0x9E3779B97F4A7C15, -1, 2**64)
+    keys = np.array([(2**64 - 1 - step) * inverse % 2**64 for step in range(120)], np.uint64).view(np.int64)
+    assert KeyIndex(keys[:100]).find(keys).tolist() == [*range(100), *[-1] * 20]
+
+
+@seeded
+@given(st.lists(int64s, min_size=1))
+def test_mixing_loses_nothing(keys):
+    assert unmix(mix(np.array(keys), salt("x")), salt("x")).tolist() == keys
