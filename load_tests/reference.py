@@ -1,0 +1,97 @@
+"""Bundles of the reference workload: python load_tests/reference.py FOLDER [NAME...] [--rebuild]
+
+The values are simulated and the weights are random, so these bundles are good for timing and for nothing else.
+"""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from workload import Workload
+
+from coldrank.bundle.card import Precision
+from coldrank.features.values import take
+
+if TYPE_CHECKING:
+    from coldrank_export.writer import Holdout
+    from coldrank_training.models import Network
+
+
+@dataclass(frozen=True)
+class Variant:
+    model: str = "cold"
+    hidden: tuple[int, ...] = (256, 128, 64)
+    precision: Precision = "fp16"
+    catalog: int = 200_000
+
+
+VARIANTS = {
+    "cold": Variant(),
+    "cold-fp32": Variant(precision="fp32"),
+    "cold-int8": Variant(precision="int8"),
+    "cold-64-32": Variant(hidden=(64, 32)),
+    "cold-paper": Variant(hidden=(1024, 512, 256, 128, 64)),
+    "two-tower": Variant(model="two-tower"),
+    "cold-2m": Variant(catalog=2_000_000),
+    "cold-2k": Variant(catalog=2000),  # next to no catalog, to tell a worker's own memory from the catalog's
+}
+
+
+def network(variant: Variant) -> tuple["Network", Workload]:
+    """The same weights on every call, spread widely enough that every feature moves the score."""
+    import torch
+
+    from coldrank_training.models import MODELS
+
+    kind = MODELS[variant.model]
+    workload = Workload.draw(variant.hidden, variant.catalog, kind.reads_crosses)
+    torch.manual_seed(0)
+    model = kind(workload.assets.encoder).eval().requires_grad_(False)
+    for table in model.tables():
+        table[:-1].normal_(0, 0.3)  # the last row of the crosses' table stays zero
+    return model, workload
+
+
+def _validation(model: "Network", workload: Workload, count: int = 30_000) -> "Holdout":
+    """Rows for int8's scales, with clicks drawn from the model's own scores."""
+    from coldrank_export.checks import encoded
+    from coldrank_export.writer import Holdout
+    from coldrank_training.data.log import Log
+    from coldrank_training.metrics import Judge
+
+    random = np.random.default_rng(0)
+    columns = take(workload.users.columns, random.integers(100, size=count))
+    columns |= take(workload.items.columns, random.integers(len(workload.items.ids), size=count))
+    scores = model.probabilities(encoded(workload.assets, columns, count)).numpy()
+    log = Log(columns, (random.random(count) < scores).astype(np.float32))
+    return Holdout(columns, count, Judge.of(log, workload.assets.spec))
+
+
+def build(folder: Path, name: str, *, rebuild: bool = False) -> Path:
+    """The bundle `folder / name`, built unless it is there."""
+    path, variant = Path(folder, name), VARIANTS[name]
+    if rebuild or not path.exists():
+        from coldrank_export.writer import write_bundle
+
+        model, workload = network(variant)
+        holdouts = {"valid": _validation(model, workload)} if variant.precision == "int8" else {}
+        write_bundle(path, variant.model, model, workload.assets, workload.sample, holdouts, variant.precision)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"{', '.join(VARIANTS)} (default: all)")
+    parser.add_argument("--rebuild", action="store_true", help="Replace those that are there, after a change to export")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(VARIANTS):
+        parser.error(f"no bundle is named {min(unknown)}; choose from {', '.join(VARIANTS)}")
+    for name in options.names or VARIANTS:
+        print(build(options.folder, name, rebuild=options.rebuild), flush=True)
+
+
+if __name__ == "__main__":
+    main()
