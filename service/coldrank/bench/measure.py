@@ -1,6 +1,6 @@
 """Usable QPS: the highest offered load at which at most 1% of requests miss the latency limit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from coldrank.bench.requests import Form, draw_requests, pool_size
 from coldrank.bench.search import MISS_SHARE, first_guess, highest_passing
 from coldrank.bench.server import Server, serving
 from coldrank.bundle.bundle import Bundle
-from coldrank.errors import ColdrankError, SpecError, explain
+from coldrank.errors import ColdrankError, SpecError, problems
 from coldrank.spec import Strict
 
 SECONDS = 2.0
@@ -29,11 +29,15 @@ class Plan(Strict):
     seconds: float = Field(SECONDS, ge=0.05, le=600, allow_inf_nan=False)  # of one probe
 
     @classmethod
-    def of(cls, limit_ms: float, at_qps: float | None, seconds: float) -> "Plan":
+    def of(
+        cls, limit_ms: float, at_qps: float | None, seconds: float, names: Mapping[str, str] | None = None
+    ) -> "Plan":
+        """`names` are what the user calls the fields."""
         try:
             return cls(limit_ms=limit_ms, at_qps=at_qps, seconds=seconds)
         except ValidationError as error:
-            raise SpecError(explain(error)) from error
+            field, problem = problems(error)[0]
+            raise SpecError(f"{(names or {}).get(field, field)}: {problem}") from error
 
 
 class Point(Strict):
