@@ -58,6 +58,30 @@ class OverloadError(ColdrankError):
     status = 503
 
 
+class TokenError(ColdrankError):
+    status = 401
+
+
+class WritesOffError(ColdrankError):
+    status = 403
+
+
+class BacklogError(ColdrankError):
+    """Too much feedback is waiting to be learned."""
+
+    status = 429
+
+
+class StateError(ColdrankError):
+    """The live state cannot be read or written just now."""
+
+    status = 503
+
+
+class DiskError(StateError):
+    status = 507
+
+
 def shown(value: object) -> str:
     """A user's value, quoted and short enough for a message."""
     text = _BRIEF.repr(value)

@@ -3,17 +3,21 @@
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from pydantic import ValidationError
 
+from coldrank.bundle.assets import Assets
 from coldrank.bundle.bundle import Bundle
 from coldrank.engines.base import Device, EngineName, EngineOptions, Query, open_engine
 from coldrank.errors import RequestError, SpecError, StoreError, explain
-from coldrank.features.crosses import Half
+from coldrank.features.crosses import HALVES, Half
 from coldrank.features.values import Array, Columns, take
 from coldrank.request import MAX_CANDIDATES, Given, Items, Reader, ScoreRequest
+
+if TYPE_CHECKING:
+    from coldrank.live.overlay import Overlay
 
 
 @dataclass(slots=True)
@@ -90,7 +94,8 @@ class Ranker:
             ScoreRequest.of({"user": user, "context": context, "items": items, "top_k": top_k, "bids": bids})
         )
 
-    def rank(self, request: ScoreRequest) -> Ranking:
+    def rank(self, request: ScoreRequest, overlay: "Overlay | None" = None) -> Ranking:
+        """`overlay` holds live changes to this bundle's tables and counters."""
         started = time.perf_counter()
         user = self._reader.user(request.user, request.context)
         items = self._reader.items(request.items, self._max_candidates)
@@ -101,7 +106,8 @@ class Ranker:
             return Ranking(self.version, [], np.empty(0, np.float32), 0)
 
         rows = self._assets.items.index.find(items.keys)
-        groups = self._queries(user, items, rows, request.top_k, bids)
+        lacking, fresh = (rows < 0, rows < 0) if overlay is None else overlay.standing(items.keys, rows)
+        groups = self._queries(overlay or self._assets, user, items, rows, fresh, request.top_k, bids)
         encoded = time.perf_counter()
         scores = self._scores(groups, len(rows))
         scored = time.perf_counter()
@@ -111,40 +117,57 @@ class Ranker:
         else:
             order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), request.top_k)
             ids, scores = list(map(items.ids.__getitem__, order.tolist())), scores[order]
-        unknown = np.count_nonzero(rows < 0) if self.bundle.spec.data.item_id else 0
+        unknown = np.count_nonzero(lacking) if self.bundle.spec.data.item_id else 0
         seconds = {"features": encoded - started, "network": scored - encoded, "top_k": time.perf_counter() - scored}
         return Ranking(self.version, ids, scores, int(unknown), seconds)
 
-    def _columns(self, half: Half, given: Given, rows: Array, names: list[str] | None = None) -> Columns:
+    def inputs(self, request: ScoreRequest, overlay: "Overlay | None" = None) -> dict[Half, Columns]:
+        """What the encoder reads for a request: one row for the user, and one per item."""
+        source, found = overlay or self._assets, dict[Half, Columns]()
+        sides = self._reader.user(request.user, request.context), self._reader.items(request.items)
+        for half, given in zip(HALVES, sides, strict=True):
+            columns = self._columns(source, half, given, self._assets.table(half).index.find(given.keys))
+            found[half] = columns | source.counted(half, columns)
+        return found
+
+    def _columns(
+        self, source: "Assets | Overlay", half: Half, given: Given, rows: Array, names: list[str] | None = None
+    ) -> Columns:
         """A value in the request beats the table's."""
         lacking = [name for name in (self._encoder.inputs[half] if names is None else names) if not given.whole(name)]
-        return given.over(self._assets.stored(half, given.keys, rows, lacking))
+        return given.over(source.stored(half, given.keys, rows, lacking))
 
     def _queries(
-        self, user: Given, items: Given, rows: Array, top_k: int | None, bids: Array | None
+        self,
+        source: "Assets | Overlay",
+        user: Given,
+        items: Given,
+        rows: Array,
+        fresh: Array,
+        top_k: int | None,
+        bids: Array | None,
     ) -> list[tuple[Array | slice, Query]]:
         """The candidates in up to two groups: those that the catalog holds as they are, and those to be encoded now."""
-        assets, encoder = self._assets, self._encoder
-        user_columns = self._columns("user", user, assets.users.index.find(user.keys))
-        user_tensors = encoder.encode_half("user", user_columns | assets.counted("user", user_columns), 1)
+        encoder = self._encoder
+        user_columns = self._columns(source, "user", user, self._assets.users.index.find(user.keys))
+        user_tensors = encoder.encode_half("user", user_columns | source.counted("user", user_columns), 1)
         pair = None
         if encoder.counters["pair"]:
-            both = user_columns | self._columns("item", items, rows, self._counted_item_columns)
-            pair = encoder.crosses.values(assets.counted("pair", both))
+            both = user_columns | self._columns(source, "item", items, rows, self._counted_item_columns)
+            pair = encoder.crosses.values(source.counted("pair", both))
 
         def query(at: Array | slice, item_rows: Array, tensors: Columns | None) -> tuple[Array | slice, Query]:
             share = None if bids is None else bids[at]
             return at, Query(user_tensors, item_rows, tensors, pair and take(pair, at), top_k, share)
 
-        fresh = rows < 0
         for name in items.columns:
             fresh |= ~items.gaps[name] if name in items.gaps else True
         if not fresh.any():
             return [query(slice(None), rows, None)]
         at, cached = fresh.nonzero()[0], (~fresh).nonzero()[0]
         some = Given((), items.keys[at], take(items.columns, at), take(items.gaps, at)) if len(cached) else items
-        columns = self._columns("item", some, rows[at])
-        tensors = encoder.encode_half("item", columns | assets.counted("item", columns), len(at))
+        columns = self._columns(source, "item", some, rows[at])
+        tensors = encoder.encode_half("item", columns | source.counted("item", columns), len(at))
         groups = [query(at, np.arange(len(at), dtype=np.int32), tensors)]
         return [*groups, query(cached, rows[cached], None)] if len(cached) else groups
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import orjson
@@ -20,20 +20,11 @@ _SECTIONS: tuple[Section, ...] = ("user", "context", "item")
 _FIELDS = {"user": "user", "context": "context", "item": "items"}
 
 
-class ScoreRequest(BaseModel):
-    """Keys inside `user`, `context` and `items` are the spec's column names. Values are raw, as in the log."""
-
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    user: dict[str, Any] | None = None
-    context: dict[str, Any] | None = None
-    items: SkipValidation[Items] = Field(description="A list of ids, a list of objects, or an object of columns")
-    top_k: int | None = Field(None, ge=1, description="Return only the best k, best first")
-    bids: list[Annotated[float, Field(ge=0)]] | None = Field(None, description="One per item; ranks by score x bid")
-    timeout_ms: float | None = Field(None, gt=0, description="Refuse the request if it cannot be answered in time")
-
     @classmethod
-    def of(cls, document: Any) -> "ScoreRequest":
+    def of(cls, document: Any) -> Self:
         try:
             return cls.model_validate(document)
         except ValidationError as error:
@@ -41,8 +32,19 @@ class ScoreRequest(BaseModel):
             raise RequestError(field[:200] or "body", problem) from error
 
     @classmethod
-    def parse(cls, body: bytes) -> "ScoreRequest":
+    def parse(cls, body: bytes) -> Self:
         return cls.of(parse_json(body))
+
+
+class ScoreRequest(Body):
+    """Keys inside `user`, `context` and `items` are the spec's column names. Values are raw, as in the log."""
+
+    user: dict[str, Any] | None = None
+    context: dict[str, Any] | None = None
+    items: SkipValidation[Items] = Field(description="A list of ids, a list of objects, or an object of columns")
+    top_k: int | None = Field(None, ge=1, description="Return only the best k, best first")
+    bids: list[Annotated[float, Field(ge=0)]] | None = Field(None, description="One per item; ranks by score x bid")
+    timeout_ms: float | None = Field(None, gt=0, description="Refuse the request if it cannot be answered in time")
 
     def size(self) -> int:
         """The number of candidates, as far as it shows before the items are checked."""
@@ -140,19 +142,17 @@ class Reader:
                 if name not in self._ignored:
                     raise self._unknown(section, name, where.removesuffix("[{at}]"), 0)
             elif name == id_column:
-                given.ids, given.keys = raw, self._column(name, raw, known[name], where)[:, 0]
+                given.ids, given.keys = raw, self.column(name, raw, known[name], where)[:, 0]
                 _refuse_flags(raw, given.keys, name, where)
             elif name in self._wanted:
-                given.columns[name] = column = self._column(name, raw, known[name], where)
+                given.columns[name] = column = self.column(name, raw, known[name], where)
                 if (column.dtype.kind == "f" or column[:, 0].min(initial=0) == MISSING) and None in raw:
                     given.gaps[name] = np.array([value is None for value in raw])
         return given
 
-    def _column(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
-        if digits := self._digits.get(name):
-            raw = [str(value).zfill(digits) if type(value) is int else value for value in raw]
+    def column(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
         try:
-            return to_column(raw, column)
+            return read_column(raw, column, self._digits.get(name, 0))
         except BadValue as error:
             raise RequestError(where.format(name=name, at=error.position), str(error)) from error
 
@@ -161,6 +161,13 @@ class Reader:
         hint = suggest(str(name), self._columns[section])
         problem = f"this column belongs under {_FIELDS[home]!r}" if home else f"the spec has no such column{hint}"
         return RequestError(where.format(name=str(name)[:200], at=at), problem)
+
+
+def read_column(raw: list[Any], column: Column, digits: int) -> Array:
+    """With `digits`, the column holds zero-padded codes, and an integer gets its zeros back."""
+    if digits:
+        raw = [str(value).zfill(digits) if type(value) is int else value for value in raw]
+    return to_column(raw, column)
 
 
 def _refuse_flags(ids: list[Any], keys: Array, name: str, where: str) -> None:

@@ -1,11 +1,12 @@
 """All that turns a request into a model's inputs. A run and its bundle store it in the same way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from pydantic import RootModel
 
 from coldrank.bundle.folder import Draft, Folder
+from coldrank.bundle.origin import Origin
 from coldrank.features.counts import Counts
 from coldrank.features.crosses import Half
 from coldrank.features.encoder import Encoder
@@ -23,6 +24,7 @@ class Assets:
     users: Table  # with each user's latest histories
     items: Table
     counts: dict[str, Counts]  # by counter, at the end of the training rows
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def spec(self) -> Spec:
@@ -52,15 +54,16 @@ class Assets:
         }
 
     def completed(self, columns: Columns) -> Columns:
-        """Raw log rows with the histories and counters that the server would give them."""
-        histories = [name for name in self.spec.histories() if name in self.encoder.inputs["user"]]
+        """Raw log rows with the histories and counters that the server would give them, unless they have their own."""
+        histories = [name for name in self.spec.histories() if name in self.encoder.inputs["user"].keys() - columns]
         if histories and self.spec.data.user_id:
             keys = columns[self.spec.data.user_id][:, 0]
             columns = columns | self.stored("user", keys, self.users.index.find(keys), histories)
-        return columns | {name: c for side in self.encoder.counters for name, c in self.counted(side, columns).items()}
+        return {name: c for side in self.encoder.counters for name, c in self.counted(side, columns).items()} | columns
 
     def save(self, draft: Draft) -> None:
         draft.document("spec", self.spec, indent=1)
+        draft.document("origin", self.origin, indent=1)
         draft.document("encoder/statistics", self.encoder.statistics)
         vocabularies = self.encoder.vocabularies
         _save_index(draft, "encoder/user", vocabularies.user)
@@ -85,7 +88,8 @@ class Assets:
             name: Counts(_load_index(folder, f"counts/{position}"), totals)
             for position, (name, totals) in enumerate(load_columns(folder, "counts").items())
         }
-        return cls(encoder, users, items, counts)
+        origin = folder.document("origin", Origin) if "origin.json" in folder.files else Origin()
+        return cls(encoder, users, items, counts, origin)
 
 
 _Names = RootModel[list[str]]

@@ -54,6 +54,7 @@ class Folder:
         self.path = path
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
+            self.written_at = (path / MANIFEST).stat().st_mtime
             name, version, self.files = manifest["format"], manifest["version"], dict(manifest["files"])
         except OSError as error:
             problem = f"cannot read its {MANIFEST}: {error.strerror}" if path.exists() else "it does not exist"

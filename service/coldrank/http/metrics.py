@@ -1,17 +1,32 @@
 """Prometheus metrics, summed over workers."""
 
 import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+
+from coldrank.errors import StateError
+from coldrank.http.skew import Skew
+from coldrank.live.serving import Serving
 
 STAGES = ("parse", "queue", "features", "network", "top_k", "reply")
 _SECONDS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, serving: Serving) -> None:
         self.registry = registry = CollectorRegistry()
+        self.skew, self._standing = Skew(serving, registry), _Standing(serving)
+        registry.register(self._standing)
+        self.writes = Counter("coldrank_writes", "Writes by HTTP status", ["status"], registry=registry)
+        self.events = Counter(
+            "coldrank_events", "Feedback events by what became of them", ["outcome"], registry=registry
+        )
         self._requests = Counter("coldrank_requests", "Scoring requests by HTTP status", ["status"], registry=registry)
         self._answered = self._requests.labels("200")
         self._seconds = Histogram("coldrank_request_seconds", "Time to a 200", buckets=_SECONDS, registry=registry)
@@ -33,8 +48,38 @@ class Metrics:
         self._requests.labels(str(status)).inc()
 
     def exposition(self) -> bytes:
+        self.skew.sample()
         if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
             return generate_latest(self.registry)
         registry = CollectorRegistry()
         MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        registry.register(self._standing)
         return generate_latest(registry)
+
+
+class _Standing(Collector):
+    """What is read at each scrape, from the worker that answers it."""
+
+    def __init__(self, serving: Serving) -> None:
+        self._serving = serving
+
+    def collect(self) -> Iterator[Gauge]:
+        bundle, store = self._serving.version.ranker.bundle, self._serving.store
+        model = Gauge("coldrank_model", "The version being served", labels=["version"])
+        model.add_metric([bundle.version], 1)
+        yield model
+        yield Gauge("coldrank_model_age_seconds", "Since it was exported", time.time() - bundle.folder.written_at)
+        yield Gauge("coldrank_refused_versions", "Versions that could not be loaded", len(self._serving.refused))
+        shares = Gauge("coldrank_feature_training_share", "Of the training rows", labels=["feature", "state"])
+        for feature, gaps in bundle.assets.origin.gaps.items():
+            for state, share in gaps:
+                shares.add_metric([feature, state], share)
+        yield shares
+        with suppress(StateError):
+            if store:
+                events, since = store.backlog()
+                yield Gauge("coldrank_unlearned_events", "Stored events that the served model lacks", events)
+                lag = 0 if since is None else time.time() - since
+                yield Gauge(
+                    "coldrank_learner_lag_seconds", "Age of the oldest event that the learner has not seen", lag
+                )

@@ -40,7 +40,7 @@ class Scheduler:
             thread.join()
 
     async def run(self, work: Callable[[], Result], candidates: int, deadline: float) -> Result:
-        """`deadline` is on `time.perf_counter`. With a thread free, only a deadline that has passed refuses a request."""
+        """`deadline` is on `time.perf_counter`. With a thread free, only a past deadline refuses a request."""
         cost = candidates + _FIXED_COST
         if self._admitted >= self._count:
             expected = (self._backlog / self._count + cost) * self._recent_seconds / self._recent_cost

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Precision, Quality
+from coldrank.live.bodies import Feedback, Items, Users
 from coldrank.ranker import Ranker
 from coldrank.request import ScoreRequest
 
@@ -15,6 +16,16 @@ class ScoreReply(BaseModel):
     items: list[int | float | str] = Field(description="Ids as sent; positions, if the spec has no item id")
     scores: list[float] = Field(description="Click probabilities")
     unknown_items: int = Field(description="Candidates that the catalog lacks; they are scored all the same")
+
+
+class Written(BaseModel):
+    written: int
+
+
+class Recorded(BaseModel):
+    stored: int = Field(description="New events")
+    upgraded: int = Field(description="Clicks on events that had none")
+    duplicates: int = Field(description="Events that changed nothing")
 
 
 class Problem(BaseModel):
@@ -60,23 +71,50 @@ def _json(model: type[BaseModel], **more: Any) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": model.model_json_schema(), **more}}}
 
 
-def operation(summary: str, request: type[BaseModel], example: Any, reply: type[BaseModel]) -> dict[str, Any]:
-    refusals = {
-        "408": "The body came too slowly",
-        "413": "The body is too large",
-        "422": "The request is wrong at `field`",
-        "503": "Not now; try again after `Retry-After` seconds",
-    }
-    responses = {status: {"description": text, **_json(Problem)} for status, text in refusals.items()}
-    return {
-        "summary": summary,
-        "requestBody": {"required": True, **_json(request, example=example)},
-        "responses": {"200": {"description": "Done", **_json(reply)}, **responses},
-    }
+_REFUSALS = {
+    "401": "The token is missing or wrong",
+    "403": "Writes are off",
+    "408": "The body came too slowly",
+    "413": "The body is too large",
+    "422": "The request is wrong at `field`",
+    "429": "Too many events are waiting to be learned",
+    "503": "Not now; try again after `Retry-After` seconds",
+    "507": "The disk is full, and nothing was stored",
+}
 
 
-def score_operation(bundle: Bundle) -> dict[str, Any]:
-    """The example works as it stands. It shows nothing about any user, since the document needs no token."""
-    data, ids = bundle.spec.data, bundle.sample().item_ids[:3]
-    example = {"user": {data.user_id: 7} if data.user_id else {}, "items": ids or [{}, {}], "top_k": 2}
-    return operation("Score one user against many items", ScoreRequest, example, ScoreReply)
+def _operation(summary: str, reply: type[BaseModel], refusals: str, **more: Any) -> dict[str, Any]:
+    responses = {status: {"description": _REFUSALS[status], **_json(Problem)} for status in refusals.split()}
+    return {"summary": summary, "responses": {"200": {"description": "Done", **_json(reply)}, **responses}, **more}
+
+
+def _body(request: type[BaseModel], example: Any) -> dict[str, Any]:
+    return {"required": True, **_json(request, example=example)}
+
+
+def own_paths(bundle: Bundle, guarded: bool) -> dict[str, Any]:
+    """The examples work as they stand. They show nothing about any user, since the document needs no token, and
+    where scoring is `guarded` nothing about any item either."""
+    data = bundle.spec.data
+    ids: list[Any] = [1, 2, 3] if guarded else bundle.sample().item_ids[:3]
+    ids = ids if ids and data.item_id else [{}, {}]
+    user, item = ({name: "example"} if name else {} for name in (data.user_id, data.item_id))
+    score = {"user": {data.user_id: 7} if data.user_id else {}, "items": ids, "top_k": 2}
+    scoring = _operation(
+        "Score one user against many items",
+        ScoreReply,
+        "401 408 413 422 503",
+        requestBody=_body(ScoreRequest, score),
+        **({"security": [{"scoring": []}]} if guarded else {}),
+    )
+    paths: dict[str, Any] = {"/score": {"post": scoring}}
+
+    def write(summary: str, reply: type[BaseModel], refusals: str = "", **more: Any) -> dict[str, Any]:
+        return _operation(summary, reply, f"401 403 408 413 422 {refusals} 503 507", security=[{"writing": []}], **more)
+
+    for name, request, row in (("items", Items, item), ("users", Users, user)):
+        paths[f"/{name}"] = {"put": write(f"Add or change {name}", Written, requestBody=_body(request, {name: [row]}))}
+        identifier = {"name": "id", "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
+        paths[f"/{name}/{{id}}"] = {"delete": write(f"Delete one of the {name}", Written, parameters=[identifier])}
+    events = _body(Feedback, {"events": [{"event_id": "example", **user, **item, data.label: 0}]})
+    return paths | {"/feedback": {"post": write("Store impressions and clicks", Recorded, "429", requestBody=events)}}

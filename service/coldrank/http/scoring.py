@@ -10,8 +10,9 @@ from coldrank.errors import ColdrankError
 from coldrank.http.metrics import Metrics
 from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
-from coldrank.http.wire import read_body, send_error, send_json, to_json
-from coldrank.ranker import Ranker, Ranking
+from coldrank.http.wire import read_body, refusal, require_token, send_json, to_json
+from coldrank.live.serving import Serving
+from coldrank.ranker import Ranking
 from coldrank.request import ScoreRequest
 
 _LARGE_BODY = 1 << 18  # bytes; a smaller one is parsed in less time than a hand-over to a thread is worth
@@ -20,16 +21,20 @@ _LARGE_BODY = 1 << 18  # bytes; a smaller one is parsed in less time than a hand
 class ScoreEndpoint:
     """A plain ASGI endpoint, since a framework's parsing and replying would cost more than a small model does."""
 
-    def __init__(self, ranker: Ranker, settings: Settings, metrics: Metrics) -> None:
-        self._ranker, self._settings, self._metrics = ranker, settings, metrics
-        self.scheduler = Scheduler(ranker.engine.concurrency, settings.max_queue)
+    def __init__(self, serving: Serving, settings: Settings, metrics: Metrics) -> None:
+        self._serving, self._settings, self._metrics = serving, settings, metrics
+        self.scheduler = Scheduler(serving.version.ranker.engine.concurrency, settings.max_queue)
+        self._guarded = bool(settings.score_token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            reply = await self._answer(await read_body(scope, receive, int(self._settings.max_body_mb * 2**20)))
+            if self._guarded:
+                require_token(scope, self._settings.score_token, "COLDRANK_SCORE_TOKEN")
+            reply = await self._answer(await read_body(scope, receive, self._settings))
         except ColdrankError as error:
             self._metrics.refused(error.status)
-            await send_error(send, error)
+            scope["error"] = error
+            await refusal(error)(scope, receive, send)
         except ClientDisconnect:
             pass
         else:
@@ -43,7 +48,7 @@ class ScoreEndpoint:
 
         def work() -> tuple[bytes, Ranking]:
             started = time.perf_counter()
-            ranking = self._ranker.rank(request)
+            ranking = self._serving.version.rank(request)
             ranked = time.perf_counter()
             reply = to_json(ranking.reply())
             ranking.seconds |= {
@@ -56,4 +61,5 @@ class ScoreEndpoint:
         size, timeout = request.size(), (request.timeout_ms or self._settings.timeout_ms) / 1000
         reply, ranking = await self.scheduler.run(work, size, arrived + timeout)
         self._metrics.answered(time.perf_counter() - arrived, ranking.seconds, size, ranking.unknown_items)
+        self._metrics.skew.offer(request)
         return reply

@@ -1,12 +1,17 @@
 """Starting uvicorn."""
 
 import gc
-import logging
+import logging.config
+import multiprocessing
 import os
 import signal
 import socket
 import sys
 import tempfile
+import threading
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -15,23 +20,19 @@ from uvicorn.supervisors import Multiprocess
 
 from coldrank.engines.base import usable_cores
 from coldrank.errors import ColdrankError
+from coldrank.http.logs import LOGGING
+from coldrank.http.protocol import Protocol
 from coldrank.http.settings import Settings
+from coldrank.live.serving import Serving
+from coldrank.live.store import open_store
 from coldrank.ranker import Ranker
 
 log = logging.getLogger("coldrank")
-_LOGGING: dict[str, Any] = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {"coldrank": {"level": "INFO"}},
-}
 
 
-def _warm_ranker(settings: Settings) -> Ranker:
+def _warm_ranker(settings: Settings, bundle: Path) -> Ranker:
     ranker = Ranker(
-        settings.bundle,
+        bundle,
         device=settings.device,
         engine=settings.engine,
         threads=settings.threads or max(usable_cores() // settings.workers, 1),
@@ -42,22 +43,36 @@ def _warm_ranker(settings: Settings) -> Ranker:
     return ranker
 
 
+def _serving(settings: Settings) -> Serving:
+    store = None if settings.state is None else open_store(settings.state)
+    return Serving(settings.bundle, partial(_warm_ranker, settings), store)
+
+
 class _Factory:
     """Makes the application, in this process or in a worker that is handed a copy of it."""
 
-    def __init__(self, settings: Settings, ranker: Ranker | None) -> None:
-        self._settings, self._ranker = settings, ranker
+    def __init__(self, settings: Settings, serving: Serving | None) -> None:
+        self._settings, self._serving = settings, serving
 
     def __call__(self) -> Any:
         from coldrank.http.app import Service  # prometheus_client reads its folder from the environment on import
 
         try:
-            service = Service(self._ranker or _warm_ranker(self._settings), self._settings)
+            service = Service(self._serving or _serving(self._settings), self._settings)
         except ColdrankError as error:
             log.error("error: %s", error)
             sys.exit(STARTUP_FAILURE)
+        if self._serving is None:
+            threading.Thread(target=_stop_with_parent, daemon=True).start()
         gc.freeze()  # a full collection would otherwise walk every module, in the middle of a request
         return service
+
+
+def _stop_with_parent() -> None:
+    """Or the workers of a killed server would keep its port."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -71,16 +86,18 @@ def _listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def _config(settings: Settings, ranker: Ranker | None) -> uvicorn.Config:
+def _config(settings: Settings, serving: Serving | None) -> uvicorn.Config:
     return uvicorn.Config(
-        _Factory(settings, ranker),
+        _Factory(settings, serving),
         factory=True,
         workers=settings.workers,
-        log_config=_LOGGING,
+        log_config=LOGGING,
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        http=partial(Protocol, seconds=settings.client_timeout_s),  # type: ignore[arg-type]
         ws="none",
+        timeout_lame_duck=settings.drain_s,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=20,
         timeout_worker_healthcheck=120,
@@ -89,21 +106,24 @@ def _config(settings: Settings, ranker: Ranker | None) -> uvicorn.Config:
 
 def serve(settings: Settings) -> None:
     """Load and warm the model here first, so that a bad bundle or device stops the command before any worker starts."""
-    ranker = _warm_ranker(settings)
-    device, note = ranker.engine.device, ranker.engine.note
-    config = _config(settings.model_copy(update={"device": device}), ranker if settings.workers == 1 else None)
+    logging.config.dictConfig(LOGGING)
+    serving = _serving(settings)
+    version, device, note = attrgetter("version", "engine.device", "engine.note")(serving.version.ranker)
+    if (settings.state is None) == bool(settings.token):
+        log.warning("Writes are off: they need both --state and COLDRANK_TOKEN")
+    config = _config(settings.model_copy(update={"device": device}), serving if settings.workers == 1 else None)
     with _listen(settings) as listener:
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        log.info("Serving model %s at %s, device %s%s", ranker.version, address, device, f" ({note})" if note else "")
+        log.info("Serving model %s at %s, device %s%s", version, address, device, f" ({note})" if note else "")
         if settings.workers == 1:
             for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has drained
                 signal.signal(stop, lambda *_: sys.exit(0))
             uvicorn.Server(config).run([listener])
             return
-        ranker.close()
-        del ranker
-        with tempfile.TemporaryDirectory(prefix="coldrank-metrics-") as metrics:
+        del serving
+        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # mapped files on a full disk kill a worker
+        with tempfile.TemporaryDirectory(prefix="coldrank-metrics-", dir=memory) as metrics:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
             supervisor = Multiprocess(config, sockets=[listener])
             supervisor.run()

@@ -1,16 +1,24 @@
 """A server's settings."""
 
+import os
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, SecretStr
 
 from coldrank.engines.base import Device, EngineName
+from coldrank.live.writer import MAX_UNLEARNED
 from coldrank.request import MAX_CANDIDATES
 from coldrank.spec import Strict
 
+SECRETS = ("token", "score_token")
+
+
+def _secret(variable: str) -> SecretStr:
+    return SecretStr(os.environ.get(variable, "").strip())
+
 
 class Settings(Strict):
-    """Each is a flag of `coldrank serve` and a `COLDRANK_*` variable."""
+    """Each is a `COLDRANK_*` variable, and a flag of `coldrank serve` unless it is secret: anyone can see a flag."""
 
     bundle: Path
     host: str = Field("127.0.0.1", description="Address to listen on")
@@ -26,3 +34,10 @@ class Settings(Strict):
     max_body_mb: float = Field(32, gt=0, description="Largest request body, in MiB")
     max_queue: int = Field(1024, ge=0, description="Most requests waiting to be scored, per worker")
     timeout_ms: float = Field(1000, gt=0, description="A request's deadline, unless it gives its own")
+    client_timeout_s: float = Field(10, gt=0, description="For a client to send headers, send a body or read a reply")
+    drain_s: int = Field(1, ge=0, description="How long new requests are still answered after SIGTERM")
+    state: str | None = Field(None, description="Folder for live items, users and feedback; writes need COLDRANK_TOKEN")
+    max_unlearned: int = Field(MAX_UNLEARNED, ge=1, description="Most stored events that the served model lacks")
+    access_log: bool = Field(False, description="Log every request, and not only those that fail")
+    token: SecretStr = Field(default_factory=lambda: _secret("COLDRANK_TOKEN"))
+    score_token: SecretStr = Field(default_factory=lambda: _secret("COLDRANK_SCORE_TOKEN"))

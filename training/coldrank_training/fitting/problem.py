@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from coldrank.bundle.assets import Assets
+from coldrank.bundle.origin import Origin
 from coldrank.errors import DeviceError, SpecError
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import take
@@ -61,7 +62,8 @@ class Problem:
     def of(cls, spec: Spec, dataset: Dataset, features: Sequence[str], device: torch.device) -> "Problem":
         train, users, counts = with_past(spec, dataset.train, dataset.users)
         encoder = fit_encoder(spec, train, features)
-        assets = Assets(encoder, users, dataset.items, {name: c for name, c in counts.items() if name in features})
+        counts = {name: c for name, c in counts.items() if name in features}
+        assets = Assets(encoder, users, dataset.items, counts, Origin.of(encoder, train.columns, train.times))
         return cls(
             dataset,
             assets,

@@ -1,0 +1,59 @@
+"""What a model has seen: where its events end, and how complete their values were."""
+
+from typing import Self
+
+import numpy as np
+
+from coldrank.features.bags import BagEncoder
+from coldrank.features.encoder import Encoder
+from coldrank.features.values import Array, Columns, take
+from coldrank.spec import Strict
+
+_SAMPLE = 20_000
+
+
+class Gaps(Strict):
+    """Of a feature's rows, those with no value, and those with a value that has no embedding of its own."""
+
+    missing: float
+    unknown: float
+
+
+class Origin(Strict):
+    last_time: int | None = None  # of the training log, in microseconds
+    trained_at: float | None = None  # when that log was read; by default, when the run or bundle was written
+    store: str | None = None  # the live state that online learning followed
+    position: int = 0  # the last write of that store that the tables and counters include
+    gaps: dict[str, Gaps] = {}  # noqa: RUF012  # as shares of the training rows
+
+    @classmethod
+    def of(cls, encoder: Encoder, columns: Columns, times: Array | None) -> Self:
+        """`columns` are the training rows, with their histories and counters."""
+        some = take(columns, slice(None, None, len(next(iter(columns.values()))) // _SAMPLE + 1))
+        count = len(next(iter(some.values())))
+        gaps = {
+            name: Gaps(missing=missing / count, unknown=unknown / count)
+            for bag in encoder.bags.values()
+            for name, (missing, unknown) in count_gaps(bag, bag.encode(some, count)[0]).items()
+        }
+        return cls(last_time=None if times is None else int(times.max()), gaps=gaps)
+
+    def position_in(self, store: str) -> int:
+        return self.position if self.store == store else 0
+
+    def covers(self, times: Array, arrivals: Array) -> Array:
+        """bool [n]: the feedback that the training log held too. What arrived after training is late, not covered."""
+        if self.last_time is None or self.trained_at is None:
+            return np.zeros(len(times), bool)
+        return np.asarray((times <= self.last_time) & (arrivals < self.trained_at))
+
+
+def count_gaps(bag: BagEncoder, ids: Array) -> dict[str, tuple[int, int]]:
+    """Per category, list and number of one side: the rows where it is missing, and where a value of it is unknown."""
+    found = {}
+    keyed, owners = ids[:, bag.keyed_tokens] - bag.missing_rows, bag.owners[bag.keyed_tokens]
+    for owner in np.unique(owners):
+        own = keyed[:, owners == owner]
+        found[bag.names[owner]] = int((own == 0).all(axis=1).sum()), int((own == 1).any(axis=1).sum())
+    missing = (ids[:, bag.bucket_tokens] == bag.missing_number_rows).sum(axis=0).tolist()
+    return found | {bag.names[owner]: (n, 0) for owner, n in zip(bag.owners[bag.bucket_tokens], missing, strict=True)}

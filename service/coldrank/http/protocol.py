@@ -1,0 +1,65 @@
+"""uvicorn's HTTP, with the limits that it lacks: on the size and time of headers, and on a reply that is not read."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEADER_BYTES = 1 << 16
+
+
+class Protocol(HttpToolsProtocol):
+    """A request that comes in one piece never starts the timer."""
+
+    def __init__(self, *, seconds: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._seconds = seconds
+        self._timer: asyncio.TimerHandle | None = None
+        self._head_bytes: int | None = None  # since the read in which unfinished headers began
+
+    def _start_timer(self) -> None:
+        self._timer = self._timer or self.loop.call_later(self._seconds, self.transport.abort)
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._stop_timer()
+        if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEADER_BYTES:
+            raise ValueError("headers past the limit")  # the parser turns this into a 400
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            if self._head_bytes > MAX_HEADER_BYTES:
+                self.send_400_response(f"The headers are past the limit of {MAX_HEADER_BYTES:,} bytes.")
+                return
+            self._head_bytes += len(data)
+        super().data_received(data)
+        # The last case is the rest of a body that has already been refused.
+        if self._head_bytes is not None or self.cycle is None or self.cycle.response_complete:
+            self._start_timer()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_timer()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_timer()

@@ -1,0 +1,53 @@
+"""What the model is fed and what it answers, measured on a sample and away from the requests' path."""
+
+from collections import deque
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from coldrank.bundle.origin import count_gaps
+from coldrank.errors import RequestError
+from coldrank.live.serving import Serving
+from coldrank.request import ScoreRequest
+
+_CANDIDATES = 32  # of a sampled request, evenly spaced
+_SCORES = (0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+
+
+class Skew:
+    def __init__(self, serving: Serving, registry: CollectorRegistry) -> None:
+        self._serving = serving
+        self._latest: deque[ScoreRequest] = deque(maxlen=1)
+        self.offer = self._latest.append
+        self._values = Counter(
+            "coldrank_feature_values",
+            "Sampled values: known, missing or unknown",
+            ["feature", "state"],
+            registry=registry,
+        )
+        self._scores = Histogram("coldrank_score", "Sampled scores, before top_k", buckets=_SCORES, registry=registry)
+
+    def sample(self) -> None:
+        """Measure the latest answered request, if it is a new one."""
+        try:
+            request = self._latest.pop()
+        except IndexError:
+            return
+        if not request.size():
+            return
+        some = slice(None, None, -(-request.size() // _CANDIDATES))
+        given: Any = request.items
+        items = {name: values[some] for name, values in given.items()} if isinstance(given, dict) else given[some]
+        request = request.model_copy(update={"items": items, "top_k": None, "bids": None})
+        version = self._serving.version
+        try:
+            scores, inputs = version.rank(request).scores, version.ranker.inputs(request, version.overlay())
+        except RequestError:  # it was meant for the model before a swap
+            return
+        for score in scores.tolist():
+            self._scores.observe(score)
+        for half, bag in version.ranker.bundle.assets.encoder.bags.items():
+            count = 1 if half == "user" else len(scores)
+            for feature, (missing, unknown) in count_gaps(bag, bag.encode(inputs[half], count)[0]).items():
+                for state, rows in (("missing", missing), ("unknown", unknown), ("known", count - missing - unknown)):
+                    self._values.labels(feature, state).inc(rows)

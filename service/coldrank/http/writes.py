@@ -1,0 +1,78 @@
+"""`PUT` and `DELETE` of items and users, and `POST /feedback`."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from coldrank.errors import ColdrankError, WritesOffError
+from coldrank.features.crosses import Half
+from coldrank.http.metrics import Metrics
+from coldrank.http.scheduler import Scheduler
+from coldrank.http.settings import Settings
+from coldrank.http.wire import read_body, require_token, to_json
+from coldrank.live.bodies import Feedback, Items, Users, read_events
+from coldrank.live.serving import Serving
+from coldrank.live.writer import Writer
+
+MAX_WAITING = 64
+_DEADLINE_SECONDS = 60
+Action = Callable[[Writer, bytes, dict[str, Any]], dict[str, int]]
+
+
+class Writes:
+    """They run on a thread of their own, one at a time."""
+
+    def __init__(self, serving: Serving, settings: Settings, metrics: Metrics) -> None:
+        self._serving, self._settings, self._metrics = serving, settings, metrics
+        self._writer = None
+        if serving.store and settings.token:
+            self._writer = Writer(serving.store, lambda: serving.version.latest(), settings.max_unlearned)
+        self.scheduler = Scheduler(1, MAX_WAITING)
+
+    def routes(self) -> list[Route]:
+        actions: list[tuple[str, str, Action]] = [
+            ("PUT", "/items", lambda writer, body, _: _put(writer, "item", Items.parse(body).items)),
+            ("PUT", "/users", lambda writer, body, _: _put(writer, "user", Users.parse(body).users)),
+            ("DELETE", "/items/{id:path}", lambda writer, _, path: _delete(writer, "item", path["id"])),
+            ("DELETE", "/users/{id:path}", lambda writer, _, path: _delete(writer, "user", path["id"])),
+            ("POST", "/feedback", lambda writer, body, _: self._record(writer, Feedback.parse(body).events)),
+        ]
+        return [Route(path, partial(self._answer, action), methods=[method]) for method, path, action in actions]
+
+    async def _answer(self, action: Action, request: Request) -> Response:
+        try:
+            if self._writer is None:
+                raise WritesOffError("writes are off; start the server with both --state and COLDRANK_TOKEN")
+            require_token(request.scope, self._settings.token, "COLDRANK_TOKEN")
+            body = await read_body(request.scope, request.receive, self._settings)
+            work = partial(action, self._writer, body, request.path_params)
+            reply = await self.scheduler.run(work, len(body), time.perf_counter() + _DEADLINE_SECONDS)
+        except ColdrankError as error:
+            self._metrics.writes.labels(str(error.status)).inc()
+            raise
+        except ClientDisconnect:
+            return Response(status_code=400)
+        self._metrics.writes.labels("200").inc()
+        return Response(to_json(reply), media_type="application/json")
+
+    def _record(self, writer: Writer, rows: list[dict[str, Any]]) -> dict[str, int]:
+        bundle = self._serving.version.ranker.bundle
+        receipt = writer.record(read_events(bundle.spec, bundle.card.digits, rows))._asdict()
+        for outcome, count in receipt.items():
+            self._metrics.events.labels(outcome).inc(count)
+        return receipt
+
+
+def _put(writer: Writer, half: Half, rows: list[dict[str, Any]]) -> dict[str, int]:
+    writer.put(half, rows)
+    return {"written": len(rows)}
+
+
+def _delete(writer: Writer, half: Half, identifier: str) -> dict[str, int]:
+    writer.delete(half, identifier)
+    return {"written": 1}

@@ -1,0 +1,114 @@
+"""The bodies of writes: their shape, and their values checked against the spec."""
+
+import time
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from coldrank.errors import RequestError, shown, suggest
+from coldrank.features.crosses import Half
+from coldrank.features.values import BadValue, Columns, key_of, to_column
+from coldrank.live.events import Events
+from coldrank.live.rows import id_column_of
+from coldrank.request import Body, Reader
+from coldrank.spec import Column, Spec
+
+MAX_ROWS = 10_000  # of one write
+MAX_ROW_BYTES = 1 << 16
+MAX_EVENT_ID = 256
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UNITS = ((1e11, 1e6), (1e14, 1e3), (1e17, 1), (9e18, 1e-3))  # an epoch's largest value, and its microseconds
+
+
+class Items(Body):
+    items: list[dict[str, Any]] = Field(description="Each has its id, and the columns to change; null means missing")
+
+
+class Users(Body):
+    users: list[dict[str, Any]] = Field(description="Each has its id, and the columns to change; null means missing")
+
+
+class Feedback(Body):
+    events: list[dict[str, Any]] = Field(description="Each is a row of the log, with an `event_id`")
+
+
+def _check_count(rows: list[Any], field: str) -> None:
+    if len(rows) > MAX_ROWS:
+        raise RequestError(field, f"{len(rows):,} rows are past the limit of {MAX_ROWS:,} in one write")
+
+
+def row_keys(spec: Spec, half: Half, rows: list[dict[str, Any]]) -> list[int]:
+    """The keys of the rows' ids. Every column that the spec knows is checked, whether or not the model reads it."""
+    field, id_column = f"{half}s", id_column_of(spec, half)
+    if not id_column:
+        raise RequestError(field, f"the spec has no {half} id, so there is no table to write to")
+    _check_count(rows, field)
+    keys: list[int] = Reader(spec, spec.inputs(half), {}).rows(half, rows, field).keys.tolist()
+    return keys
+
+
+def read_events(spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]]) -> Events:
+    _check_count(rows, "events")
+    data, inputs = spec.data, spec.inputs("user", "context", "item")
+    accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, spec.train.teacher_column}
+    reader, columns = Reader(spec, inputs, digits), Columns()
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        if name not in accepted:
+            at = next(at for at, row in enumerate(rows) if name in row)
+            raise RequestError(f"events[{at}].{name[:200]}", f"the spec has no such column{suggest(name, inputs)}")
+        if name in inputs:
+            columns[name] = reader.column(name, [row.get(name) for row in rows], inputs[name], "events[{at}].{name}")
+    now = time.time_ns() // 1000
+
+    def each(name: str | None, read: Any) -> list[Any]:
+        values = []
+        for at, row in enumerate(rows):
+            try:
+                values.append(read(row.get(name) if name else None))
+            except (ValueError, OverflowError) as error:
+                raise RequestError(f"events[{at}].{name}", str(error)) from error
+        return values
+
+    ids, clicks = each("event_id", _event_id), each(data.label, _label)
+    times = each(data.time, lambda value: now if value is None else _microseconds(value, data.csv.time_format))
+    return Events.of(ids, np.array(times, np.int64), np.array(clicks, bool), columns)
+
+
+def _event_id(value: Any) -> str:
+    if type(value) not in (str, int) or not 0 < len(str(value)) <= MAX_EVENT_ID:
+        raise ValueError(f"expected text of 1 to {MAX_EVENT_ID} characters or an integer, got {shown(value)}")
+    return str(value)
+
+
+def _label(value: Any) -> bool:
+    if (key := key_of(value)) not in (0, 1):
+        raise ValueError(f"expected 0 or 1, got {shown(value)}")
+    return key == 1
+
+
+def _microseconds(value: Any, pattern: str | None) -> int:
+    """As the log's reader has it: an epoch's size gives its unit, and a time without a zone is UTC."""
+    problem = f"expected an ISO 8601 time, or seconds or milliseconds since 1970, got {shown(value)}"
+    if pattern:
+        try:
+            return _since_epoch(datetime.strptime(str(value), pattern))
+        except ValueError:
+            problem += f", which does not fit {pattern!r} either"
+    try:
+        number = value if type(value) in (int, float) else float(to_column([value], Column(kind="number"))[0, 0])
+    except BadValue:
+        try:
+            return _since_epoch(datetime.fromisoformat(value))
+        except (ValueError, TypeError) as error:
+            raise ValueError(problem) from error
+    unit = next((unit for limit, unit in _UNITS if abs(number) < limit), None)
+    if unit is None or isinstance(value, bool):
+        raise ValueError(problem)
+    return round(number * unit)
+
+
+def _since_epoch(moment: datetime) -> int:
+    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // timedelta(microseconds=1)

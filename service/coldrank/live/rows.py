@@ -1,0 +1,33 @@
+"""A live user or item as it is stored: raw JSON values, which any later model can read in its own way."""
+
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict
+
+import orjson
+
+from coldrank.features.crosses import Half
+from coldrank.live.store import Store
+from coldrank.spec import Spec
+
+
+class Row(TypedDict):
+    values: dict[str, Any]  # a null is a value too: it makes the column missing
+    hides: NotRequired[bool]  # the id was once deleted, so no bundle's row shows through
+    gone: NotRequired[bool]  # and has not been written since
+    ties: NotRequired[dict[str, tuple[int, list[int]]]]  # per history: the last click's time, and the list before it
+
+
+DELETED = orjson.dumps(Row(values={}, hides=True, gone=True))
+
+
+def id_column_of(spec: Spec, half: Half) -> str | None:
+    return spec.data.user_id if half == "user" else spec.data.item_id
+
+
+def stored_rows(store: Store, half: Half, keys: Sequence[int]) -> dict[int, Row]:
+    """A row for each key, ready to be changed and written again."""
+    found = store.rows(half, keys)
+    rows: dict[int, Row] = {key: orjson.loads(found[key]) if key in found else Row(values={}) for key in keys}
+    for row in rows.values():
+        row.pop("gone", None)
+    return rows

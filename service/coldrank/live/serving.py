@@ -1,0 +1,110 @@
+"""The model that is being served, kept up with the live state and with a MODELS folder."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from coldrank.bundle.shelf import Shelf
+from coldrank.errors import ColdrankError, StoreError
+from coldrank.live.overlay import Overlay
+from coldrank.live.store import Store
+from coldrank.ranker import Ranker, Ranking
+from coldrank.request import ScoreRequest
+
+log = logging.getLogger("coldrank")
+_RETRY_SECONDS = 60  # before a refused version is tried again unchanged
+
+
+class Version:
+    """One warm model and its view of the live state. Its engine closes once the last request has let go of it."""
+
+    def __init__(self, ranker: Ranker, store: Store | None) -> None:
+        self.ranker, self._store, self._lock = ranker, store, threading.Lock()
+        weakref.finalize(self, ranker.close)
+        bundle = ranker.bundle
+        self._overlay = store and Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
+        if store:
+            if bundle.assets.origin.position_in(store.id) > store.head():
+                raise StoreError(f"{bundle.folder.path} is ahead of --state, which must be an earlier copy")
+            self.latest()
+
+    def overlay(self) -> Overlay | None:
+        """With every acknowledged write. Another thread has nearly always laid them over it by now."""
+        overlay = self._overlay
+        if overlay is None or self._store is None or overlay.position >= self._store.announced():
+            return overlay
+        return self._reach(self._store.announced())
+
+    def latest(self) -> Overlay:
+        return self._reach(self._store.head() if self._store else 0)
+
+    def _reach(self, position: int) -> Overlay:
+        if self._overlay is None or self._store is None:
+            raise StoreError("there is no live state; start the server with --state")
+        if self._overlay.position < position:
+            with self._lock:
+                if self._overlay.position < position:
+                    self._overlay = self._overlay.caught_up(self._store)
+        return self._overlay
+
+    def rank(self, request: ScoreRequest) -> Ranking:
+        return self.ranker.rank(request, self.overlay())
+
+
+class Serving:
+    """`version` is replaced in one step, so whoever reads it once is answered by exactly one model."""
+
+    def __init__(self, path: Path, load: Callable[[Path], Ranker], store: Store | None) -> None:
+        self._load, self.store = load, store
+        awaited = store is not None and path.is_dir() and Shelf.is_free(path)  # a learner is about to fill it
+        self.shelf = Shelf.create(path) if awaited or Shelf.is_at(path) else None
+        self.refused: dict[int, tuple[int, float]] = {}  # by number: what its files were like, and when
+        self._retired: Version | None = None
+        self._number = 0
+        if self.shelf is None:
+            self.version = Version(load(path), store)
+            return
+        if not self.shelf.numbers():
+            log.info("Waiting for the first version in %s", path)
+            while not self.shelf.numbers():
+                time.sleep(0.2)
+        self.follow_models()
+        if not self._number:
+            raise StoreError(f"no version in {path} can be served")
+
+    def follow_models(self) -> None:
+        """Load and warm the preferred version beside the served one, and then swap."""
+        self._retired = None  # so it is freed by this thread, and not by a request's
+        if self.shelf is None:
+            return
+        numbers = self.shelf.preferred()
+        self.refused = {number: mark for number, mark in self.refused.items() if number in numbers}
+        for number in numbers:
+            if number == self._number:
+                return
+            path = self.shelf.folder(number)
+            files, (tried, when) = _fingerprint(path), self.refused.get(number, (None, 0.0))
+            if files == tried and time.monotonic() < when + _RETRY_SECONDS:
+                continue
+            try:
+                version = Version(self._load(path), self.store)
+            except Exception as error:  # whatever is wrong with it, the old one goes on
+                self.refused = self.refused | {number: (files, time.monotonic())}
+                log.error("Refused version %d: %s", number, error, exc_info=not isinstance(error, ColdrankError))
+                continue
+            if self._number:
+                self._retired = self.version
+                log.info("Swapped to version %d, model %s", number, version.ranker.version)
+            self.version, self._number = version, number
+            self.refused = {other: mark for other, mark in self.refused.items() if other != number}
+            return
+
+
+def _fingerprint(path: Path) -> int:
+    try:
+        return hash(tuple((file, (stat := file.stat()).st_size, stat.st_ctime_ns) for file in sorted(path.rglob("*"))))
+    except OSError:
+        return 0

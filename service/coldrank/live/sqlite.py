@@ -1,0 +1,161 @@
+"""The embedded store: one SQLite file in write-ahead mode, synced at every commit."""
+
+import mmap
+import sqlite3
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from coldrank.errors import DiskError, StateError
+from coldrank.features.crosses import HALVES, Half
+from coldrank.live.store import Backlog, Batch, Mark, Rows
+
+VERSION = 1
+_APPLICATION = 0x434F4C44  # "COLD"
+_BUSY_SECONDS = 20
+_PAGE = 500  # values bound to one statement
+_SCHEMA = (
+    "CREATE TABLE state (id TEXT, head INT, seen INT, released INT, unreleased INT)",
+    "CREATE TABLE rows (half TEXT, key INT, position INT, body BLOB, UNIQUE (half, key))",
+    "CREATE INDEX rows_by_position ON rows (position)",
+    "CREATE TABLE batches (last INTEGER PRIMARY KEY, size INT, arrived REAL, payload BLOB)",
+    "CREATE TABLE marks (id TEXT PRIMARY KEY, position INT, delay REAL) WITHOUT ROWID",
+    "CREATE INDEX marks_by_position ON marks (position)",
+    f"PRAGMA application_id = {_APPLICATION}",
+    f"PRAGMA user_version = {VERSION}",
+)
+
+
+class SqliteStore:
+    """See `Store`. The announced position lies in eight bytes of shared memory beside the database."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._local = folder / "state.sqlite", threading.local()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / ".lock"), open(folder / ".announced", "a+b") as file:
+                self._prepare()
+                file.write(bytes(max(8 - file.tell(), 0)))
+                file.flush()
+                self._announced = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+        except OSError as error:
+            raise StateError(f"cannot keep the live state in {folder}: {error.strerror or error}") from error
+        self.id: str = self._ask("SELECT id FROM state")[0][0]
+        if self._announced[0] > self.head():  # the database was replaced by an earlier copy
+            with self.exclusive():
+                self._announced[0] = self.head()
+
+    def _prepare(self) -> None:
+        if not self._ask("SELECT 1 FROM sqlite_master"):
+            self._ask("PRAGMA journal_mode = WAL")
+            with self.exclusive():
+                for statement in _SCHEMA:
+                    self._ask(statement)
+                self._ask("INSERT INTO state VALUES (?, 0, 0, 0, 0)", uuid.uuid4().hex)
+        if self._ask("PRAGMA application_id") != [(_APPLICATION,)]:
+            raise StateError(f"{self._path} is not coldrank's; choose another folder")
+        if (version := self._ask("PRAGMA user_version")[0][0]) != VERSION:
+            raise StateError(f"{self._path} has state format {version}, and this release reads {VERSION}")
+        self._ask("PRAGMA journal_mode = WAL")  # a restored backup has lost it
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        """This thread's connection."""
+        try:
+            if not hasattr(self._local, "connection"):
+                connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None)
+                connection.executescript("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")
+                self._local.connection = connection
+            yield self._local.connection
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise DiskError(f"the disk of {self._path} is full or failing ({error}); nothing was stored") from error
+            raise StateError(f"cannot use {self._path}: {error}") from error
+
+    def _ask(self, statement: str, *values: Any) -> list[Any]:
+        with self._database() as database:
+            return database.execute(statement, values).fetchall()
+
+    def _among(self, statement: str, keys: Sequence[Any], *values: Any) -> Iterator[Any]:
+        for start in range(0, len(keys), _PAGE):
+            page = keys[start : start + _PAGE]
+            yield from self._ask(f"{statement} IN ({','.join('?' * len(page))})", *values, *page)
+
+    @contextmanager
+    def _transaction(self, kind: str) -> Iterator[None]:
+        with self._database() as database:
+            database.execute(f"BEGIN {kind}")
+            try:
+                yield
+                database.commit()
+            finally:
+                database.rollback()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._transaction("IMMEDIATE"):
+            yield
+
+    def head(self) -> int:
+        return int(self._ask("SELECT head FROM state")[0][0])
+
+    def append(self, rows: Rows, batch: Batch | None = None, marks: Mapping[str, Mark] | None = None) -> int:
+        head = batch.end if batch else self.head() + 1
+        with self._database() as database:
+            database.executemany(
+                "REPLACE INTO rows VALUES (?, ?, ?, ?)",
+                [(half, key, head, body) for half, bodies in rows.items() for key, body in bodies.items()],
+            )
+            database.executemany("INSERT INTO batches VALUES (?, ?, ?, ?)", [batch] if batch else [])
+            database.executemany("REPLACE INTO marks VALUES (?, ?, ?)", [(i, *m) for i, m in (marks or {}).items()])
+            database.execute(
+                "UPDATE state SET head = ?, unreleased = unreleased + ?", (head, batch.size if batch else 0)
+            )
+        return head
+
+    def rows(self, half: Half, keys: Sequence[int]) -> dict[int, bytes]:
+        return dict(self._among("SELECT key, body FROM rows WHERE half = ? AND key", keys, half))
+
+    def marks(self, ids: Sequence[str]) -> dict[str, Mark]:
+        return {name: Mark(*mark) for name, *mark in self._among("SELECT id, position, delay FROM marks WHERE id", ids)}
+
+    def changed(self, after: int) -> tuple[int, Rows]:
+        nested = hasattr(self._local, "connection") and self._local.connection.in_transaction
+        if not nested:
+            with self._transaction("DEFERRED"):
+                return self.changed(after)
+        statement = "SELECT key, body FROM rows INDEXED BY rows_by_position WHERE position > ? AND half = ?"
+        return self.head(), {half: dict(self._ask(statement, after, half)) for half in HALVES}
+
+    def batches(self, after: int) -> Iterator[Batch]:
+        count = 1  # many callers want only the first
+        while page := self._ask("SELECT * FROM batches WHERE last > ? ORDER BY last LIMIT ?", after, count):
+            yield from map(Batch._make, page)
+            after, count = page[-1][0], min(2 * count, 64)
+
+    def announce(self, position: int) -> None:
+        with FileLock(self._path.with_name(".lock"), poll_interval=0.001):
+            self._announced[0] = max(self._announced[0], position)
+
+    def announced(self) -> int:
+        return self._announced[0]
+
+    def release(self, seen: int, released: int, arrived_before: float) -> None:
+        with self.exclusive():
+            self._ask("UPDATE state SET seen = max(seen, ?), released = max(released, ?)", seen, released)
+            unreleased = "SELECT total(min(size, last - released)) FROM batches WHERE last > released"
+            self._ask(f"UPDATE state SET unreleased = ({unreleased})")
+        oldest = "SELECT last, arrived < ? AND last <= released FROM batches, state ORDER BY last LIMIT 16"
+        while expired := [last for last, due in self._ask(oldest, arrived_before) if due]:
+            with self.exclusive():  # a few at a time, so that writes get their turn
+                self._ask("DELETE FROM batches WHERE last <= ?", expired[-1])
+                self._ask("DELETE FROM marks WHERE position <= ?", expired[-1])
+
+    def backlog(self) -> Backlog:
+        oldest = "SELECT arrived FROM batches WHERE last > seen ORDER BY last LIMIT 1"
+        return Backlog(*self._ask(f"SELECT unreleased, ({oldest}) FROM state")[0])

@@ -1,0 +1,87 @@
+"""The interface to durable live state. A store keeps opaque bytes in order; their meaning lies elsewhere.
+
+Every write advances one *position*: by the number of its events, or by one if it has none.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from coldrank.errors import SpecError
+from coldrank.features.crosses import Half
+
+Rows = Mapping[Half, Mapping[int, bytes]]  # by the key of the user's or item's id
+
+
+class Batch(NamedTuple):
+    """The events of one write, at the positions `end - size + 1` to `end`."""
+
+    end: int
+    size: int
+    arrived: float  # seconds since 1970
+    payload: bytes
+
+
+class Mark(NamedTuple):
+    """What is remembered of an `event_id`."""
+
+    position: int  # of its impression
+    delay: float | None  # seconds from that to its click, if it has one
+
+
+class Backlog(NamedTuple):
+    events: int  # that have not been released
+    since: float | None  # the arrival of the oldest event that the learner has not seen
+
+
+class Store(Protocol):
+    """Any number of threads and processes may share one. Failures are a `StateError`."""
+
+    id: str  # made with the store, so that no position is ever read against another one
+
+    def head(self) -> int:
+        """The position of the last write."""
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Shut out other writers, and no reader. The block's `append` is durable once it ends, or void if it raises."""
+
+    def append(self, rows: Rows, batch: Batch | None = None, marks: Mapping[str, Mark] | None = None) -> int:
+        """Once, last in an `exclusive` block: replace these rows and marks, and add a batch that starts after the head.
+
+        Returns the new head.
+        """
+
+    def rows(self, half: Half, keys: Sequence[int]) -> dict[int, bytes]:
+        """Those of these rows that were ever written."""
+
+    def marks(self, ids: Sequence[str]) -> dict[str, Mark]:
+        """Those of these events that are known, and have not expired."""
+
+    def changed(self, after: int) -> tuple[int, Rows]:
+        """The head, and as of that very moment the rows last written after a position."""
+
+    def batches(self, after: int) -> Iterator[Batch]:
+        """In order, those that end after a position."""
+
+    def announce(self, position: int) -> None:
+        """Before a write is acknowledged: from now on, this machine's workers may not score without it."""
+
+    def announced(self) -> int:
+        """The highest position announced. Every scoring request reads it, so it may neither block nor fail."""
+
+    def release(self, seen: int, released: int, arrived_before: float) -> None:
+        """Note how far the learner has looked, and how far the served model goes. Neither ever moves back.
+
+        Batches that are wholly released and arrived early enough expire, with their marks.
+        """
+
+    def backlog(self) -> Backlog: ...
+
+
+def open_store(location: str | Path) -> Store:
+    if "://" in str(location) or not str(location):
+        raise SpecError("--state: expected a folder")
+    from coldrank.live.sqlite import SqliteStore
+
+    return SqliteStore(Path(location))

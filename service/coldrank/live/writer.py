@@ -1,0 +1,158 @@
+"""Writes. Each applies whole or not at all, and is durable and visible before it returns."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from coldrank.errors import BacklogError, RequestError
+from coldrank.features.crosses import Half
+from coldrank.features.values import MISSING, Array, choose, is_missing
+from coldrank.live.bodies import MAX_ROW_BYTES, row_keys
+from coldrank.live.events import Events
+from coldrank.live.overlay import Overlay
+from coldrank.live.rows import DELETED, Row, id_column_of, stored_rows
+from coldrank.live.store import Batch, Mark, Store
+
+MAX_UNLEARNED = 5_000_000
+
+
+class Receipt(NamedTuple):
+    stored: int
+    upgraded: int
+    duplicates: int
+
+
+class Writer:
+    """`latest` gives the served model's overlay, caught up with the store."""
+
+    def __init__(self, store: Store, latest: Callable[[], Overlay], max_unlearned: int = MAX_UNLEARNED) -> None:
+        self._store, self._latest, self._max_unlearned = store, latest, max_unlearned
+
+    def _announce(self, position: int) -> None:
+        """Here first, so that no scoring request is left to do that work."""
+        self._latest()
+        self._store.announce(position)
+
+    def put(self, half: Half, given: list[dict[str, Any]]) -> None:
+        keys = row_keys(self._latest().assets.spec, half, given)
+        if not keys:
+            return
+        with self._store.exclusive():
+            rows, bodies = stored_rows(self._store, half, keys), {}
+            for at, (key, values) in enumerate(zip(keys, given, strict=True)):
+                row = rows[key]
+                row["values"] |= values
+                if "ties" in row:
+                    row["ties"] = {name: tie for name, tie in row["ties"].items() if name not in values}
+                try:
+                    bodies[key] = orjson.dumps(row)
+                    if len(orjson.dumps(values)) > MAX_ROW_BYTES:
+                        raise RequestError(f"{half}s[{at}]", f"is past the limit of {MAX_ROW_BYTES:,} bytes")
+                except orjson.JSONEncodeError as error:
+                    raise RequestError(f"{half}s[{at}]", "is nested too deeply") from error
+            position = self._store.append({half: bodies})
+        self._announce(position)
+
+    def delete(self, half: Half, identifier: Any) -> None:
+        spec = self._latest().assets.spec
+        [key] = row_keys(spec, half, [{id_column_of(spec, half) or "": identifier}])
+        with self._store.exclusive():
+            position = self._store.append({half: {key: DELETED}})
+        self._announce(position)
+
+    def record(self, sent: Events) -> Receipt:
+        """Store the events that are new, and the clicks that upgrade a known one."""
+        store = self._store
+        with store.exclusive():
+            overlay, now = self._latest(), time.time()
+            known = store.marks(sent.ids.tolist())
+            first: dict[str, int] = {}
+            for at, name in enumerate(sent.ids.tolist()):
+                if name not in known:
+                    first.setdefault(name, at)
+            clicked = set(sent.ids[sent.facts["click"]].tolist())
+            upgraded = [known[name].position for name in clicked & known.keys() if known[name].delay is None]
+            if not first and not upgraded:
+                return self._repeated(len(sent))
+            if first and (waiting := store.backlog().events) + len(first) > self._max_unlearned:
+                raise BacklogError(
+                    f"events: {waiting:,} are waiting to be learned, and the limit is {self._max_unlearned:,}. Nothing "
+                    "was stored; send them again once `coldrank learn` has published a version that is served"
+                )
+            new = self._new(sent, np.fromiter(first.values(), np.int64), clicked, overlay)
+            events = Events.stack([*self._upgrades(sorted(upgraded), overlay, now), new])
+            order = np.argsort(events.facts["time"], kind="stable")
+            events = events.take(order)
+            events.facts["arrived"], events.facts["position"] = now, store.head() + 1 + np.arange(len(events))
+            users = self._follow_histories(events, overlay)
+            marks = {
+                name: Mark(position if view else known[name].position, delay if click else None)
+                for name, (_, view, click, delay, _, position) in zip(events.ids, events.facts.tolist(), strict=True)
+            }
+            batch = Batch(store.head() + len(events), len(events), now, events.pack())
+            store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, marks)
+        self._announce(batch.end)
+        within = int((new.facts["click"] & ~sent.facts["click"][list(first.values())]).sum())
+        return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
+
+    def _repeated(self, count: int) -> Receipt:
+        """The first attempt may have been stored by a process that died before it could announce it."""
+        self._store.announce(self._store.head())
+        return Receipt(0, 0, count)
+
+    @staticmethod
+    def _new(sent: Events, rows: Array, clicked: set[str], overlay: Overlay) -> Events:
+        """With the values of this moment wherever they give none. Histories are filled in later, in order of time."""
+        new = sent.take(rows)
+        new.facts["click"] = [name in clicked for name in new.ids]
+        columns = overlay.completed(new.columns, len(new), fill_gaps=True)
+        for name in overlay.assets.spec.histories():
+            columns[name] = new.columns.get(name, np.full((len(new), 1), MISSING))
+        if (item_id := overlay.assets.spec.data.item_id) and (gaps := is_missing(columns[item_id])).any():
+            raise RequestError(f"events[{rows[gaps.argmax()]}].{item_id}", "an id is required, since this event is new")
+        return new.with_columns(columns)
+
+    def _upgrades(self, positions: list[int], overlay: Overlay, now: float) -> list[Events]:
+        """A click repeats its impression's time and values."""
+        parts, waiting = [], np.array(positions, np.int64)
+        while len(waiting):
+            batch = next(self._store.batches(int(waiting[0]) - 1))
+            part = Events.unpack(batch.payload).take(waiting[waiting <= batch.end] - batch.end - 1)
+            part.facts["view"], part.facts["click"], part.facts["delay"] = False, True, max(now - batch.arrived, 1e-6)
+            parts.append(part.with_columns(overlay.completed(part.columns, len(part))))
+            waiting = waiting[waiting > batch.end]
+        return parts
+
+    def _follow_histories(self, events: Events, overlay: Overlay) -> dict[int, Row]:
+        """Give each event, in place, the history of its moment unless it came with one. Returns the users who clicked.
+
+        Events of one time see none of each other, even when they arrive in different writes.
+        """
+        spec = overlay.assets.spec
+        if not spec.histories():
+            return {}
+        keys = events.columns[spec.data.user_id or ""][:, 0]
+        stored = overlay.stored("user", keys, overlay.assets.users.index.find(keys), list(spec.histories()))
+        rows, changed = stored_rows(self._store, "user", np.unique(keys).tolist()), {}
+        moments = list(zip(keys.tolist(), events.facts["time"].tolist(), events.facts["click"].tolist(), strict=True))
+        for name, history in spec.histories().items():
+            seen, latest = np.full((len(events), history.length), MISSING), dict[int, list[int]]()
+            for at, (user, moment, click) in enumerate(moments):
+                if user not in latest:
+                    latest[user] = _present(stored[name][at])
+                ties = rows[user].setdefault("ties", {})
+                before = ties[name][1] if name in ties and ties[name][0] == moment else latest[user]
+                seen[at, : len(before)] = before[: history.length]
+                if click and user != MISSING:
+                    latest[user] = (_present(events.columns[history.history][at]) + latest[user])[: history.length]
+                    ties[name], rows[user]["values"][name], changed[user] = (moment, before), latest[user], rows[user]
+            own = ~events.facts["view"] | ~is_missing(events.columns[name])
+            events.columns[name] = choose(own, events.columns[name], seen)
+        return changed
+
+
+def _present(keys: Array) -> list[int]:
+    return [key for key in keys.tolist() if key != MISSING]
