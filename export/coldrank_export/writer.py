@@ -68,7 +68,7 @@ def write_bundle(
         draft.document("sample", sample)
         spec = assets.spec
         card = Card(
-            model=name, hidden=spec.model.hidden, precision=precision, stages=stages, digits=_digits(spec, sample)
+            model=name, hidden=spec.model.hidden, precision=precision, stages=stages, digits=code_digits(spec, sample)
         )
         draft.document("card", card)
         draft.seal()
@@ -121,7 +121,7 @@ def _judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Qu
     return quality, error
 
 
-def _digits(spec: Spec, sample: Sample) -> dict[str, int]:
+def code_digits(spec: Spec, sample: Sample) -> dict[str, int]:
     """Columns of codes that have one length and may start with 0. A client that sends one as a number loses the 0."""
     rows, found = sample.users + sample.contexts + sample.items, {}
     for name, column in spec.columns("user", "context", "item").items():
