@@ -1,0 +1,70 @@
+"""Cutting queries into tiles, and putting their scores together again."""
+
+import numpy as np
+import torch
+
+from coldrank.bundle.bundle import Bundle
+from coldrank.engines.base import EngineOptions, Query, Scored
+from coldrank.engines.torch.batcher import Batcher
+from coldrank.engines.torch.cuda import cuda_problem
+from coldrank.engines.torch.network import Network
+from coldrank.engines.torch.runner import SIZES, Runner
+from coldrank.errors import DeviceError
+from coldrank.features.encoder import Tensors
+from coldrank.features.values import take
+
+_WIDTH = 1024  # candidates per tile; a GPU sorts so few in one kernel
+
+
+class TorchEngine:
+    """`half` (by default, on CUDA) keeps an fp16 bundle in fp16. Without `graphs`, CUDA kernels launch one by one."""
+
+    concurrency = 8  # one request runs while the others gather into the next batch
+
+    def __init__(
+        self, bundle: Bundle, options: EngineOptions, *, half: bool | None = None, graphs: bool = True
+    ) -> None:
+        if bundle.card.precision == "int8":
+            raise DeviceError("--engine torch cannot run an int8 bundle; export in fp16, or use the default engine")
+        self.note = "" if options.device == "cpu" else cuda_problem() or ""
+        if self.note and options.device == "cuda":
+            raise DeviceError(f"CUDA is not in use: {self.note}")
+        cuda = options.device != "cpu" and not self.note
+        self.device = "cuda" if cuda else "cpu"
+        self._width = min(options.sub_batch or _WIDTH, _WIDTH)
+        if options.threads:
+            torch.set_num_threads(options.threads)
+        # Partial sums in fp16 could overflow where the export's check, which looks at whole sums, found room.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        try:
+            network = Network(bundle, torch.device(self.device), cuda if half is None else half)
+            self._batchers = {
+                inline: Batcher(Runner(network, self._width, inline, graphs), SIZES[-1])
+                for inline in ((True, False) if len(bundle.assets.items) else (True,))
+            }
+        except RuntimeError as error:  # out of memory, or a GPU that this build has no kernels for
+            reason = str(error).partition("\n")[0]
+            raise DeviceError(f"torch cannot load {bundle.folder.path} on the {self.device}: {reason}") from error
+
+    def score(self, query: Query) -> Scored:
+        starts = range(0, len(query.rows), self._width)
+        tiles = [_tile(query, slice(start, start + self._width)) for start in starts]
+        ranked = self._batchers[query.items is not None].run(tiles)
+        scores = np.concatenate([scores for scores, _ in ranked])
+        if query.top_k is None or query.top_k >= min(len(scores), self._width):
+            return Scored(scores)
+        # The best of a request are among the best of its tiles.
+        best = np.concatenate([order[: query.top_k] + start for (_, order), start in zip(ranked, starts, strict=True)])
+        return Scored(scores[best], best)
+
+    def close(self) -> None:
+        """There is no thread to stop, and the device's memory goes with the last reference to the engine."""
+
+
+def _tile(query: Query, piece: slice) -> Tensors:
+    rows = query.rows[piece]
+    tile = query.user | take(query.pair or {}, piece)
+    tile["bids"] = np.ones(len(rows)) if query.bids is None else query.bids[piece]
+    if query.items is None:
+        return tile | {"pair_rows": rows}
+    return tile | take(query.items, rows) | {"pair_rows": np.arange(len(rows), dtype=np.int32)}

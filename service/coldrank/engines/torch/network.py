@@ -1,0 +1,43 @@
+"""A bundle's three stages and its catalog on one device, as a function of tiles.
+
+A tile is one user with a fixed number N of candidates. T tiles, from any requests, are scored in one call.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.card import STAGES
+from coldrank.engines.torch.graph import Batch, Graph, Layout
+
+
+class Network:
+    def __init__(self, bundle: Bundle, device: torch.device, half: bool) -> None:
+        self.device = device
+        self._user, self._item, self._pair = (Graph(bundle.graph(s), bundle.folder.path, device, half) for s in STAGES)
+        tables = bundle.catalog() if len(bundle.assets.items) else {}
+        self._catalog = {name: self._pair.place(table, self._pair.inputs[name][0]) for name, table in tables.items()}
+
+    def layout(self, inline: bool) -> Layout:
+        """What a tile has to bring. With `inline` that includes its items, and `pair_rows` counts among those."""
+        known = {*self._user.outputs, *self._item.outputs, *(() if inline else self._catalog)}
+        needed = self._user.inputs | (self._item.inputs if inline else {}) | self._pair.inputs
+        return {name: form for name, form in needed.items() if name not in known} | {"bids": (np.dtype(np.float64), ())}
+
+    def rank(self, tiles: Batch, inline: bool) -> tuple[Tensor, Tensor]:
+        """Probabilities [T, N], and each tile's positions [T, N] by falling score x bid, with ties in order.
+
+        A negative bid marks padding, which comes last whatever it scored.
+        """
+
+        def score(tile: Batch) -> Tensor:
+            return self._pair(tile | self._user(tile) | (self._item(tile) if inline else self._catalog))["pair_scores"]
+
+        bids = tiles["bids"]
+        if len(bids) == 1:  # vmap would split each fused product and bias into two kernels
+            scores = score({name: tensor[0] for name, tensor in tiles.items()})[None]
+        else:
+            scores = torch.vmap(score)(tiles)
+        worth = (scores * bids).masked_fill_(bids < 0, -1)
+        return scores, worth.argsort(dim=1, descending=True, stable=True)
