@@ -1,0 +1,41 @@
+# Every target installs what it needs into $(VENV), at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n 2
+BIN := $(abspath $(VENV))/bin
+INSTALL := "$(BIN)/python" -m pip install --no-compile --disable-pip-version-check --constraint constraints.txt --editable
+export PATH := $(BIN):$(PATH)
+
+.PHONY: help demo test lint pins
+help:
+	@echo "make demo   simulate a log, train both models, serve them and load-test them"
+	@echo "make test   run the tests (PYTEST_ARGS='-k name' picks some)"
+	@echo "make lint   ruff, mypy and import-linter"
+	@echo "make pins   write constraints.txt anew, after a change to the dependencies"
+
+demo: $(VENV)/.demo
+	"$(BIN)/coldrank" demo $(DEMO_ARGS)
+
+test: $(VENV)/.dev
+	"$(BIN)/pytest" $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy" --strict
+	"$(BIN)/lint-imports"
+
+pins: | $(VENV)/pyvenv.cfg
+	"$(BIN)/python" .ci/pins.py
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coldrank needs Python 3.11 or later; try make PYTHON=python3.11")'
+	$(PYTHON) -m venv "$(VENV)" || { rm -f "$@"; exit 1; }
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[train,load]"
+	touch "$@"
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[train,load,dev]"
+	touch "$@" "$(VENV)/.demo"
