@@ -75,7 +75,6 @@ features:
     server_width: number
     server_height: number
     tag: {kind: list, separator: ","}
-    video_clicks: {counter: [video_id]}
   cross:
     tab_tag: {combine: [tab, tag]}
     user_tag_clicks: {counter: [user_id, tag]}

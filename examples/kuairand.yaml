@@ -59,7 +59,6 @@ features:
     server_width: number
     server_height: number
     tag: list
-    video_clicks: {counter: [item_id]}
   cross:
     tab_tag: {combine: [tab, tag]}
     user_tag_clicks: {counter: [user_id, tag]}

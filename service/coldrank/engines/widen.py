@@ -9,12 +9,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 _HALF, _FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
+_GATHERS = ("Gather", "GatherElements")
 _DONE = "computes in fp32"
 
 
 def gathered_only(graph: onnx.GraphProto) -> set[str]:
     """The tensors that are read a few rows at a time, and in no other way."""
-    uses = [(name, node.op_type == "Gather" and at == 0) for node in graph.node for at, name in enumerate(node.input)]
+    uses = [(name, node.op_type in _GATHERS and at == 0) for node in graph.node for at, name in enumerate(node.input)]
     return {name for name, gathered in uses if gathered} - {name for name, gathered in uses if not gathered}
 
 

@@ -17,7 +17,7 @@ class Model(Strict):
 class Train(Strict):
     epochs: int = Field(20, ge=1, description="The most passes of one fit; early stopping may end it sooner")
     batch_size: int | None = Field(None, ge=2, description="By default it grows with the log")
-    learning_rate: float = Field(0.008, gt=0, le=1)
+    learning_rate: float = Field(0.005, gt=0, le=1)
     l2: float | None = Field(None, ge=0, description="Penalty on the embeddings; by default found on validation rows")
     min_count: int = Field(2, ge=1, description="Training rows that a value needs for an embedding of its own")
     min_pair_count: int = Field(20, ge=1, description="The same for a tuple of a `combine`")

@@ -74,11 +74,11 @@ def _stem(name: str) -> str:
 
 
 def _from_the_past(data: Data, items: list[Candidate]) -> list[Proposal]:
-    found: list[Proposal] = []
-    if data.time and data.item_id:
-        found.append(("item", f"{data.item_id}_clicks", Counter(counter=(data.item_id,))))
-    if data.time and data.user_id:
-        for column in _few(items)[:1]:
-            found.append(("user", f"clicked_{column.name}", History(history=column.name)))
-            found.append(("cross", f"user_{column.name}_clicks", Counter(counter=(data.user_id, column.name))))
+    """No counter of the item alone: beside the item's own embedding it lowered validation GAUC on impression logs."""
+    if not data.time or not data.user_id:
+        return []
+    found: list[Proposal] = [("user", f"{data.user_id}_clicks", Counter(counter=(data.user_id,)))]
+    for column in _few(items)[:1]:
+        found.append(("user", f"clicked_{column.name}", History(history=column.name)))
+        found.append(("cross", f"user_{column.name}_clicks", Counter(counter=(data.user_id, column.name))))
     return found

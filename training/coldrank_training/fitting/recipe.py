@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -25,11 +25,11 @@ from coldrank_training.models import MODELS, Network
 from coldrank_training.models.din import behaviours
 from coldrank_training.run import Run, Summary, Trial
 
-DEFAULT_L2 = 30.0
-_L2_STEP = 3.0
+DEFAULT_L2 = 20.0
+_L2_STEP = 2.5
 _L2_ROUNDS = 4
 _DISTIL_EPOCHS = 8
-_NEAR = 0.004  # of merit: a fit this close to the best one joins the ensemble
+_LEAST_MEMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Recipe:
     device: torch.device
     workshop: Workshop
     trials: list[Trial] = field(default_factory=list)
+    last_teacher: Teacher | None = None  # made by the first `train` that needs one, and used by the later ones
 
     def problem(self, model: str, features: Sequence[str] | None = None, spec: Spec | None = None) -> Problem:
         spec = spec or self.spec
@@ -98,10 +99,12 @@ class Recipe:
         if self.spec.train.teacher == "din":
             return Teacher.of("din", problem, self.run([self.job(problem, "din", setting, 100)]))
         kinds = ["two-tower", "din" if attentive else "cold", "two-tower", "cold"]
-        fits = [*ready, *self.run([self.job(problem, kind, setting, 100 + at) for at, kind in enumerate(kinds)])]
+        looser = replace(setting, l2=setting.l2 * 0.7)  # averaging removes variance, so members can afford more
+        fits = [*ready, *self.run([self.job(problem, kind, looser, 100 + at) for at, kind in enumerate(kinds)])]
         fits.sort(key=lambda fit: -merit(fit.valid))
-        near = [fit for at, fit in enumerate(fits) if at < 4 or merit(fit.valid) > merit(fits[0].valid) - _NEAR]
-        return Teacher.of(f"ensemble of {len(near)}", problem, near)
+        sizes = range(_LEAST_MEMBERS, len(fits) + 1)
+        ensembles = [Teacher.of(f"ensemble of {size}", problem, fits[:size]) for size in sizes]
+        return max(ensembles, key=lambda ensemble: merit(ensemble.valid))
 
     def lesson(self, problem: Problem, start: Network, teacher: Teacher, l2: float, name: str) -> Job:
         """A teacher's logits carry no noise, so its student needs only a trace of the penalty."""
@@ -122,11 +125,14 @@ class Recipe:
         setting, single = next(iter(fits.items()))
         best = single
         if teach:
+            teacher = teacher or self.last_teacher
             if teacher is None:
                 full = problem if whole else self.problem("cold")
-                teacher = self.teacher(full, setting, list(fits.values()) if whole else [])
+                teacher = self.last_teacher = self.teacher(full, setting, list(fits.values()) if whole else [])
             [student] = self.run([self.lesson(problem, single.model, teacher, setting.l2, f"{model}, distilled")])
-            best = max(student, single, key=lambda fit: merit(fit.valid))
+            # The single fit is the luckiest of many on these rows, so it has to win on logloss as well.
+            beaten = merit(single.valid) > merit(student.valid) and single.valid.logloss < student.valid.logloss
+            best = single if beaten else student
         held = {"valid": self.dataset.valid} | ({"test": self.dataset.test} if self.dataset.test else {})
         summary = Summary(
             model=model,

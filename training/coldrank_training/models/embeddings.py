@@ -116,7 +116,7 @@ class Combines(nn.Module):
 
     def forward(self, x: Batch, squash: bool) -> Tensor:
         codes = x["user_codes"] + x["item_codes"]
-        owner = self.slots.index_select(0, (codes % len(self.slots)).flatten()).view(-1, codes.shape[1])
+        owner = self.slots.gather(0, (codes % len(self.slots)).flatten()).view(-1, codes.shape[1])
         rows = torch.minimum((owner + codes).abs(), self.last)
         fields: Tensor = self.pooled(rows, (rows != self.last).float() if self.training else None)
         if squash and self._singles < self.pooled.count:

@@ -1,0 +1,81 @@
+"""The figures of docs/accuracy.md: python benchmarks/accuracy.py DATA OUT [--seeds 0 1 2]
+
+DATA holds train, valid, test, users and items as Parquet. The spec is `coldrank init`'s, unedited. Finished runs in OUT
+are kept, so the script can be interrupted.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+
+import torch
+
+from coldrank.bundle.folder import Folder
+from coldrank.spec import load_spec
+from coldrank_training.data.dataset import load_dataset
+from coldrank_training.fitting.recipe import Recipe
+from coldrank_training.fitting.workshop import Workshop
+from coldrank_training.run import RUN, Summary
+
+
+def draft(data: Path, out: Path) -> Path:
+    spec = out / "spec.yaml"
+    if not spec.exists():
+        files = [f"--{name}={data / name}.parquet" for name in ("train", "valid", "test", "users", "items")]
+        roles = ["--label=label", "--user-id=user_id", "--item-id=item_id", "--time=time"]
+        subprocess.run([sys.executable, "-m", "coldrank", "init", *files, *roles, "-o", spec], check=True)
+    return spec
+
+
+def line(name: str, summaries: list[Summary], part: str, recall: str | None = None) -> str:
+    valid, test = ([getattr(each, part)[split] for each in summaries] for split in ("valid", "test"))
+    cells = [
+        name,
+        f"{mean(each.gauc for each in valid):.4f}",
+        f"{mean(each.gauc for each in test):.4f} ({' '.join(f'{each.gauc:.4f}' for each in test)})",
+        *(f"{mean(getattr(each, figure) for each in test):.4f}" for figure in ("auc", "logloss", "calibration")),
+        f"{mean(getattr(each, recall) for each in summaries):.1%}" if recall else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--models", nargs="+", default=["cold", "two-tower", "deepfm"])
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    spec = load_spec(draft(options.data.resolve(), options.out))
+    dataset = load_dataset(spec, options.out)
+    results: dict[str, list[Summary]] = {model: [] for model in options.models}
+    with Workshop() as workshop:
+        for seed in options.seeds:
+            # COLD and the two-tower learn from one teacher. DeepFM has none, like the peer that it is compared with.
+            taught, plain = (
+                Recipe(spec.with_settings("train", seed=seed, teacher=teacher), dataset, torch.device("cpu"), workshop)
+                for teacher in ("ensemble", "none")
+            )
+            for model, summaries in results.items():
+                path = options.out / f"{model}-{seed}"
+                if not path.exists():
+                    (plain if model == "deepfm" else taught).train(model).save(path)
+                summaries.append(Folder(path, RUN).document("summary", Summary))
+
+    print("| | Validation GAUC | Test GAUC (by seed) | AUC | Logloss | Calibration | Recall |\n" + "|---" * 7 + "|")
+    first = next(iter(results.values()))
+    print(line("Item popularity", first, "popularity"))
+    for model, summaries in results.items():
+        if summaries[0].teacher:
+            print(line(f"{model}, not distilled", summaries, "undistilled", "undistilled_recall"))
+        print(line(model, summaries, "quality", "recall" if summaries[0].teacher else None))
+    if first[0].teacher:
+        print(line("Teacher", first, "teacher_quality"))
+    print("Seconds:", {model: [round(each.seconds) for each in summaries] for model, summaries in results.items()})
+
+
+if __name__ == "__main__":
+    main()
