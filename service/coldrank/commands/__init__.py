@@ -2,8 +2,14 @@
 
 import typer
 
+from coldrank.commands.bench import bench
+from coldrank.commands.doctor import doctor
+from coldrank.commands.models import models
+from coldrank.commands.score import score
 from coldrank.commands.serve import serve
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(serve)
+    for command in (serve, score, bench, doctor):
+        app.command()(command)
+    app.add_typer(models, name="models")

@@ -98,3 +98,15 @@ class Session:
             binding.bind_output(name, "cpu")
         self._session.run_with_iobinding(binding)
         return binding.copy_outputs_to_cpu()
+
+
+def probe_cuda() -> None:
+    """Raise `DeviceError` unless a matrix product really runs on the CUDA provider."""
+    if problem := cuda_problem():
+        raise DeviceError(problem)
+    text = '<ir_version: 10, opset_import: ["" : 18]> probe (float16[8, 8] x) => (float16[8, 8] y) { y = MatMul(x, x) }'
+    session = Session(onnx.parser.parse_model(text), Path(), "cuda")
+    try:
+        session.run(session.place({"x": np.eye(8)}))
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        raise DeviceError(f"the CUDA provider started, but cannot compute: {error}") from error

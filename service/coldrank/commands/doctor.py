@@ -1,0 +1,24 @@
+"""`coldrank doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coldrank.engines.base import Device
+
+
+def doctor(
+    bundle: Annotated[Path | None, typer.Argument(help="A bundle to check and score with.")] = None,
+    device: Annotated[Device, typer.Option(help="With cuda, running on the CPU is a fault.")] = "auto",
+) -> None:
+    """Say which device and libraries are really in use. The exit status is 1 if something is broken."""
+    from coldrank.diagnosis import diagnose
+
+    healthy = True
+    for finding in diagnose(bundle, device):
+        typer.echo(f"{finding.subject:<16} {'FAULT: ' if finding.fault else ''}{finding.state}")
+        if finding.fix:
+            typer.echo(f"{'':<16} -> {finding.fix}")
+        healthy &= not finding.fault
+    raise typer.Exit(0 if healthy else 1)
