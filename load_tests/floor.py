@@ -8,7 +8,7 @@ import time
 from itertools import pairwise
 
 import numpy as np
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info  # type: ignore[import-untyped]
 
 # The 8 crosses through the three layers to the logit, then the dot product of the user's and the item's vector.
 PRODUCTS = [*pairwise((8 * 16, 256, 128, 64, 1)), (32, 1)]

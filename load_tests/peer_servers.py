@@ -80,7 +80,7 @@ def mlserver(folder: Path, workers: int, threads: int) -> Iterator[Server]:
 def as_tensors(model: FlatModel, body: bytes) -> bytes:
     """A request with items as rows, encoded and written in the Open Inference Protocol's JSON."""
     request = orjson.loads(body)
-    inputs = [
+    inputs: list[dict[str, object]] = [
         {"name": name, "shape": each.shape, "datatype": "FP32" if "ranks" in name else "INT32", "data": each.ravel()}
         for name, each in model.encode(request["user"], request["items"]).items()
     ]

@@ -16,7 +16,7 @@ from coldrank.features.values import take
 
 if TYPE_CHECKING:
     from coldrank_export.writer import Holdout
-    from coldrank_training.models import Network
+    from coldrank_training.models.network import Network
 
 
 @dataclass(frozen=True)

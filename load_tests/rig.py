@@ -1,5 +1,6 @@
 """What the report's sections share: servers, taking turns, and Markdown."""
 
+import math
 import statistics
 import sys
 import time
@@ -103,11 +104,12 @@ class Rig:
         """Add a row to the table of targets."""
         met = value >= bound if at_least else value <= bound
         target = f"{'at least' if at_least else 'at most'} {form.format(bound)}"
-        self.targets.append((what, target, form.format(value), "met" if met else "**missed**"))
+        outcome = ("", "not measured") if math.isnan(value) else (form.format(value), "met" if met else "**missed**")
+        self.targets.append((what, target, *outcome))
 
 
 def ratio(top: float, bottom: float) -> float:
-    """Not a number, and so no target met, if the lower side could not be measured."""
+    """Not a number if the lower side could not be measured."""
     return top / bottom if bottom else float("nan")
 
 

@@ -11,7 +11,7 @@ from rig import CORES, MEASURED, Rig, cells, markdown, ratio
 
 from coldrank import Ranker
 from coldrank.bench.locust import run_locust
-from coldrank.bench.measure import Target
+from coldrank.bench.measure import Measurement, Target
 from coldrank.bench.requests import draw_requests
 from coldrank.errors import ColdrankError
 from coldrank.request import ScoreRequest
@@ -32,7 +32,8 @@ def models(rig: Rig) -> str:
     """Models, at 1,000 candidates and a 20 ms limit"""
     names = {"two-tower": "Two-tower", "cold-64-32": "COLD 64-32", "cold": "COLD 256-128-64"}
     names["cold-paper"] = "COLD 1024-512-256-128-64"
-    found, settings = {}, {}
+    found: dict[str, Measurement] = {}
+    settings = {}
     for group, rounds in ((("two-tower", "cold-64-32"), 2), (("cold",), 1), (("cold-paper",), 1)):
         targets = {}
         for name in group:

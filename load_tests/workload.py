@@ -89,7 +89,8 @@ class Population:
     def draw(cls, half: str, count: int, shown: int) -> "Population":
         random = np.random.default_rng(len(CATEGORIES[half]))
         ids = random.choice(900_000_000, count, replace=False) + 100_000_000
-        columns, raw = {f"{half}_id": ids}, {f"{half}_id": ids[:shown].tolist()}
+        columns: Columns = {f"{half}_id": ids}
+        raw = {f"{half}_id": ids[:shown].tolist()}
         for name, size in CATEGORIES[half].items():
             values, drawn = values_of(name), random.permutation(count) % size
             columns[name], raw[name] = to_keys(values)[drawn], [values[at] for at in drawn[:shown]]

@@ -91,6 +91,11 @@ def test_refusals_and_broken_replies_are_misses():
     assert sorted(seen) == sorted(bodies * 6)
 
 
+def test_the_shortest_closed_loop_still_sends():
+    with queue() as (server, _):
+        assert Target(server, [b"{}"]).flat_out(0, clients=3).requests == 3
+
+
 def test_a_server_that_is_gone_misses_everything():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -178,10 +178,13 @@ def open_loop(port: int, posts: Sequence[bytes], arrivals: Array, limit: float, 
 
 
 def closed_loop(port: int, posts: Sequence[bytes], clients: int, seconds: float) -> Trace:
-    """Each client sends its next request as soon as it has an answer."""
+    """Each client sends its next request as soon as it has an answer, and sends at least one."""
     with closing(_Run(port, posts, math.inf)) as run:
-        while (now := time.perf_counter()) < run.started + seconds:
+        now = time.perf_counter()
+        end = now + seconds
+        while now <= end:
             for _ in range(clients - run.open):
                 run.offer(now, now)
-            run.step(run.started + seconds)
+            run.step(end)
+            now = time.perf_counter()
         return run.finish(30)

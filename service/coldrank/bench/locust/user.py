@@ -20,7 +20,7 @@ class ScoreUser(FastHttpUser):
     """Sends `POST /score` again as soon as it has an answer. The bodies are encoded beforehand."""
 
     host = "http://127.0.0.1:8000"
-    bodies: ClassVar[Iterator[bytes]]
+    bodies: ClassVar[Iterator[Any]]  # bytes, which locust takes though its annotations leave them out
 
     @task
     def score(self) -> None:
