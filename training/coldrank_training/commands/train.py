@@ -27,6 +27,7 @@ def train(
     from coldrank_training.fitting.problem import features_for, pick_device
     from coldrank_training.fitting.recipe import Recipe
     from coldrank_training.fitting.workshop import Workshop
+    from coldrank_training.report.page import REPORT, render
     from coldrank_training.run import RUN
 
     features, chosen = features_for(model, spec), pick_device(device)
@@ -37,9 +38,9 @@ def train(
             f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {chosen}"
         )
         run = Recipe(spec, dataset, chosen, workshop).train(model, quick=quick)
-    run.save(output)
+    run.save(output, {REPORT: render(run)})
     print_summary(run.summary)
-    typer.echo(f"Wrote {output}")
+    typer.echo(f"Wrote {output}; see {output / REPORT}")
 
 
 def print_summary(summary: "Summary") -> None:

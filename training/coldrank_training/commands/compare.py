@@ -1,0 +1,83 @@
+"""`coldrank compare`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+import yaml
+
+from coldrank.errors import SpecError, shown
+from coldrank.spec import Spec
+from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, seeded_spec
+from coldrank_training.report.rows import print_table
+
+if TYPE_CHECKING:
+    from coldrank_training.compare import Comparison, Estimate
+
+
+def compare(
+    spec_file: SpecFile,
+    models: Annotated[str, typer.Option(metavar="A,B,...", help="The first is the baseline.")] = "two-tower,cold",
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Fits of each model.")] = 3,
+    distil: Annotated[bool, typer.Option("--distil", help="Give each fit the whole default recipe.")] = False,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change the spec, as in model.hidden=[32,32]. Repeatable."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    data: DataFolder = None,
+    device: DeviceOption = "auto",
+    seed: Seed = None,
+) -> None:
+    """Compare models on a spec: AUC, GAUC and logloss, with paired bootstrap intervals."""
+    spec = changed(seeded_spec(spec_file, seed), changes or ())
+    from coldrank_training import compare as comparing
+    from coldrank_training.data.dataset import load_dataset
+    from coldrank_training.fitting.problem import features_for, pick_device
+    from coldrank_training.fitting.recipe import Recipe
+    from coldrank_training.fitting.workshop import Workshop
+
+    names, chosen = [name.strip() for name in models.split(",")], pick_device(device)
+    for name in names:
+        features_for(name, spec)
+    dataset = load_dataset(spec, data or spec_file.parent)
+    with Workshop() as workshop:
+        comparison = comparing.compare(Recipe(spec, dataset, chosen, workshop), names, seeds, distil=distil)
+    if as_json:
+        typer.echo(comparison.model_dump_json())
+    else:
+        _print(comparison, seeds, by_user=bool(spec.data.user_id))
+
+
+def changed(spec: Spec, changes: Sequence[str]) -> Spec:
+    document = spec.model_dump()
+    for change in changes:
+        path, equals, text = change.partition("=")
+        section, _, key = path.partition(".")
+        if not (equals and key and section in ("data", "model", "train")):
+            raise SpecError(f"--set: expected data.KEY=VALUE, model.KEY=VALUE or train.KEY=VALUE, got {shown(change)}")
+        try:
+            document[section][key] = yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise SpecError(f"--set {path}: {shown(text)} is not a YAML value") from error
+    return Spec.model_validate(document)
+
+
+def _print(comparison: "Comparison", seeds: int, *, by_user: bool) -> None:
+    def text(estimate: "Estimate | None", sign: str = "") -> str:
+        if estimate is None:
+            return ""
+        low, high = estimate.interval
+        return f"{estimate.mean:{sign}.4f} [{low:{sign}.4f}, {high:{sign}.4f}]"
+
+    metrics = {"AUC": "auc", "GAUC": "gauc", "logloss": "logloss"} if by_user else {"AUC": "auc", "logloss": "logloss"}
+    rows, differences = [], []
+    for name, result in comparison.models.items():
+        figures = [getattr(result, metric) for metric in metrics.values()]
+        rows.append([name, f"{result.l2:.3g}", *map(text, figures)])
+        differences.append([f"{name} - {comparison.baseline}", "", *(text(each.difference, "+") for each in figures)])
+    print_table(["", "L2", *metrics], rows + differences[1:])
+    typer.echo(
+        f"Means of {seeds} seed{'s' * (seeds > 1)} on {comparison.rows:,} {comparison.split} rows. "
+        f"95% intervals resample the {'users' if by_user else 'rows'} and the seeds; differences are paired."
+    )

@@ -1,0 +1,47 @@
+"""`coldrank select`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, seeded_spec
+from coldrank_training.report.rows import PAPER_HEAD, paper_cells, print_table, reported_split
+from coldrank_training.selection.record import Budget, Selection
+
+
+def select(
+    spec_file: SpecFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The run folder to write.")],
+    candidates: Annotated[int, typer.Option(help="Candidates per request.")] = 1000,
+    p99_ms: Annotated[float, typer.Option(help="The limit on a whole request's 99th percentile.")] = 10,
+    qps: Annotated[float, typer.Option(help="The load at which that limit must hold.")] = 200,
+    data: DataFolder = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer candidates, and shorter timings.")] = False,
+    device: DeviceOption = "auto",
+    seed: Seed = None,
+) -> None:
+    """Train the most accurate COLD that meets a latency budget on this machine. Run it again to resume."""
+    budget, spec = Budget(candidates=candidates, p99_ms=p99_ms, qps=qps), seeded_spec(spec_file, seed)
+    from coldrank_training.data.dataset import load_dataset
+    from coldrank_training.report.page import REPORT
+    from coldrank_training.selection import selector
+    from coldrank_training.selection.search import QUICK, Effort
+
+    dataset = load_dataset(spec, data or spec_file.parent)
+    try:
+        outcome = selector.select(spec, dataset, budget, output, device, QUICK if quick else Effort())
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. Run the same command to resume.", err=True)
+        raise
+    print_selection(outcome.selection)
+    typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
+
+
+def print_selection(selection: Selection) -> None:
+    split = reported_split(selection.table[0].quality)
+    print_table([f"{split} rows", *PAPER_HEAD], [[row.name, *paper_cells(row)] for row in selection.table])
+    typer.echo(f"Selected {selection.shape}: {', '.join(selection.selected)}")
+    if dropped := [name for name in selection.gates if name not in selection.selected]:
+        typer.echo(f"Dropped: {', '.join(dropped)}")

@@ -1,0 +1,82 @@
+"""Models side by side on one data set, over several seeds, with paired bootstrap intervals."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from coldrank.errors import SpecError
+from coldrank.features.values import Array
+from coldrank.spec import Strict
+from coldrank_training.fitting.fit import logits_of
+from coldrank_training.fitting.problem import Problem
+from coldrank_training.fitting.recipe import Recipe
+from coldrank_training.metrics import Judge
+from coldrank_training.models import MODELS, Network
+from coldrank_training.selection.bootstrap import DRAWS, METRICS, Metric, interval, resampled
+
+
+class Estimate(Strict):
+    mean: float
+    interval: tuple[float, float]  # 95%
+
+
+class Figure(Estimate):
+    seeds: list[float]
+    difference: Estimate | None  # this model's minus the first model's, on the same resamples
+
+
+class Result(Strict):
+    l2: float
+    auc: Figure
+    gauc: Figure
+    logloss: Figure
+
+
+class Comparison(Strict):
+    split: str
+    rows: int
+    baseline: str
+    distilled: bool
+    models: dict[str, Result]
+
+
+def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool = False) -> Comparison:
+    """Each model finds its own L2 strength on the validation rows. Test rows, if there are any, are only reported."""
+    if not models or len(set(models)) < len(models):
+        raise SpecError("--models: name each model once, such as cold,two-tower")
+    problems = {model: recipe.problem(model) for model in models}
+    for model, problem in problems.items():
+        MODELS[model](problem.encoder)  # one that cannot read this spec says so before any training
+    dataset, random = recipe.dataset, np.random.default_rng(0)
+    split, log = ("valid", dataset.valid) if dataset.test is None else ("test", dataset.test)
+    judge, results = Judge.of(log, recipe.spec), {}
+    first: dict[Metric, tuple[float, Array]] = {}
+    for model, problem in problems.items():
+        l2, networks = (_distilled if distil else _plain)(recipe, problem, model, seeds)
+        x = problem.encoded(log)
+        scores = [logits_of(network.to(problem.device).probabilities, x) for network in networks]
+        qualities, figures = [judge(each) for each in scores], {}
+        for metric in METRICS:
+            values = [getattr(quality, metric) for quality in qualities]
+            by_seed = np.array([resampled(judge, each, metric) for each in scores])
+            draws = np.take_along_axis(by_seed, random.integers(seeds, size=(seeds, DRAWS)), axis=0).mean(axis=0)
+            mean = float(np.mean(values))
+            base, base_draws = first.setdefault(metric, (mean, draws))
+            difference = Estimate(mean=mean - base, interval=interval(draws - base_draws)) if results else None
+            figures[metric] = Figure(mean=mean, interval=interval(draws), seeds=values, difference=difference)
+        results[model] = Result(l2=l2, **figures)
+    return Comparison(split=split, rows=len(log), baseline=models[0], distilled=distil, models=results)
+
+
+def _plain(recipe: Recipe, problem: Problem, model: str, seeds: int) -> tuple[float, list[Network]]:
+    setting, best = next(iter(recipe.search(problem, model).items()))
+    more = recipe.run([recipe.job(problem, model, setting, 200 + seed) for seed in range(1, seeds)])
+    return setting.l2, [fit.model for fit in (best, *more)]
+
+
+def _distilled(recipe: Recipe, problem: Problem, model: str, seeds: int) -> tuple[float, list[Network]]:
+    """The whole default recipe for each seed. The L2 strength is the first seed's."""
+    specs = (recipe.spec.with_settings("train", seed=recipe.spec.train.seed + seed) for seed in range(seeds))
+    runs = [replace(recipe, spec=spec, trials=[]).train(model) for spec in specs]
+    return runs[0].summary.l2, [run.model for run in runs]

@@ -1,0 +1,107 @@
+"""The report's charts, as inline SVG. No user's text is drawn here: names go in the page's tables."""
+
+import io
+from collections.abc import Callable, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+from coldrank.features.values import Array
+from coldrank_training.metrics import Judge
+from coldrank_training.run import Trial
+from coldrank_training.selection.record import MARGIN, Selection
+
+_BLUE, _ORANGE, _GREY = "#1f6fb2", "#c8500f", "#9aa3ab"
+_BINS = 10
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.family": "sans-serif",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+
+
+def _svg(x_label: str, y_label: str, draw: Callable[[Axes], None], size: tuple[float, float] = (5, 3.4)) -> str:
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": x_label + y_label}):  # the salt keeps each chart's ids apart
+        figure = Figure(figsize=size, layout="constrained")
+        axes = figure.subplots()
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.grid(alpha=0.25)
+        draw(axes)
+        axes.legend()
+        figure.savefig(
+            text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The (latency, accuracy) points that no faster one matches, fastest first."""
+    best: list[tuple[float, float]] = []
+    for point in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not best or point[1] > best[-1][1]:
+            best.append(point)
+    return best
+
+
+def latency_chart(selection: Selection) -> str:
+    """Points carry their place in `selection.candidates`, from 1."""
+    budget, candidates = selection.budget, selection.candidates
+    points = np.array([(each.timing.p99_ms, each.valid.gauc) for each in candidates])
+    fits = np.array([each.timing.fits for each in candidates])
+    chosen = np.array([each.shape == selection.shape for each in candidates])
+
+    def draw(axes: Axes) -> None:
+        steps = np.array(frontier([(x, y) for x, y in points]))
+        axes.step(*steps.T, where="post", color=_GREY, linewidth=1, label="frontier")
+        for among, face, label in ((fits, _BLUE, "within budget"), (~fits, "white", "over budget")):
+            if among.any():
+                axes.scatter(*points[among].T, facecolors=face, edgecolors=_BLUE, zorder=3, label=label)
+        axes.scatter(*points[chosen].T, s=190, facecolors="none", edgecolors=_ORANGE, linewidths=2, label="selected")
+        for number, point in enumerate(points, 1):
+            axes.annotate(str(number), point, xytext=(8, -10), textcoords="offset points", fontsize=9)
+        axes.axvline(budget.p99_ms, color=_ORANGE, linestyle="--", linewidth=1, label=f"budget, {budget.p99_ms:g} ms")
+        axes.axvspan(budget.p99_ms / MARGIN, budget.p99_ms, color=_ORANGE, alpha=0.1, linewidth=0, label="margin")
+        axes.set_xscale("log")
+        axes.margins(0.08, 0.12)
+        low, high = axes.get_xlim()
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7) if high < 50 * low else (1, 3)))
+        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+
+    return _svg(f"p99 at {budget.qps:,g} QPS (ms)", "validation GAUC", draw, (5, 4))
+
+
+def learning_chart(trials: Sequence[Trial], chosen: str, metric: str, label: str) -> str:
+    def draw(axes: Axes) -> None:
+        others = "the recipe's other fits"
+        for trial in trials:
+            curve = [point.epoch for point in trial.curve], [getattr(point.valid, metric) for point in trial.curve]
+            if trial.name == chosen:
+                axes.plot(*curve, ".-", color=_BLUE, linewidth=2, zorder=3, label="the fit that was kept")
+            else:
+                axes.plot(*curve, ".-", color=_GREY, linewidth=1, markersize=3, label=others)
+                others = ""
+
+    return _svg("epoch", f"validation {label}", draw)
+
+
+def reliability(judge: Judge, scores: Array) -> Array:
+    """[bins, 2]: the mean score and the click rate of each tenth of the rows, by score."""
+    both, weights = np.stack([scores, judge.labels], axis=1), judge.weights
+    bins = np.array_split(np.argsort(scores, kind="stable"), min(_BINS, len(scores)))
+    return np.array([np.average(both[rows], axis=0, weights=weights[rows]) for rows in bins])
+
+
+def calibration_chart(bins: Array, split: str) -> str:
+    def draw(axes: Axes) -> None:
+        axes.plot([0, bins.max()], [0, bins.max()], "--", color=_GREY, linewidth=1, label="perfect")
+        axes.plot(*bins.T, "o-", color=_BLUE, label=f"tenths of the {split} rows")
+
+    return _svg("mean score", "click rate", draw)

@@ -1,0 +1,133 @@
+"""The SE block, and the ranking of features by their gates."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from coldrank.features.encoder import Encoder
+from coldrank.spec import Spec
+from coldrank_export.staged import Batch
+from coldrank_training.fitting.fit import Fit, batch_size, logits_of
+from coldrank_training.fitting.problem import Problem, rows_of
+from coldrank_training.fitting.workshop import Job
+from coldrank_training.models.cold import Cold
+
+_FITS = 2
+_STEPS = 500  # at least
+_EPOCHS = 3  # at least
+_WARM_UP = 0.25  # of the steps: an embedding has to learn something before its gate can judge it
+_HELD_SHARE = 0.2
+_PRICE = 3.0  # nats, over all the held rows, that an open gate has to earn
+_LEARNING_RATE = 0.03
+_FIRST_GATE = 0.75
+
+
+class SeBlock(nn.Module):
+    """s = sigmoid(W [e_1..e_F] / (F D) + b), one gate per field, after the feature selection of Wang et al. 2020.
+
+    Unlike in the paper, the gates read each field at unit RMS, so they are blind to an embedding's scale.
+    """
+
+    def __init__(self, count: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(count, count * size))
+        self.bias = nn.Parameter(torch.full((count,), _FIRST_GATE).logit())
+
+    def forward(self, fields: Tensor) -> Tensor:
+        """[B, F, D] -> gates [B, F]."""
+        inputs = functional.rms_norm(fields.float(), fields.shape[2:], eps=1e-8).flatten(1)
+        return torch.sigmoid(functional.linear(inputs, self.weight) / inputs.shape[1] + self.bias)
+
+
+def gated(fields: Tensor, gates: Tensor, *, noisy: bool) -> Tensor:
+    """s e + (1 - s) r, where r is the same field of another row if `noisy`, and else its mean over the rows.
+
+    The paper has s e alone, which the network undoes by growing e or the next layer. Here r grows with them.
+    """
+    rest = fields.roll(1, dims=0) if noisy else fields.mean(dim=0)
+    return torch.lerp(rest.detach(), fields, gates[:, :, None])
+
+
+class GatedCold(Cold):
+    """COLD behind an SE block. A gate reads every field, so this model has no separate stages and is never served."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
+        self.block = SeBlock(len(self.fields.names), self.size)
+
+    def head(self, fields: Tensor) -> Tensor:
+        user, item, cross = fields.split(self.fields.counts, dim=1)
+        return self.logits(self.user_terms(user) | self.item_terms(item), cross if cross.shape[1] else None)
+
+    def forward(self, x: Batch) -> Tensor:
+        fields = self.fields.flat(x).float()
+        with torch.no_grad():
+            gates = self.block(fields)
+        return self.head(gated(fields, gates, noisy=self.training))
+
+
+class _TwoLevels:
+    """The network learns from most training rows and the gates from the rest, where memorising earns nothing."""
+
+    def __init__(self, problem: Problem, model: GatedCold, seed: int, warm_up: int) -> None:
+        self._problem, self._model, self._waiting = problem, model, warm_up
+        order = torch.randperm(len(problem.labels), generator=torch.Generator().manual_seed(seed)).to(problem.device)
+        self._held = order[: math.ceil(len(order) * _HELD_SHARE)]
+        self._weights = torch.ones_like(problem.labels).index_fill(0, self._held, 0)
+        self._optimizer = torch.optim.Adam(model.block.parameters(), _LEARNING_RATE)
+
+    def __call__(self, model: nn.Module, rows: Tensor, generator: torch.Generator) -> Tensor:
+        self._waiting -= 1
+        if self._waiting < 0:
+            drawn = torch.randint(len(self._held), (len(rows),), generator=generator)
+            self._step_gates(self._held[drawn.to(rows.device)])
+        logits = model(rows_of(self._problem.train, rows)).float()
+        loss = functional.binary_cross_entropy_with_logits(logits, self._problem.labels[rows], self._weights[rows])
+        return loss / (1 - _HELD_SHARE)
+
+    def _step_gates(self, rows: Tensor) -> None:
+        with torch.no_grad():
+            fields = self._model.fields.flat(rows_of(self._problem.train, rows)).float()
+        gates = self._model.block(fields)
+        logits = self._model.head(gated(fields, gates, noisy=False)).float()
+        loss = functional.binary_cross_entropy_with_logits(logits, self._problem.labels[rows])
+        loss = loss + _PRICE / len(self._held) * gates.sum(dim=1).mean()
+        torch.autograd.backward(loss, inputs=list(self._model.block.parameters()))
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+
+def mean_gates(problem: Problem, l2: float, run: Callable[[Sequence[Job]], list[Fit]]) -> dict[str, float]:
+    """Each feature's mean gate on the validation rows, over fits that hold different rows back. Highest first."""
+    per_epoch = math.ceil(len(problem.labels) / batch_size(problem))
+    epochs = max(_EPOCHS, math.ceil(_STEPS / per_epoch))
+    problem = with_spec(problem, problem.spec.with_settings("train", epochs=epochs))
+    models, jobs = [], []
+    for at in range(_FITS):
+        seed = problem.spec.train.seed * 1000 + 500 + at
+        torch.manual_seed(seed)
+        model = GatedCold(problem.encoder).to(problem.device)
+        objective = _TwoLevels(problem, model, seed, int(_WARM_UP * epochs * per_epoch))
+        models.append(model)
+        jobs.append(Job(f"cold with the SE block, fit {at + 1}", problem, _just(model), l2, seed, objective))
+    run(jobs)
+
+    def gates(x: Batch) -> Tensor:
+        return torch.stack([model.block(model.fields.flat(x)) for model in models]).mean(dim=0)
+
+    means = dict(zip(models[0].fields.names, logits_of(gates, problem.valid).mean(axis=0).tolist(), strict=True))
+    return {name: means[name] for name in sorted(problem.encoder.features, key=lambda name: -means[name])}
+
+
+def _just(model: GatedCold) -> Callable[[], GatedCold]:
+    return lambda: model
+
+
+def with_spec(problem: Problem, spec: Spec) -> Problem:
+    """The same encoded rows under a spec that differs only in its widths or in how long it trains."""
+    encoder = Encoder(spec, problem.encoder.statistics, problem.encoder.vocabularies)
+    return replace(problem, assets=replace(problem.assets, encoder=encoder))

@@ -1,0 +1,157 @@
+"""A whole selection, from a data set and a budget to a refitted run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import RootModel
+
+from coldrank.bundle.folder import check_replaceable
+from coldrank.engines.base import Device
+from coldrank.errors import ColdrankError
+from coldrank.features.values import Array
+from coldrank.spec import Spec
+from coldrank_training.data.log import Dataset
+from coldrank_training.fitting.fit import Fit
+from coldrank_training.fitting.problem import Problem, pick_device
+from coldrank_training.fitting.recipe import Recipe, Setting
+from coldrank_training.models.cold import Cold
+from coldrank_training.report.page import REPORT, render
+from coldrank_training.run import RUN, Run
+from coldrank_training.selection import table
+from coldrank_training.selection.bootstrap import resampled
+from coldrank_training.selection.gates import mean_gates
+from coldrank_training.selection.progress import Progress, ResumingWorkshop, fingerprint
+from coldrank_training.selection.record import MARGIN, SELECTED, Budget, Candidate, Selection, Shape, Timing
+from coldrank_training.selection.search import Effort, Search, crosses, everything, smallest, without_crosses
+from coldrank_training.selection.timing import Stopwatch
+
+SELECTION = "selection.json"
+_Gates = RootModel[dict[str, float]]
+
+
+class BudgetError(ColdrankError):
+    """No model is fast enough."""
+
+    def __init__(self, budget: Budget, shape: Shape, timing: Timing) -> None:
+        super().__init__(
+            f"no model meets {budget}. The nearest miss has {shape}, and measured {timing}; with the margin it needs "
+            f"p99 {budget.p99_ms / MARGIN:g} ms and {budget.qps * MARGIN:,g} QPS flat out. "
+            "Raise --p99-ms, lower --qps or --candidates, or use a quieter or faster machine"
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    selection: Selection
+    run: Run
+    two_tower: Run  # from the same recipe and teacher
+
+
+def select(
+    spec: Spec, dataset: Dataset, budget: Budget, output: Path, device: Device, effort: Effort, *, quiet: bool = False
+) -> Outcome:
+    """Write the selected run to `output`. Until then, progress is kept beside it."""
+    check_replaceable(output, RUN)
+    trains_on = pick_device(device)
+    progress = Progress(output, fingerprint(spec, dataset, trains_on.type))
+    stopwatch = Stopwatch(budget, device, dataset.sample, progress, effort.seconds)
+    try:
+        with ResumingWorkshop(progress, quiet=quiet) as workshop:
+            workshop.console.print(f"{'Resuming from' if progress.resumed else 'Keeping progress in'} {progress.path}")
+            outcome = _Selector(Recipe(spec, dataset, trains_on, workshop), workshop, stopwatch, effort).select()
+    except BudgetError:
+        progress.forget("timings")  # the machine may have been busy; the fits serve any budget
+        raise
+    files = {SELECTION: outcome.selection.model_dump_json(indent=1), REPORT: render(outcome.run, outcome.selection)}
+    outcome.run.save(output, files)
+    progress.remove()
+    return outcome
+
+
+class _Selector:
+    def __init__(self, recipe: Recipe, workshop: ResumingWorkshop, stopwatch: Stopwatch, effort: Effort) -> None:
+        self._recipe, self._workshop, self._stopwatch, self._effort = recipe, workshop, stopwatch, effort
+        self._spec, self._budget, self._say = recipe.spec, stopwatch.budget, workshop.console.print
+        self._for_the_table: dict[Shape, tuple[Problem, Fit]] = {}
+
+    def select(self) -> Outcome:
+        recipe, spec = self._recipe, self._spec
+        if self._budget.enforced:
+            self._check_the_smallest()
+        whole = recipe.problem("cold")
+        self._say(f"Finding the L2 strength on all {len(whole.encoder.features)} features")
+        fits = recipe.search(whole, "cold")
+        setting, best = next(iter(fits.items()))
+        self._for_the_table[everything(spec)] = whole, best
+        teacher = None if spec.train.teacher == "none" else recipe.teacher(whole, setting, list(fits.values()))
+
+        gates = self._gates(whole, setting)
+        search = Search(spec, gates, lambda shapes: self._assess(shapes, setting), self._budget.enforced, self._effort)
+        while shape := search.choose():
+            self._say(f"Refitting the choice ({shape}) with the default recipe")
+            run = recipe.train("cold", self._problem(shape), teacher)
+            timing = self._stopwatch.time("cold", run.model, run.assets, final=True)
+            self._say(f"The refitted model: {timing}")
+            if timing.fits or not self._budget.enforced:
+                break
+            search.tried[shape] = search.tried[shape].model_copy(update={"timing": timing})
+        else:
+            nearest = min(search.tried.values(), key=lambda each: each.timing.excess(self._budget))
+            raise BudgetError(self._budget, nearest.shape, nearest.timing)
+
+        self._say("Training the two-tower with the same recipe, and the table's other models")
+        tower = recipe.train("two-tower", teacher=teacher)
+        names = {without_crosses(spec): "COLD without crosses", everything(spec): "COLD with everything"}
+        colds = {name: self._for_the_table[each] for each, name in names.items() if each.features}
+        tutor = teacher if self._effort.teaches_table else None
+        rows = table.other_rows(recipe, self._stopwatch, tutor, setting, colds, whole)
+        rows.insert(len(colds) - 1, table.run_row(SELECTED, run, timing))
+        rows.insert(0, table.run_row("Two-tower", tower, self._stopwatch.time("two-tower", tower.model, tower.assets)))
+        ties = search.ties(search.allowed())
+        selection = Selection(
+            selected=shape.features,
+            hidden=shape.hidden,
+            timing=timing,
+            budget=self._budget,
+            hardware=self._stopwatch.hardware,
+            gates=gates,
+            candidates=[each.model_copy(update={"tied": each.shape in ties}) for each in search.tried.values()],
+            table=[*rows, table.teacher_row(recipe, teacher, run.summary.recall is not None)] if teacher else rows,
+        )
+        return Outcome(selection, run, tower)
+
+    def _problem(self, shape: Shape) -> Problem:
+        return self._recipe.problem("cold", shape.features, self._spec.with_settings("model", hidden=shape.hidden))
+
+    def _check_the_smallest(self) -> None:
+        """Before any training, since weights do not change the cost."""
+        shape = smallest(self._spec, list(self._spec.all_features()))
+        self._say(f"Timing the smallest model ({shape}) against {self._budget}")
+        problem = self._problem(shape)
+        timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.assets)
+        if not timing.fits:
+            raise BudgetError(self._budget, shape, timing)
+
+    def _gates(self, whole: Problem, setting: Setting) -> dict[str, float]:
+        progress, run = self._workshop.progress, self._workshop.run_afresh
+        gates = progress.remember(progress.step("gates"), _Gates, lambda: _Gates(mean_gates(whole, setting.l2, run)))
+        self._say("Mean gates: " + ", ".join(f"{name} {gate:.2f}" for name, gate in gates.root.items()))
+        return gates.root
+
+    def _assess(self, shapes: list[Shape], setting: Setting) -> list[tuple[Candidate, Array]]:
+        problems = {shape: self._problem(shape) for shape in shapes if shape not in self._for_the_table}
+        jobs = [replace(self._recipe.job(each, "cold", setting), name=str(shape)) for shape, each in problems.items()]
+        fitted = self._for_the_table | dict(
+            zip(problems, zip(problems.values(), self._recipe.run(jobs), strict=True), strict=True)
+        )
+        if (plain := without_crosses(self._spec)) in fitted:
+            self._for_the_table[plain] = fitted[plain]
+        assessed = []
+        for shape in shapes:
+            problem, fit = fitted[shape]
+            timing = self._stopwatch.time("cold", fit.model, problem.assets)
+            self._say(f"{shape}: {timing}{'' if timing.fits else '; over budget'}")
+            count = len(crosses(self._spec, shape.features))
+            candidate = Candidate(shape=shape, crosses=count, valid=fit.valid, timing=timing)
+            assessed.append((candidate, resampled(problem.judge, fit.logits, "gauc")))
+        return assessed
