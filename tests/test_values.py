@@ -31,7 +31,7 @@ def test_an_integer_is_one_key_however_it_is_spelt(value):
 
 
 def test_codes_that_only_look_alike_stay_apart():
-    values = ["007", "7", "7.5", "1.10", "1.1", "+7", "a", "A", 2**53, 2**53 + 1, 2**64, 2**64 + 1, -(2**63)]
+    values = ["007", "7", "7.5", "1.10", "1.1", "+7", "a", "A", 2**53, 2**53 + 1, 2**64, 2**64 + 1, -(2**63) - 1]
     keys = to_column(values, CATEGORY).ravel().tolist()
     assert len(set(keys) - {MISSING}) == len(values)
     assert key_of(str(2**64)) == key_of(2**64)

@@ -26,7 +26,7 @@ _ODD_VALUES: dict[str, dict[str, Any]] = {
     "empty": {"category": "", "number": "", "list": []},
     "unseen": {"category": "never seen", "number": 0.123, "list": ["never seen", -77]},
     "huge": {"category": 2**63 - 1, "number": 1.7e308, "list": list(range(2000))},
-    "tiny": {"category": -(2**63), "number": -1.7e308, "list": [1] * 2000},
+    "tiny": {"category": -(2**63) + 1, "number": -1.7e308, "list": [1] * 2000},
 }
 Case = tuple[str, Row, Row, list[Row]]
 

@@ -10,7 +10,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from coldrank.errors import RequestError, problems, shown, suggest
-from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, to_column
+from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, to_column
 from coldrank.spec import Column, Section, Spec
 
 MAX_CANDIDATES = 100_000
@@ -146,7 +146,7 @@ class Reader:
                 _refuse_flags(raw, given.keys, name, where)
             elif name in self._wanted:
                 given.columns[name] = column = self.column(name, raw, known[name], where)
-                if (column.dtype.kind == "f" or column[:, 0].min(initial=0) == MISSING) and None in raw:
+                if (count < 100 or is_missing(column).any()) and None in raw:  # a long list is slow to search
                     given.gaps[name] = np.array([value is None for value in raw])
         return given
 

@@ -7,9 +7,11 @@ and true for 1), is the integer itself. Any other value's key is the XXH3-64 has
 
 import math
 import re
+from array import array
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +25,7 @@ Array = NDArray[Any]
 Columns = dict[str, Array]
 Values = Sequence[Any] | Array
 
-MISSING = -(2**63)
+MISSING = -(2**63)  # so this one integer cannot be a value
 MAX_TEXT = 4096  # characters of one value
 MAX_LIST = 4096  # values of one list
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,18})(?:\.0+)?")
@@ -47,14 +49,18 @@ def _stripped(text: str) -> str:
 
 def key_of(value: Any) -> int:
     """The key of one category value."""
+    return _recent_key(value) if type(value) is str and len(value) <= 64 else _key(value)
+
+
+def _key(value: Any) -> int:
     if isinstance(value, str):
         text = _stripped(value)
         if text in _WORDS:
             return _WORDS[text]
         if text[0] <= "9" and (integer := _INTEGER.fullmatch(text)):
-            return key_of(int(integer[1]))
+            return _key(int(integer[1]))
     elif isinstance(value, int | np.integer | np.bool_):
-        if MISSING < int(value) < 2**63:
+        if MISSING <= int(value) < 2**63:
             return int(value)
         text = str(value)
     elif isinstance(value, float | np.floating):
@@ -71,6 +77,9 @@ def key_of(value: Any) -> int:
         raise ValueError(f"expected text or an integer, got {shown(value)}")
     digest = xxh3_64_intdigest(text.encode(errors="surrogatepass"))
     return digest - 2**64 if digest >= 2**63 else digest
+
+
+_recent_key = lru_cache(1 << 16)(_key)
 
 
 def _number_of(value: Any) -> float:
@@ -99,7 +108,8 @@ def split_list(value: Any, separator: str) -> Sequence[Any]:
 def _each(convert: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
     """`convert` of every value, worked out once per distinct value where the values can be hashed."""
     try:
-        converted = {value: convert(value) for value in set(values)}
+        distinct = set(values)
+        converted = dict(zip(distinct, map(convert, distinct), strict=True))
         return list(map(converted.__getitem__, values))
     except (TypeError, ValueError, OverflowError):
         results = []
@@ -115,25 +125,25 @@ def _as_list(values: Values) -> Sequence[Any]:
     return values.tolist() if isinstance(values, np.ndarray) else values
 
 
-def _plain(values: Values, dtype: type[np.generic], types: set[type]) -> Array | None:
-    """The values as an array, if none of them needs a closer look."""
+def _plain(values: Values, code: Literal["q", "d"]) -> Array | None:
+    """The values as int64 ("q") or float64 ("d"), if none of them needs a closer look."""
     if isinstance(values, np.ndarray):
-        fits = type(values) is np.ndarray and values.ndim == 1 and np.can_cast(values.dtype, dtype)
-        return values.astype(dtype) if fits and values.dtype != np.float32 else None
+        fits = type(values) is np.ndarray and values.ndim == 1 and np.can_cast(values.dtype, code)
+        return values.astype(code) if fits and values.dtype != np.float32 else None
     try:
-        return np.array(values, dtype) if types.issuperset(map(type, values)) else None
-    except OverflowError:
+        return np.frombuffer(array(code, values), code)  # unlike numpy, it refuses text, None and inexact integers
+    except (TypeError, OverflowError):
         return None
 
 
 def to_keys(values: Values) -> Array:
     """int64 [n]."""
-    plain = _plain(values, np.int64, {int})
+    plain = _plain(values, "q")
     return np.array(_each(key_of, _as_list(values)), np.int64) if plain is None else plain
 
 
 def _to_numbers(values: Values) -> Array:
-    plain = _plain(values, np.float64, {int, float})
+    plain = _plain(values, "d")
     return np.array(_each(_number_of, _as_list(values)), np.float64) if plain is None else plain
 
 
