@@ -1,0 +1,122 @@
+"""Online against frozen, on a real log's test days or on a simulated log whose tastes shift.
+
+    python load_tests/online/accuracy.py days SPEC RUN
+    python load_tests/online/accuracy.py shift
+
+Events go through the store, the learner and its gate. Each is scored before it is sent, by the bundle that is being
+served, with the live counters and histories as of the last write. The frozen model is the run's own bundle.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from coldrank.bundle.shelf import Shelf
+from coldrank.live.overlay import Overlay
+from coldrank.live.store import open_store
+from coldrank.spec import load_spec
+from coldrank_export.offline import score_rows
+from coldrank_training.data.dataset import load_dataset
+from coldrank_training.data.log import Dataset, Log
+from coldrank_training.data.reading import stack_logs
+from coldrank_training.data.simulate import Simulation
+from coldrank_training.fitting.recipe import Recipe
+from coldrank_training.fitting.workshop import Workshop
+from coldrank_training.metrics import Judge
+from coldrank_training.online.follow import Feeder, as_events
+from coldrank_training.online.learner import learning
+from coldrank_training.online.settings import Settings
+
+WRITE = 500  # events
+DAY = 86_400_000_000
+
+
+def in_order(log: Log) -> Log:
+    return log.take(np.argsort(log.times, kind="stable"))
+
+
+def replay(run: Path, folder: Path, log: Log, round_events: int):
+    """The frozen bundle, and the online scores of a log that is in order of time."""
+    store, shelf = open_store(folder / "state"), Shelf.create(folder / "models")
+    settings = Settings(label_window=0, min_events=round_events, keep=1000)
+    events, scores, rounds, overlay = as_events(log), [], 0, None
+    with learning(run, store, shelf, settings) as learner:
+        feeder, (_, frozen) = Feeder(learner), shelf.current()
+        for start in range(0, len(events), WRITE):
+            if overlay is None:
+                _, bundle = shelf.current()
+                overlay = Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
+            overlay, part = overlay.caught_up(store), events.take(slice(start, start + WRITE))
+            columns = overlay.completed(part.columns, len(part))
+            for side in ("user", "item", "pair"):
+                columns |= overlay.counted(side, columns)
+            scores.append(score_rows(bundle, columns, len(part)))
+            feeder.send(part)
+            if start + WRITE < len(events) and learner.round():
+                rounds, overlay = rounds + 1, None
+    print(f"{len(shelf.numbers()) - 1} of {rounds} rounds of {round_events:,} events passed the gate.\n")
+    return frozen, np.concatenate(scores)
+
+
+def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset: float) -> None:
+    spec = load_spec(spec_path)
+    dataset = load_dataset(spec, spec_path.parent)
+    test = in_order(dataset.test)
+    frozen, online = replay(run, folder, stack_logs([in_order(dataset.valid), test]), round_events)
+    both = score_rows(frozen, test.columns, len(test)), online[-len(test) :]
+    dates = ((test.times + int(utc_offset / 24 * DAY)) // DAY).astype("datetime64[D]")
+    print("| Day | Rows | AUC frozen | online | GAUC frozen | online | Logloss frozen | online |\n" + "|---" * 8 + "|")
+    for name, rows in [*((day, dates == day) for day in np.unique(dates)), ("All", slice(None))]:
+        figures = [Judge.of(test.take(rows), spec)(scores[rows]) for scores in both]
+        cells = " | ".join(f"{getattr(each, key):.4f}" for key in ("auc", "gauc", "logloss") for each in figures)
+        print(f"| {name} | {figures[0].rows:,} | {cells} |")
+
+
+def halves(simulation: Simulation, folder: Path):
+    """A simulated log's spec, its first half as a data set, and its second half."""
+    spec = load_spec(simulation.write(folder))
+    read = load_dataset(spec, folder)
+    log, half = in_order(stack_logs([read.train, read.valid, read.test])), simulation.rows // 2
+    train, valid = log.take(slice(half * 9 // 10)), log.take(slice(half * 9 // 10, half))
+    return spec, Dataset(train, valid, None, read.users, read.items, read.sample), log.take(slice(half, None))
+
+
+def train(spec, dataset: Dataset, path: Path) -> None:
+    with Workshop(quiet=True) as workshop:
+        Recipe(spec, dataset, torch.device("cpu"), workshop).train("cold", quick=True).save(path)
+
+
+def shift(simulation: Simulation, folder: Path, round_events: int) -> None:
+    """What the frozen model loses is measured against the same rows of a twin log with no shift."""
+    spec, before, after = halves(simulation, folder / "shifted")
+    *_, twin = halves(replace(simulation, shift_at=None), folder / "twin")
+    train(spec, before, folder / "run")
+    bundle, online = replay(folder / "run", folder, after, round_events)
+    frozen, edges = score_rows(bundle, after.columns, len(after)), np.linspace(0, len(after), 5).astype(int)
+    print("| Events after the shift | GAUC frozen, no shift | frozen | online | Won back |\n" + "|---" * 5 + "|")
+    for rows in [*map(slice, edges, edges[1:]), slice(0, len(after))]:
+        cases = (twin, frozen), (after, frozen), (after, online)
+        calm, low, now = (Judge.of(log.take(rows), spec).gauc(scores[rows]) for log, scores in cases)
+        print(
+            f"| {rows.start:,}-{rows.stop:,} | {calm:.4f} | {low:.4f} | {now:.4f} | {(now - low) / (calm - low):.0%} |"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("log", choices=["days", "shift"])
+    parser.add_argument("paths", nargs="*", type=Path, help="For days: SPEC RUN")
+    parser.add_argument("--round", type=int, default=5000, help="Events from one round to the next")
+    parser.add_argument("--utc-offset", type=float, default=0, help="Of the log's days, in hours")
+    parser.add_argument("--rows", type=int, default=300_000, help="Of the simulated log; tastes shift halfway")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.log == "days":
+            days(*options.paths, Path(scratch), options.round, options.utc_offset)
+        else:
+            shift(Simulation(rows=options.rows, shift_at=0.5), Path(scratch), options.round)

@@ -1,0 +1,48 @@
+"""Scoring, writes, learning and swaps together. Lower --qps and raise --every to share the machine."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import common
+import numpy as np
+
+from coldrank.bundle.shelf import Shelf
+
+parser = common.parser(__doc__)
+parser.add_argument("--minutes", type=float, default=15)
+parser.add_argument("--qps", type=float, default=100)
+parser.add_argument("--candidates", type=int, default=1000)
+parser.add_argument("--every", type=float, default=20, help="Seconds between the learner's rounds")
+options = parser.parse_args()
+(run, bundle), random = common.built(options.folder), np.random.default_rng(0)
+
+with common.scratch() as (models, state):
+    Shelf.create(models).publish(bundle)
+    with (
+        common.live_server(models, state) as (server, client),
+        common.learner(run, state, models, "--every", str(options.every)),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        arrivals = common.steady(options.qps, 60 * options.minutes)
+        load = pool.submit(common.offer, server, bundle, options.candidates, arrivals)
+        statuses, versions, memory = [], set(), []
+        while not load.done():
+            ids = random.integers(2 * common.ITEMS, size=51).tolist()
+            replies = (
+                client.post("/feedback", json={"events": common.traffic(random, 100)}),
+                client.put("/items", json={"items": common.item_rows(random, ids[1:])}),
+                client.put("/users", json={"users": [{"user_id": ids[0], "age": 30}]}),
+                client.delete(f"/items/{ids[0]}"),
+            )
+            statuses += [reply.status_code for reply in replies]
+            versions.add(client.get("/readyz").json()["model"])
+            memory.append(server.process.memory_info().rss / 2**20)
+            time.sleep(0.5)
+        latency = load.result()
+
+print("| Minutes | Requests | failed | p99 ms | Writes | failed | Swaps | Server MiB, by fifths |\n" + "|---" * 8 + "|")
+print(
+    f"| {options.minutes:g} | {len(latency):,} | {np.isinf(latency).sum()} | {common.p99(latency):.1f} "
+    f"| {len(statuses):,} | {len(statuses) - statuses.count(200)} | {len(versions) - 1} "
+    f"| {', '.join(f'{part.max():.0f}' for part in np.array_split(memory, 5))} |"
+)

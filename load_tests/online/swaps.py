@@ -1,0 +1,47 @@
+"""Model swaps under half the usable load."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import common
+import numpy as np
+
+from coldrank.bundle.bundle import BUNDLE, Bundle
+from coldrank.bundle.folder import Draft
+from coldrank.bundle.shelf import Shelf
+
+parser = common.parser(__doc__)
+common.add_load_options(parser)
+parser.add_argument("--swaps", type=int, default=50)
+parser.add_argument("--every", type=float, default=2, help="Seconds")
+options = parser.parse_args()
+bundle = options.bundle or common.built(options.folder)[1]
+
+with common.scratch() as (models, state):
+    shelf = Shelf.create(models)
+    first, second = shelf.publish(bundle), shelf.publish(bundle)
+    card = shelf.folder(second) / "card.json"
+    card.write_text(json.dumps(json.loads(card.read_text())) + "\n")  # the same model under another id
+    Draft(card.parent, BUNDLE).seal()
+    ids = [Bundle(shelf.folder(number)).version for number in (first, second)]
+    with common.live_server(models, state) as (server, client), ThreadPoolExecutor(1) as pool:
+        qps = common.usable_qps(server, bundle, options) / 2
+        arrivals, memory = common.steady(qps, options.swaps * options.every), []
+        calm = common.offer(server, bundle, options.candidates, arrivals)
+        load, started = pool.submit(common.offer, server, bundle, options.candidates, arrivals), time.monotonic()
+        for turn in range(options.swaps):
+            time.sleep(max(started + (turn + 0.3) * options.every - time.monotonic(), 0))
+            memory.append(server.process.memory_info().rss / 2**20)
+            (models / ".next").write_text(json.dumps({"pinned": (first, second)[turn % 2]}))
+            (models / ".next").replace(models / "models.json")  # `pin` would spend the generator's CPU on checksums
+            while client.get("/readyz").json()["model"] != ids[turn % 2]:
+                time.sleep(0.1)
+        swapping = load.result()
+
+print("| Swaps | QPS | Requests | Failed | p99 ms, steady | swapping | Ratio | MiB, by fifths |\n" + "|---" * 8 + "|")
+print(
+    f"| {options.swaps} | {qps:,.0f} | {len(swapping):,} | {np.isinf(swapping).sum()} | {common.p99(calm):.1f} "
+    f"| {common.p99(swapping):.1f} | {common.p99(swapping) / common.p99(calm):.2f} "
+    f"| {', '.join(f'{part.max():.0f}' for part in np.array_split(memory, min(5, len(memory))))} |"
+)

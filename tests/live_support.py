@@ -1,0 +1,106 @@
+"""What the tests of live state share."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import time
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from coldrank import Ranker
+from coldrank.bundle.bundle import BUNDLE
+from coldrank.bundle.folder import Draft
+from coldrank.live.bodies import read_events
+from coldrank.live.serving import Version
+from coldrank.live.store import open_store
+from coldrank.live.writer import Writer
+from coldrank.request import ScoreRequest
+from support import COLDRANK, serving
+
+TOKEN = "write-secret-1f3a"
+LATER = 1_800_000_000  # seconds; after the simulated log
+
+
+class Live:
+    """What one worker of `serve --state` holds, in this process."""
+
+    def __init__(self, bundle, state, **options):
+        self.store = open_store(state)
+        self.version = Version(Ranker(bundle, device="cpu", threads=1), self.store)
+        self.writer = Writer(self.store, self.version.latest, **options)
+        self.bundle = self.version.ranker.bundle
+
+    def rank(self, items, user=1):
+        return self.version.rank(ScoreRequest.of({"user": {"user_id": user}, "items": items}))
+
+    def send(self, *rows):
+        return tuple(self.writer.record(read_events(self.bundle.spec, {}, list(rows))))
+
+    def inputs(self, user=1):
+        """The user's values, counters and histories, as the encoder gets them."""
+        request = ScoreRequest.of({"user": {"user_id": user}, "items": [1]})
+        columns = self.version.ranker.inputs(request, self.version.overlay())["user"]
+        return {name: [value for value in column[0].tolist() if value > -(2**63)] for name, column in columns.items()}
+
+
+def event(name, click=0, user=1, item=2, at=0, **more):
+    return {"event_id": name, "user_id": user, "item_id": item, "click": click, "time": LATER + at, **more}
+
+
+def taste(count, prefix="e", seed=0):
+    """Events that the run has not seen the like of: item "hit" is nearly always clicked, and "dud" hardly ever."""
+    random = np.random.default_rng(seed)
+    rows = zip(random.random(count) < 0.5, random.random(count) < 0.95, random.integers(300, size=count), strict=True)
+    return [
+        event(f"{prefix}{at}", int(hit == usual), int(user), "hit" if hit else "dud", at)
+        for at, (hit, usual, user) in enumerate(rows)
+    ]
+
+
+@contextlib.contextmanager
+def writable(bundle, state, *options, env=None):
+    """A server that takes writes, and a client that has its token."""
+    variables = {"COLDRANK_TOKEN": TOKEN} | (env or {})
+    with serving(bundle, "--state", state, "--drain-s", 0, *options, env=variables) as client:
+        client.headers["authorization"] = f"Bearer {TOKEN}"
+        yield client
+
+
+@contextlib.contextmanager
+def learner_process(run, state, models, *options):
+    command = [*COLDRANK, *map(str, ("learn", run, "--state", state, "-o", models, *options))]
+    with subprocess.Popen(command) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def eventually(check, seconds=300):
+    """The first true result. The limit only ends a test that has hung."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def metric(client, name, **labels):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    found = [s.value for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()]
+    return sum(found) if found else None
+
+
+def altered(bundle, path, change):
+    """A sealed copy of a bundle, in which `change(name, text)` has rewritten the JSON files."""
+    shutil.copytree(bundle, path)
+    for file in path.rglob("*.json"):
+        file.write_text(change(file.name, file.read_text()))
+    Draft(path, BUNDLE).seal()
+    return path
+
+
+def log_lines(client):
+    return [json.loads(line) for line in client.log().splitlines()]

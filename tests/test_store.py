@@ -1,0 +1,140 @@
+"""The contract of a store. A new kind joins by one more parameter of `location`."""
+
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from coldrank.errors import SpecError, StateError
+from coldrank.live.store import Backlog, Batch, Mark, open_store
+
+
+@pytest.fixture(params=["sqlite"])
+def location(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def store(location):
+    return open_store(location)
+
+
+def write(store, rows=None, ids=(), arrived=0.0):
+    with store.exclusive():
+        head = store.head()
+        batch = Batch(head + len(ids), len(ids), arrived, "".join(ids).encode()) if ids else None
+        return store.append(rows or {}, batch, {name: Mark(head + 1 + at, None) for at, name in enumerate(ids)})
+
+
+def test_positions_count_events_and_other_writes(store):
+    assert store.head() == 0
+    assert [write(store, {"item": {1: b"a"}}), write(store, ids="abc"), write(store, {"user": {1: b"b"}})] == [1, 4, 5]
+    assert store.marks(["c", "z"]) == {"c": Mark(4, None)}
+
+
+def test_another_opening_sees_the_same_store(store, location):
+    write(store, {"item": {-(2**63) + 1: b"\0\xff"}}, "a")
+    store.announce(1)
+    other = open_store(location)
+    assert (other.id, other.head(), other.announced()) == (store.id, 1, 1)
+    assert other.rows("item", [-(2**63) + 1, 5]) == {-(2**63) + 1: b"\0\xff"}
+    assert other.rows("user", [-(2**63) + 1]) == {}
+
+
+def test_the_announced_position_never_falls(store):
+    for position in (write(store), write(store), 1):
+        store.announce(position)
+    assert store.announced() == 2
+
+
+def test_changed_gives_each_rows_last_value(store):
+    write(store, {"item": {1: b"a", 2: b"b"}})
+    write(store, {"item": {1: b"c"}, "user": {1: b"d"}})
+    assert store.changed(0) == (2, {"user": {1: b"d"}, "item": {1: b"c", 2: b"b"}})
+    assert store.changed(1) == (2, {"user": {1: b"d"}, "item": {1: b"c"}})
+    assert store.changed(2) == (2, {"user": {}, "item": {}})
+
+
+def test_batches_come_in_order_from_the_one_that_holds_the_next_position(store):
+    ends = [write(store, ids=[f"{at}a", f"{at}b"]) for at in range(150)]
+    assert [batch.end for batch in store.batches(3)] == ends[1:]
+    assert list(store.batches(ends[-1])) == []
+
+
+def test_many_keys_at_once(store):
+    rows, ids = {key: b"%d" % key for key in range(40_000)}, [str(key) for key in range(40_000)]
+    write(store, {"item": rows}, ids)
+    assert store.rows("item", list(rows)) == rows
+    assert len(store.marks(ids)) == len(ids)
+
+
+def test_a_block_that_raises_leaves_nothing(store):
+    def fail():
+        with store.exclusive():
+            store.append({"item": {1: b"a"}}, Batch(1, 1, 0, b""), {"a": Mark(1, None)})
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        fail()
+    assert (store.head(), store.rows("item", [1]), store.marks(["a"]), store.backlog()) == (0, {}, {}, (0, None))
+
+
+def test_readers_neither_wait_for_a_write_nor_see_it_early(store):
+    with ThreadPoolExecutor(1) as reader, store.exclusive():
+        store.append({"item": {1: b"a"}})
+        assert reader.submit(store.changed, 0).result() == (0, {"user": {}, "item": {}})
+
+
+def test_writers_take_turns(store, location):
+    write(store, {"item": {1: b"0"}})
+
+    def count():
+        own = open_store(location)
+        for _ in range(20):
+            with own.exclusive():
+                own.append({"item": {1: b"%d" % (int(own.rows("item", [1])[1]) + 1)}})
+
+    threads = [threading.Thread(target=count) for _ in range(3)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert store.rows("item", [1]) == {1: b"60"}
+
+
+def test_only_what_is_both_released_and_old_expires(store):
+    for arrived, ids in enumerate(("ab", "cd", "ef")):
+        write(store, {"item": {arrived: b"row"}}, ids, arrived)
+    assert store.backlog() == Backlog(6, 0)
+    store.release(seen=4, released=3, arrived_before=0)
+    assert (store.backlog(), len(store.marks(list("abcdef")))) == (Backlog(3, 2), 6)
+    store.release(seen=0, released=0, arrived_before=9)
+    assert store.backlog() == Backlog(3, 2)
+    assert (sorted(store.marks(list("abcdef"))), [batch.end for batch in store.batches(0)]) == (list("cdef"), [4, 6])
+    assert (len(store.changed(0)[1]["item"]), write(store, ids="g")) == (3, 7)
+
+
+def test_ids_stay_text(store):
+    ids = ["'); DROP TABLE marks; --", "7", "07", "7.0", "a\0b", "a\0c", "%", "é"]
+    write(store, ids=ids)
+    assert store.marks(ids) == {name: Mark(at + 1, None) for at, name in enumerate(ids)}
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"), [("PRAGMA user_version = 9", "format 9"), ("PRAGMA application_id = 1", "not coldrank's")]
+)
+def test_sqlite_refuses_another_format(tmp_path, statement, message):
+    open_store(tmp_path)
+    sqlite3.connect(tmp_path / "state.sqlite").execute(statement).connection.close()
+    with pytest.raises(StateError, match=message):
+        open_store(tmp_path)
+
+
+def test_unusable_locations_are_explained(tmp_path):
+    (tmp_path / "state.sqlite").write_text("some notes " * 100)
+    for path in (tmp_path, tmp_path / "state.sqlite"):
+        with pytest.raises(StateError, match=r"state\.sqlite"):
+            open_store(path)
+    assert (tmp_path / "state.sqlite").read_text() == "some notes " * 100
+    with pytest.raises(SpecError, match="--state"):
+        open_store("ftp://127.0.0.1")

@@ -1,0 +1,41 @@
+"""`coldrank learn`."""
+
+import logging.config
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from coldrank.commands.options import with_options
+from coldrank_training.online.settings import Settings
+
+
+@with_options(Settings)
+def learn(
+    run: Annotated[Path, typer.Argument(help="What `coldrank train` or `coldrank select` wrote.")],
+    state: Annotated[str, typer.Option(envvar="COLDRANK_STATE", help="The server's --state.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The MODELS folder to publish to.")],
+    log: Annotated[str | None, typer.Option(metavar="FILE", help="Replay this log as feedback, then stop.")] = None,
+    **options: Any,
+) -> None:
+    """Go on learning from feedback, and publish the versions that pass the gate. It is safe to kill at any moment."""
+    from coldrank.bundle.shelf import Shelf
+    from coldrank.http.logs import LOGGING
+    from coldrank.live.store import open_store
+
+    settings = Settings(**options)
+    if log is not None:  # a log's labels are final
+        settings = settings.model_copy(update={"label_window": 0})
+    logging.config.dictConfig(LOGGING)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if log is None else 128 + signal.SIGTERM))
+    store, shelf = open_store(state), Shelf.create(output)
+    import torch
+
+    from coldrank_training.online.follow import follow, replay
+    from coldrank_training.online.learner import learning
+
+    torch.set_num_threads(1)  # batches are small, and the server needs the other cores
+    with learning(run, store, shelf, settings) as learner:
+        follow(learner) if log is None else replay(learner, log)

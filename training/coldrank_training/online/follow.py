@@ -1,0 +1,90 @@
+"""Feeding a learner: from the store for ever, or from a log file to its end."""
+
+import logging
+import time
+from hashlib import sha256
+
+import numpy as np
+
+from coldrank.errors import DataError
+from coldrank.features.index import KeyIndex
+from coldrank.features.table import Table
+from coldrank.features.values import take
+from coldrank.live.events import Events
+from coldrank.live.overlay import Overlay
+from coldrank.live.writer import Writer
+from coldrank_training.data.dataset import load_log
+from coldrank_training.data.log import Log
+from coldrank_training.online.learner import Learner
+
+log = logging.getLogger("coldrank")
+_POLL_SECONDS = 0.25
+_RELEASE_SECONDS = 30
+_WRITE = 5000  # events
+
+
+def follow(learner: Learner) -> None:
+    """Any failure ends the process: what is in memory may be half a round ahead of the checkpoint."""
+    released = 0.0
+    while True:
+        started = time.monotonic()
+        if learner.round():
+            behind = learner.store.backlog().events > learner.settings.max_events
+            time.sleep(0 if behind else max(started + learner.settings.every - time.monotonic(), 0))
+            continue
+        if started > released + _RELEASE_SECONDS:  # time passes, and pins change, with no feedback too
+            learner.release()
+            released = started
+        time.sleep(_POLL_SECONDS)
+
+
+class Feeder:
+    """Writes events to the learner's store in the same way as `POST /feedback`."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._base = self._overlay = learner.overlay
+        self._writer = Writer(learner.store, self.latest)
+
+    def latest(self) -> Overlay:
+        if self._base is not self._learner.overlay:
+            self._base = self._overlay = self._learner.overlay
+        self._overlay = self._overlay.caught_up(self._learner.store)
+        return self._overlay
+
+    def send(self, events: Events) -> int:
+        """Returns how many were new."""
+        starts = range(0, len(events), _WRITE)
+        return sum(self._writer.record(events.take(slice(start, start + _WRITE))).stored for start in starts)
+
+
+def as_events(rows: Log) -> Events:
+    """In order of time. Their ids come from the log's content, so a replay that is run again adds nothing twice."""
+    digest = sha256()
+    for array in (rows.labels, *([] if rows.times is None else [rows.times]), *rows.columns.values()):
+        digest.update(array.tobytes())
+    times = np.zeros(len(rows), np.int64) if rows.times is None else rows.times
+    prefix = digest.hexdigest()[:16]
+    events = Events.of([f"{prefix}:{row}" for row in range(len(rows))], times, rows.labels > 0, rows.columns)
+    return events.take(np.argsort(times, kind="stable"))
+
+
+def replay(learner: Learner, pattern: str) -> None:
+    """Rows no later than the end of the run's training log are left out, since the run has counted them."""
+    assets, size = learner.overlay.assets, learner.settings.max_events
+    # The writer joins the tables, with their live changes; here they only say which columns the file may lack.
+    users, items = (Table(KeyIndex(t.index.keys[:0]), take(t.columns, slice(0))) for t in (assets.users, assets.items))
+    events = as_events(load_log(assets.spec, pattern, users, items))
+    if assets.origin.last_time is not None:
+        new = events.take(events.facts["time"] > assets.origin.last_time)
+        if not len(new):
+            raise DataError(f"{pattern}: no row is later than the run's training log, so there is nothing to learn")
+        if len(new) < len(events):
+            log.warning("Left out %d rows that are no later than the run's training log", len(events) - len(new))
+        events = new
+    feeder, stored = Feeder(learner), 0
+    for start in range(0, len(events), size):
+        stored += feeder.send(events.take(slice(start, start + size)))
+        while learner.round(least=1):
+            continue
+    log.info("Replayed %d rows, of which %d were new", len(events), stored)

@@ -1,0 +1,62 @@
+"""Whether a candidate may replace the current version."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.card import Quality
+from coldrank.features.values import Array, Columns
+from coldrank.live.events import Events
+from coldrank.live.overlay import Overlay
+from coldrank.live.store import Store
+from coldrank.spec import Spec
+from coldrank_export.offline import score_rows
+from coldrank_training.data.log import Log
+from coldrank_training.metrics import Judge
+
+_GAUC_DOUBT = 2  # standard errors
+
+
+class Verdict(NamedTuple):
+    objection: str | None
+    candidate: Quality | None = None
+    current: Quality | None = None
+
+
+def judge_of(spec: Spec, events: Events) -> Judge:
+    """Feedback keeps every negative, whatever the training log did."""
+    judge = Judge.of(Log(events.columns, events.facts["click"].astype(np.float32)), spec)
+    return Judge(judge.labels, judge.users)
+
+
+def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Store) -> Verdict:
+    """`held` are impressions that the candidate has not learned, with their counters, and `scores` its own for them.
+
+    The current version is given the same counters and histories, as the server would give it.
+    """
+    theirs = Overlay.of(current.assets, current.card.digits, store, current.folder.written_at)
+    learned = held.facts["position"] <= theirs.position
+    fair = ~learned & ~theirs.assets.origin.covers(held.facts["time"], held.facts["arrived"])
+    held, scores = held.take(fair), scores[fair]
+    if held.facts["click"].all() or not held.facts["click"].any():
+        return Verdict("the events that neither model has learned lack clicks, or lack views without one")
+    if not np.isfinite(scores).all():
+        return Verdict("its scores are not numbers")
+    ours = spec.all_features()
+    alike: Columns = {
+        name: held.columns[name]
+        for name, feature in current.spec.all_features().items()
+        if name in current.assets.counts and name in held.columns and ours.get(name) == feature
+    }
+    rival = score_rows(current, theirs.completed(held.columns, len(held)) | alike, len(held))
+    judge = judge_of(spec, held)
+    mine, other = judge(scores), judge(rival)
+    if mine.logloss > other.logloss:
+        return Verdict("its logloss is worse", mine, other)
+    (new, rows), (old, _) = judge.per_user(scores), judge.per_user(rival)
+    if len(rows) > 1:
+        error = np.sqrt((((new - old - mine.gauc + other.gauc) * rows) ** 2).sum()) / rows.sum()
+        if mine.gauc < other.gauc - _GAUC_DOUBT * error:
+            return Verdict("its GAUC is worse", mine, other)
+    return Verdict(None, mine, other)
