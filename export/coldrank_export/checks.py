@@ -119,7 +119,7 @@ def check_fp16(model: Staged, assets: Assets, sample: Sample, real: list[Batch])
     batches = [_flat(assets, case) for case in cases(assets.spec, sample)] + real
     with _Peak() as peak:  # type: ignore[no-untyped-call]
         expected = [model.probabilities(batch) for batch in batches]
-    largest = max(peak.value, *(float(parameter.abs().max()) for parameter in model.parameters()))
+    largest = max(peak.value, *(float(each.abs().max()) for each in model.parameters() if each.numel()))
     if not largest <= FP16_LIMIT:
         raise ExportError(
             f"a value inside the network reaches {largest:.3g}, too near fp16's limit of 65504; use --precision fp32"

@@ -33,6 +33,9 @@ class OrtEngine:
         self.device = device
         self._user, self._item, self._pair = (Session(bundle.graph(s), bundle.folder.path, device) for s in STAGES)
         self._catalog = self._pair.place(bundle.catalog()) if len(bundle.assets.items) else {}
+        # A missing GPU library shows only at the first call, and `auto` can still choose the CPU now.
+        encoder = bundle.assets.encoder
+        self._user.run(self._user.typed(encoder.encode(encoder.blank(), 1)))
 
     def score(self, query: Query) -> Scored:
         shared = self._pair.typed(query.user | self._user.run(self._user.typed(query.user)))

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import os
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from coldrank.errors import DeviceError, StoreError
 from coldrank.features.encoder import Tensors
 
 _CUDA = "CUDAExecutionProvider"
+_HEAVY = {"Gather", "GatherElements", "Gemm", "MatMul", "QGemm"}  # on the CPU, each would copy its table per request
 
 
 @functools.cache
@@ -33,6 +35,14 @@ def cuda_problem() -> str | None:
     with redirect_stdout(StringIO()):
         ort.preload_dlls()
     return None
+
+
+@contextmanager
+def _on_the_gpu() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        raise DeviceError(f"the CUDA provider failed: {error}") from error
 
 
 class Session:
@@ -53,7 +63,7 @@ class Session:
         if device == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         graph = (model if device == "cuda" else widen(model)).SerializeToString()
-        provider = _CUDA if device == "cuda" else "CPUExecutionProvider"
+        provider = (_CUDA, {"use_tf32": "0"}) if device == "cuda" else "CPUExecutionProvider"
         try:
             self._session = ort.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
@@ -67,16 +77,19 @@ class Session:
         if self._session.get_providers()[0] != _CUDA:
             raise DeviceError("the CUDA provider did not start; it needs driver 580 or later and the `cuda` extra")
         for part in self._session.get_provider_graph_assignment_info():
-            heavy = {node.op_type for node in part.get_nodes()} & {"Gemm", "MatMul", "QGemm", "QLinearMatMul"}
+            heavy = {node.op_type for node in part.get_nodes()} & _HEAVY
             if heavy and part.ep_name != _CUDA:
                 raise DeviceError(f"ONNX Runtime placed {', '.join(sorted(heavy))} on the CPU; export in fp16 or fp32")
 
     def place(self, tensors: Tensors) -> dict[str, Any]:
         """Those of `tensors` that the graph reads, in its types and on its device, for any number of calls."""
         placed = self.typed(tensors)
-        if self.device == "cuda":
+        if self.device != "cuda":
+            return placed
+        if any(array.size >= 2**31 for array in placed.values()):
+            raise DeviceError("the catalog is past the 2^31 values that CUDA's Gather can index; try --engine torch")
+        with _on_the_gpu():
             return {name: ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0) for name, array in placed.items()}
-        return placed
 
     def typed(self, tensors: Tensors) -> Tensors:
         return {name: np.ascontiguousarray(tensors[name], kind) for name, kind in self.types.items() if name in tensors}
@@ -96,7 +109,8 @@ class Session:
                 binding.bind_ortvalue_input(name, value)
         for name in self.outputs:
             binding.bind_output(name, "cpu")
-        self._session.run_with_iobinding(binding)
+        with _on_the_gpu():
+            self._session.run_with_iobinding(binding)
         return binding.copy_outputs_to_cpu()
 
 
@@ -106,7 +120,4 @@ def probe_cuda() -> None:
         raise DeviceError(problem)
     text = '<ir_version: 10, opset_import: ["" : 18]> probe (float16[8, 8] x) => (float16[8, 8] y) { y = MatMul(x, x) }'
     session = Session(onnx.parser.parse_model(text), Path(), "cuda")
-    try:
-        session.run(session.place({"x": np.eye(8)}))
-    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-        raise DeviceError(f"the CUDA provider started, but cannot compute: {error}") from error
+    session.run(session.place({"x": np.eye(8)}))
