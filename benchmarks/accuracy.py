@@ -7,6 +7,7 @@ are kept, so the script can be interrupted.
 import argparse
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import mean
 
@@ -62,7 +63,9 @@ def main() -> None:
             for model, summaries in results.items():
                 path = options.out / f"{model}-{seed}"
                 if not path.exists():
+                    started = time.process_time()
                     (plain if model == "deepfm" else taught).train(model).save(path)
+                    print(f"{path.name}: {time.process_time() - started:.0f} CPU seconds", flush=True)
                 summaries.append(Folder(path, RUN).document("summary", Summary))
 
     print("| | Validation GAUC | Test GAUC (by seed) | AUC | Logloss | Calibration | Recall |\n" + "|---" * 7 + "|")
@@ -74,7 +77,6 @@ def main() -> None:
         print(line(model, summaries, "quality", "recall" if summaries[0].teacher else None))
     if first[0].teacher:
         print(line("Teacher", first, "teacher_quality"))
-    print("Seconds:", {model: [round(each.seconds) for each in summaries] for model, summaries in results.items()})
 
 
 if __name__ == "__main__":

@@ -44,6 +44,9 @@ def same(actual, expected):
 def test_linear_log():
     x = torch.tensor([-1e30, -math.e, -1, -0.5, 0, 1, math.e**2])
     same(linear_log(x), torch.tensor([-1 - math.log(1e30), -2, -1, -0.5, 0, 1, 3]))
+    assert torch.autograd.gradcheck(
+        torch.enable_grad()(linear_log), torch.tensor([-7, -0.5, 0.2, 3]).double().requires_grad_()
+    )
 
 
 def test_colds_three_stages_equal_the_flat_network(run_of):
@@ -107,7 +110,9 @@ def test_a_combine_has_one_embedding_per_frequent_pair_and_zero_for_the_rest(run
 
 def test_a_match_counts_the_shared_values(run_of):
     model, x, columns = loaded(run_of("cold"), 300)
-    shared = torch.tensor([len(set(a) & set(b)) for a, b in zip(columns["liked_genres"], columns["genres"], strict=True)])
+    shared = torch.tensor(
+        [len(set(a) & set(b)) for a, b in zip(columns["liked_genres"], columns["genres"], strict=True)]
+    )
     assert shared.any()
     values = torch.stack([shared.clamp(max=1), shared.log1p(), shared / 3], dim=1)
     same(model.fields.flat(x)[:, model.fields.names.index("likes_genre")], values @ model.fields.crosses.vectors[:3])

@@ -38,6 +38,7 @@ class BagEncoder:
         widths = [math.prod(statistics.widths[source] for source in self._sources[name]) for name in self._keyed]
         self._keyed_owner = np.repeat(np.arange(len(widths)), widths).astype(np.int32)
         self._starts = np.cumsum([0, *widths])[:-1]
+        self.has_lists = len(widths) < sum(widths)
         self._salts = np.array([salt(name) for name in self._keyed], np.uint64)[self._keyed_owner]
         self.missing_rows: Array = 2 * self._keyed_owner  # per keyed token; the next row stands for an unknown value
 
@@ -105,7 +106,7 @@ class BagEncoder:
         present = keys != MISSING
         found = self._vocabulary.find(mix(keys, self._salts))
         ids[:] = np.where(found >= 0, found + self.reserved, self.missing_rows + present)
-        if len(self._starts) < keys.shape[1]:
+        if self.has_lists:
             present[:, self._starts] = True  # an empty list is one missing value
             counts = np.add.reduceat(present, self._starts, axis=1, dtype=np.float32)
             weights[:] = present / np.sqrt(counts).take(self._keyed_owner, axis=1)

@@ -59,14 +59,14 @@ class Pairs:
         )
         return PairBatch(user, item, to_torch(values, self._device), user_at.to(self._device), item_at.to(self._device))
 
-    @torch.no_grad()
     def lists(self, models: Sequence[Staged], candidates: Array) -> Array:
-        """The models' mean logits for user u against the items `candidates[u]`: [users, N]."""
-        every = torch.arange(candidates.shape[1])
-        lists = []
-        for user, items in enumerate(torch.from_numpy(candidates)):
-            lists.append(self.batch(torch.tensor([user]), items, every * 0, every).mean_logits(models))
-        return torch.stack(lists).cpu().numpy()
+        """The models' mean logits [users, N]. The users are split evenly over the lists of items `candidates`."""
+        every, lists = torch.arange(candidates.shape[1]), []
+        groups = torch.arange(self.sizes["user"]).tensor_split(len(candidates))
+        for users, items in zip(groups, torch.from_numpy(candidates), strict=True):
+            user_at, item_at = torch.cartesian_prod(torch.arange(len(users)), every).T
+            lists.append(self.batch(users, items, user_at, item_at).mean_logits(models).view(len(users), -1))
+        return torch.cat(lists).cpu().numpy()
 
 
 class PairBatch:

@@ -1,13 +1,15 @@
 """Teaching the served network from a slower teacher."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from coldrank.bundle.card import Quality
-from coldrank.features.values import Array, with_width
+from coldrank.features.values import Array, Columns, with_width
 from coldrank_training.fitting.blur import Blur
 from coldrank_training.fitting.candidates import Pairs, asking_rows, catalog_rows
 from coldrank_training.fitting.fit import Fit, judged
@@ -15,7 +17,7 @@ from coldrank_training.fitting.problem import Problem
 from coldrank_training.models import Network
 
 _PAIRS_PER_USER = 4
-RECALL = {"top": 10, "within": 100, "of": 1000, "lists": 300}
+_EXAM_USERS, _EXAM_LIST = 300, 1000
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,19 @@ class Teacher:
     def of(cls, name: str, problem: Problem, fits: list[Fit]) -> "Teacher":
         logits = np.mean([fit.logits * float(fit.model.calibration[0]) for fit in fits], axis=0)
         return cls(name, problem, [fit.model for fit in fits], judged(logits, problem)[0])
+
+    @cached_property
+    def exam(self) -> tuple[Columns, Columns, Array, Array] | None:
+        """Users, items, lists of those items, and the teacher's logits for them. None if there are too few items."""
+        problem, random = self.problem, np.random.default_rng(0)
+        items = catalog_rows(problem.assets, problem.dataset, random, 50_000)
+        users = asking_rows(problem.assets, problem.dataset.valid, random, _EXAM_USERS)
+        pairs = Pairs(problem.assets, users, items, problem.device)
+        if pairs.sizes["item"] < _EXAM_LIST or not problem.spec.columns("item"):
+            return None
+        count = math.ceil(pairs.sizes["user"] / 3)
+        lists = np.stack([random.choice(pairs.sizes["item"], _EXAM_LIST, replace=False) for _ in range(count)])
+        return users, items, lists, pairs.lists(self.members, lists)
 
 
 class Imitation:
@@ -73,16 +88,10 @@ def _stacked(first: Array, second: Array) -> Array:
 
 def recall(problem: Problem, model: Network, teacher: Teacher) -> float | None:
     """The share of the teacher's top 10 in the model's top 100, for validation users and 1,000 catalog items."""
-    random = np.random.default_rng(0)
-    items = catalog_rows(teacher.problem.assets, problem.dataset, random, 50_000)
-    users = asking_rows(teacher.problem.assets, problem.dataset.valid, random, RECALL["lists"])
-    mine, theirs = (Pairs(each.assets, users, items, problem.device) for each in (problem, teacher.problem))
-    if mine.sizes["item"] < RECALL["of"] or not problem.spec.columns("item"):
+    if teacher.exam is None:
         return None
-    lists = np.stack(
-        [random.choice(mine.sizes["item"], RECALL["of"], replace=False) for _ in range(mine.sizes["user"])]
-    )
-    return recall_of(theirs.lists(teacher.members, lists), mine.lists([model], lists), RECALL["top"], RECALL["within"])
+    users, items, lists, answers = teacher.exam
+    return recall_of(answers, Pairs(problem.assets, users, items, problem.device).lists([model], lists), 10, 100)
 
 
 def recall_of(teacher: Array, student: Array, top: int, within: int) -> float:

@@ -23,7 +23,7 @@ from coldrank_training.fitting.calibrate import calibration
 from coldrank_training.fitting.problem import Problem, rows_of
 from coldrank_training.models import Network
 
-_PATIENCE = 3  # checks without a gain
+_PATIENCE = 4  # checks without a gain
 _AVERAGE_EVERY = 4  # steps
 _LEAST_STEPS = 60  # between checks
 

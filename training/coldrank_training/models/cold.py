@@ -45,7 +45,7 @@ class Cold(Dnn):
     """logit = MLP(linear_log([all fields])) + (A user fields) . (B item fields), after Wang et al. 2020.
 
     The dot product is ours. An MLP is slow to learn one, and it costs 2 D multiplications per candidate. Also unlike
-    the paper, a number has bucket embeddings, and a cross of two single values skips `linear_log`: it sums nothing.
+    the paper, a number has bucket embeddings, and `linear_log` is skipped where no list is summed.
     """
 
     def __init__(self, encoder: Encoder) -> None:

@@ -161,14 +161,14 @@ class CrossFields(nn.Module):
 
 
 class Fields(nn.Module):
-    """All three groups. With `squash`, user and item fields and every pooled cross pass through `linear_log`."""
+    """All three groups. With `squash`, a pooled cross, and a side that pools a list, pass through `linear_log`."""
 
     def __init__(self, encoder: Encoder, size: int, *, squash: bool = False, plain_numbers: bool = False) -> None:
         super().__init__()
         self.users = SideFields("user", encoder.bags["user"], size, plain_numbers)
         self.items = SideFields("item", encoder.bags["item"], size, plain_numbers)
         self.crosses = CrossFields(encoder, size, squash)
-        self._squash = squash
+        self._squash = {half: squash and bag.has_lists for half, bag in encoder.bags.items()}
         groups = (encoder.bags["user"].names, encoder.bags["item"].names, encoder.crosses.names)
         self.names = [name for group in groups for name in group]
         self.counts = [len(group) for group in groups]
@@ -176,11 +176,11 @@ class Fields(nn.Module):
 
     def user(self, x: Batch) -> Tensor:
         fields: Tensor = self.users(x)
-        return linear_log(fields) if self._squash else fields
+        return linear_log(fields) if self._squash["user"] else fields
 
     def item(self, x: Batch) -> Tensor:
         fields: Tensor = self.items(x)
-        return linear_log(fields) if self._squash else fields
+        return linear_log(fields) if self._squash["item"] else fields
 
     def cross(self, x: Batch) -> Tensor | None:
         fields: Tensor | None = self.crosses(x)

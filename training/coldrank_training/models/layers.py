@@ -2,16 +2,37 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
+def _linear_log(x: Tensor, magnitude: Tensor) -> Tensor:
+    inner = x.clamp(-1, 1)
+    return inner + inner * magnitude.log()
+
+
+class _LinearLog(torch.autograd.Function):
+    """The slope is 1 / max(|x|, 1), which autograd would take a dozen passes to find."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.magnitude = x.abs().clamp_(min=1)
+        return _linear_log(x, ctx.magnitude)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return gradients[0] / ctx.magnitude
+
+
 def linear_log(x: Tensor) -> Tensor:
     """x on [-1, 1] and sign(x) (ln|x| + 1) outside, which keeps pooled sums inside fp16's range."""
-    inner = x.clamp(-1, 1)
-    return inner + inner * x.abs().clamp(min=1).log()
+    if x.is_cpu and not torch.compiler.is_exporting():
+        low, high = x.detach().aminmax()
+        return x if low >= -1 and high <= 1 else _LinearLog.apply(x)  # type: ignore[no-untyped-call]
+    return _linear_log(x, x.abs().clamp(min=1))
 
 
 def dot(user: Tensor, item: Tensor) -> Tensor:
