@@ -40,7 +40,8 @@ class Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self._stop_timer()
+        if not self.flow.write_paused:  # a further request does not excuse a client from reading the last reply
+            self._stop_timer()
         if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEADER_BYTES:
             raise ValueError("headers past the limit")  # the parser turns this into a 400
         super().on_headers_complete()

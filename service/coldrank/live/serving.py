@@ -25,9 +25,10 @@ class Version:
         self.ranker, self._store, self._lock = ranker, store, threading.Lock()
         weakref.finalize(self, ranker.close)
         bundle = ranker.bundle
-        self._overlay = store and Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
+        self._overlay: Overlay | None = None
         if store:
-            if bundle.assets.origin.position_in(store.id) > store.head():
+            self._overlay = Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
+            if self._overlay.position > store.head():
                 raise StoreError(f"{bundle.folder.path} is ahead of --state, which must be an earlier copy")
             self.latest()
 

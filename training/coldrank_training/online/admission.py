@@ -8,8 +8,8 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.state import Vocabularies
 from coldrank.features.values import Array, Columns
 from coldrank.spec import Side
-from coldrank_training.models import Network
 from coldrank_training.models.embeddings import Combines, SideFields
+from coldrank_training.models.network import Network
 
 _MOST_WAITING = 1_000_000  # per vocabulary; past it, the rarest are forgotten
 

@@ -14,7 +14,8 @@ from coldrank.features.values import Array, Columns, take
 from coldrank_export.staged import to_torch
 from coldrank_training.fitting.blur import Blur
 from coldrank_training.fitting.fit import optimizer_state
-from coldrank_training.models import MODELS, Network
+from coldrank_training.models import MODELS
+from coldrank_training.models.network import Network
 from coldrank_training.online.admission import admit, source_rows, table_sides
 from coldrank_training.run import Run
 
