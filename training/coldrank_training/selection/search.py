@@ -91,14 +91,23 @@ class Search:
         for features in self._fewer_crosses(kept):
             if set(self.ties(list(self.tried))) & set(self.allowed()):
                 break
-            for at in range(start, len(ladder)):
-                self._try([shape := shape_of(spec, features, ladder[at])])
-                if shape in self.allowed():
-                    break
-                start = at  # the narrowest that missed may fit with fewer crosses
+            start = max(self._widest(features, ladder, start) - 1, 0)  # with fewer crosses, a wider one may fit
         if not self.allowed():
             self._try([smallest(spec, ranking)])
         return next(iter(self.ties(self.allowed())), None)
+
+    def _widest(self, features: set[str], ladder: list[tuple[int, ...]], at: int) -> int:
+        """Walk from `ladder[at]` to the widest layers that are allowed, or else to the narrowest."""
+
+        def fits(step: int) -> bool:
+            self._try([shape := shape_of(self.spec, features, ladder[step])])
+            return shape in self.allowed()
+
+        while not fits(at) and at < len(ladder) - 1:
+            at += 1
+        while at > 0 and fits(at) and fits(at - 1):
+            at -= 1
+        return at
 
     def _fewer_crosses(self, features: Sequence[str]) -> list[set[str]]:
         """With all, half and none of their crosses. What a dropped cross read takes its place, at almost no cost."""
