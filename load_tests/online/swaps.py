@@ -14,7 +14,7 @@ from coldrank.bundle.shelf import Shelf
 parser = common.parser(__doc__)
 common.add_load_options(parser)
 parser.add_argument("--swaps", type=int, default=50)
-parser.add_argument("--every", type=float, default=2, help="Seconds")
+parser.add_argument("--every", type=float, default=3, help="Seconds")
 options = parser.parse_args()
 bundle = options.bundle or common.built(options.folder)[1]
 

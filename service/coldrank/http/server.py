@@ -64,6 +64,8 @@ class _Factory:
             sys.exit(STARTUP_FAILURE)
         if self._serving is None:
             threading.Thread(target=_stop_with_parent, daemon=True).start()
+        if self._settings.state:
+            sys.setswitchinterval(0.0005)  # how long a write's Python can keep a request from running
         gc.freeze()  # a full collection would otherwise walk every module, in the middle of a request
         return service
 

@@ -5,11 +5,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from coldrank.bundle.shelf import Shelf
 from coldrank.errors import ColdrankError, StoreError
 from coldrank.live.overlay import Overlay
+from coldrank.live.pacing import paced
 from coldrank.live.store import Store
 from coldrank.ranker import Ranker, Ranking
 from coldrank.request import ScoreRequest
@@ -91,7 +93,9 @@ class Serving:
             if files == tried and time.monotonic() < when + _RETRY_SECONDS:
                 continue
             try:
-                version = Version(self._load(path), self.store)
+                with paced() if self._number else nullcontext():
+                    ranker = self._load(path)
+                version = Version(ranker, self.store)
             except Exception as error:  # whatever is wrong with it, the old one goes on
                 self.refused = self.refused | {number: (files, time.monotonic())}
                 log.error("Refused version %d: %s", number, error, exc_info=not isinstance(error, ColdrankError))
