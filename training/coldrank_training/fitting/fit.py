@@ -117,6 +117,7 @@ def fit(
     objective: Objective | None = None,
     *,
     epochs: float | None = None,
+    pace: float = 1.0,
     keep_last: bool = False,
     advance: Callable[[float], None] = lambda epochs: None,
 ) -> Fit:
@@ -129,7 +130,7 @@ def fit(
     model = model.to(problem.device).train()
     average = copy.deepcopy(model).eval().requires_grad_(False)
     live, averaged = [parameter.detach() for parameter in model.parameters()], list[Tensor](average.parameters())
-    optimizer = optimizer_for(model, settings.learning_rate, l2 / count)
+    optimizer = optimizer_for(model, pace * settings.learning_rate, l2 / count)
     objective, generator = objective or Supervised(problem), torch.Generator().manual_seed(seed)
     per_epoch = math.ceil(count / size)
     steps = math.ceil(per_epoch * min(epochs or settings.epochs, settings.epochs))

@@ -27,15 +27,18 @@ from coldrank_training.run import Run, Summary, Trial
 
 DEFAULT_L2 = 20.0
 _L2_STEP = 2.5
-_L2_ROUNDS = 4
-_DISTIL_EPOCHS = 8
+_L2_ROUNDS = 6
+_SLOW = 0.3
+_DISTIL_EPOCHS = 3
 _LEAST_MEMBERS = 4
+_TIE = 0.001  # of merit; among ensembles this close, the largest is the steadiest
 
 
 @dataclass(frozen=True)
 class Setting:
     l2: float
     ranker_share: float = 0.0  # of the targets that comes from `train.teacher_column`
+    pace: float = 1.0  # a factor on the learning rate
 
 
 @dataclass
@@ -54,13 +57,13 @@ class Recipe:
         return Problem.of(spec, self.dataset, features_for(model, spec, features), self.device)
 
     def job(self, problem: Problem, model: str, setting: Setting, seed: int = 0) -> Job:
-        name, objective = f"{model}, l2 {setting.l2:.3g}", None
+        name, objective = f"{model}, l2 {setting.l2:.3g}{', slow' if setting.pace < 1 else ''}", None
         if setting.ranker_share and self.dataset.train.teacher is not None:
             sampled = expit(logit(self.dataset.train.teacher) - math.log(self.spec.data.negative_rate))
             targets = problem.labels.lerp(torch.from_numpy(sampled).to(problem.labels), setting.ranker_share)
             name, objective = f"{name}, {setting.ranker_share:.0%} your ranker", Supervised(problem, targets)
         build = partial(MODELS[model], problem.encoder)
-        return Job(name, problem, build, setting.l2, self.spec.train.seed * 1000 + seed, objective)
+        return Job(name, problem, build, setting.l2, self.spec.train.seed * 1000 + seed, objective, pace=setting.pace)
 
     def run(self, jobs: Sequence[Job]) -> list[Fit]:
         fits = self.workshop.run(jobs)
@@ -70,7 +73,7 @@ class Recipe:
         return fits
 
     def search(self, problem: Problem, model: str, *, quick: bool = False) -> dict[Setting, Fit]:
-        """Walk the L2 strength outwards for as long as the best lies at an end. Best first."""
+        """Try two learning rates, then walk the L2 strength outwards while the best lies at an end. Best first."""
         fits: dict[Setting, Fit] = {}
 
         def attempt(settings: list[Setting]) -> Setting:
@@ -82,15 +85,19 @@ class Recipe:
         if quick:
             attempt([Setting(DEFAULT_L2 if given is None else given, 0.5 * ranker)])
             return fits
-        best = attempt([Setting(DEFAULT_L2), Setting(DEFAULT_L2 * _L2_STEP)] if given is None else [Setting(given)])
-        for _ in range(_L2_ROUNDS if given is None else 0):
-            tried = sorted(setting.l2 for setting in fits)
-            if best.l2 not in (tried[0], tried[-1]):
-                break
-            step = _L2_STEP if best.l2 == tried[-1] else 1 / _L2_STEP
-            best = attempt([Setting(best.l2 * step), Setting(best.l2 * step**2)])
+        if given is not None:
+            best = attempt([Setting(given)])
+        else:
+            best = attempt([Setting(DEFAULT_L2), Setting(DEFAULT_L2, pace=_SLOW)])
+            best = attempt([replace(best, l2=best.l2 * step) for step in (_L2_STEP, 1 / _L2_STEP)])
+            step = best.l2 / DEFAULT_L2
+            for _ in range(_L2_ROUNDS if step != 1 else 0):
+                further = replace(best, l2=best.l2 * step)
+                best = attempt([further])
+                if best != further:
+                    break
         if ranker:  # its scores are less noisy than clicks, and so need less regularisation
-            attempt([Setting(best.l2 / 2, 0.5), Setting(best.l2 / 10, 1.0)])
+            attempt([Setting(best.l2 / 2, 0.5, best.pace), Setting(best.l2 / 10, 1.0, best.pace)])
         return dict(sorted(fits.items(), key=lambda entry: -merit(entry[1].valid)))
 
     def teacher(self, problem: Problem, setting: Setting, ready: Sequence[Fit] = ()) -> Teacher:
@@ -98,19 +105,21 @@ class Recipe:
         attentive = bool(behaviours(problem.encoder))
         if self.spec.train.teacher == "din":
             return Teacher.of("din", problem, self.run([self.job(problem, "din", setting, 100)]))
-        kinds = ["two-tower", "din" if attentive else "cold", "two-tower", "cold"]
-        looser = replace(setting, l2=setting.l2 * 0.7)  # averaging removes variance, so members can afford more
-        fits = [*ready, *self.run([self.job(problem, kind, looser, 100 + at) for at, kind in enumerate(kinds)])]
+        kinds = ["two-tower", "din" if attentive else "cold", "deepfm", "two-tower"]
+        fits = [*ready, *self.run([self.job(problem, kind, setting, 100 + at) for at, kind in enumerate(kinds)])]
         fits.sort(key=lambda fit: -merit(fit.valid))
         sizes = range(_LEAST_MEMBERS, len(fits) + 1)
         ensembles = [Teacher.of(f"ensemble of {size}", problem, fits[:size]) for size in sizes]
-        return max(ensembles, key=lambda ensemble: merit(ensemble.valid))
+        bar = max(merit(ensemble.valid) for ensemble in ensembles) - _TIE
+        return next(ensemble for ensemble in reversed(ensembles) if merit(ensemble.valid) >= bar)
 
     def lesson(self, problem: Problem, start: Network, teacher: Teacher, l2: float, name: str) -> Job:
-        """A teacher's logits carry no noise, so its student needs only a trace of the penalty."""
+        """A teacher's logits carry no noise, so its student needs only a trace of the penalty and no early stop."""
         seed = self.spec.train.seed
         build = partial(_trainable_copy, start)
-        return Job(name, problem, build, l2 / 100, seed, Imitation(problem, teacher, seed), _DISTIL_EPOCHS)
+        return Job(
+            name, problem, build, l2 / 100, seed, Imitation(problem, teacher, seed), _DISTIL_EPOCHS, keep_last=True
+        )
 
     def train(
         self, model: str, problem: Problem | None = None, teacher: Teacher | None = None, *, quick: bool = False

@@ -27,6 +27,8 @@ class Job:
     seed: int
     objective: Objective | None = None
     epochs: float | None = None
+    pace: float = 1.0  # a factor on the learning rate
+    keep_last: bool = False
 
 
 class Workshop:
@@ -71,7 +73,17 @@ class Workshop:
                 raise KeyboardInterrupt
             self._bars.advance(task, epochs)
 
-        result = fit(job.problem, model, job.l2, job.seed, job.objective, epochs=job.epochs, advance=advance)
+        result = fit(
+            job.problem,
+            model,
+            job.l2,
+            job.seed,
+            job.objective,
+            epochs=job.epochs,
+            pace=job.pace,
+            keep_last=job.keep_last,
+            advance=advance,
+        )
         self._bars.remove_task(task)
         valid, epochs = result.valid, result.curve[-1].epoch
         self.console.print(f"{job.name}: validation GAUC {valid.gauc:.4f}, AUC {valid.auc:.4f} ({epochs:.1f} epochs)")
