@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -24,6 +25,13 @@ _DEADLINE_SECONDS = 60
 Action = Callable[[Writer, bytes, dict[str, Any]], dict[str, int]]
 
 
+class _AnyText(PathConvertor):
+    regex = r"[\s\S]*"  # an id may hold a slash or a line break
+
+
+register_url_convertor("any_text", _AnyText())
+
+
 class Writes:
     """They run on a thread of their own, one at a time."""
 
@@ -38,8 +46,8 @@ class Writes:
         actions: list[tuple[str, str, Action]] = [
             ("PUT", "/items", lambda writer, body, _: _put(writer, "item", Items.parse(body).items)),
             ("PUT", "/users", lambda writer, body, _: _put(writer, "user", Users.parse(body).users)),
-            ("DELETE", "/items/{id:path}", lambda writer, _, path: _delete(writer, "item", path["id"])),
-            ("DELETE", "/users/{id:path}", lambda writer, _, path: _delete(writer, "user", path["id"])),
+            ("DELETE", "/items/{id:any_text}", lambda writer, _, path: _delete(writer, "item", path["id"])),
+            ("DELETE", "/users/{id:any_text}", lambda writer, _, path: _delete(writer, "user", path["id"])),
             ("POST", "/feedback", lambda writer, body, _: self._record(writer, Feedback.parse(body).events)),
         ]
         return [Route(path, partial(self._answer, action), methods=[method]) for method, path, action in actions]
