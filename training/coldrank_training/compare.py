@@ -12,7 +12,8 @@ from coldrank_training.fitting.fit import logits_of
 from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.metrics import Judge
-from coldrank_training.models import MODELS, Network
+from coldrank_training.models import MODELS
+from coldrank_training.models.network import Network
 from coldrank_training.selection.bootstrap import DRAWS, METRICS, Metric, interval, resampled
 
 
@@ -50,7 +51,8 @@ def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool =
         MODELS[model](problem.encoder)  # one that cannot read this spec says so before any training
     dataset, random = recipe.dataset, np.random.default_rng(0)
     split, log = ("valid", dataset.valid) if dataset.test is None else ("test", dataset.test)
-    judge, results = Judge.of(log, recipe.spec), {}
+    judge = Judge.of(log, recipe.spec)
+    results: dict[str, Result] = {}
     first: dict[Metric, tuple[float, Array]] = {}
     for model, problem in problems.items():
         l2, networks = (_distilled if distil else _plain)(recipe, problem, model, seeds)

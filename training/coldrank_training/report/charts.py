@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,7 +17,7 @@ from coldrank_training.selection.record import MARGIN, Selection
 
 _BLUE, _ORANGE, _GREY = "#1f6fb2", "#c8500f", "#9aa3ab"
 _BINS = 10
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.family": "sans-serif",
     "font.size": 10,
@@ -63,7 +64,8 @@ def latency_chart(selection: Selection) -> str:
         for among, face, label in ((fits, _BLUE, "within budget"), (~fits, "white", "over budget")):
             if among.any():
                 axes.scatter(*points[among].T, facecolors=face, edgecolors=_BLUE, zorder=3, label=label)
-        axes.scatter(*points[chosen].T, s=190, facecolors="none", edgecolors=_ORANGE, linewidths=2, label="selected")
+        x, y = points[chosen].T
+        axes.scatter(x, y, s=190, facecolors="none", edgecolors=_ORANGE, linewidths=2, label="selected")
         for number, point in enumerate(points, 1):
             axes.annotate(str(number), point, xytext=(8, -10), textcoords="offset points", fontsize=9)
         axes.axvline(budget.p99_ms, color=_ORANGE, linestyle="--", linewidth=1, label=f"budget, {budget.p99_ms:g} ms")

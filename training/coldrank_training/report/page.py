@@ -63,9 +63,9 @@ def _selection(spec: Spec, selection: Selection) -> Iterator[Html]:
     )
     lines = [
         [
-            number,
-            len(each.shape.features),
-            each.crosses,
+            str(number),
+            str(len(each.shape.features)),
+            str(each.crosses),
             "-".join(map(str, each.shape.hidden)),
             f"{each.valid.gauc:.4f}",
             f"{each.timing.p99_ms:.1f}",

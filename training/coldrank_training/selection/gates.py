@@ -60,7 +60,7 @@ class GatedCold(Cold):
         self.block = SeBlock(len(self.fields.names), self.size)
 
     def head(self, fields: Tensor) -> Tensor:
-        user, item, cross = fields.split(self.fields.counts, dim=1)
+        user, item, cross = torch.split(fields, self.fields.counts, dim=1)
         return self.logits(self.user_terms(user) | self.item_terms(item), cross if cross.shape[1] else None)
 
     def forward(self, x: Batch) -> Tensor:

@@ -9,8 +9,8 @@ from torch.nn import functional
 from coldrank_export.staged import Batch
 from coldrank_training.fitting.fit import logits_of
 from coldrank_training.fitting.problem import rows_of
-from coldrank_training.models import Network
 from coldrank_training.models.embeddings import Fields
+from coldrank_training.models.network import Network
 
 
 def permutation_importance(model: Network, x: Batch, labels: Tensor, most_rows: int = 8192) -> dict[str, float]:

@@ -6,8 +6,8 @@ from coldrank_training.fitting.distill import Teacher, recall
 from coldrank_training.fitting.fit import Fit
 from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.recipe import Recipe, Setting
-from coldrank_training.models import Network
 from coldrank_training.models.din import Din, behaviours
+from coldrank_training.models.network import Network
 from coldrank_training.run import Run
 from coldrank_training.selection.record import Row, Shape, Timing
 from coldrank_training.selection.timing import Stopwatch

@@ -13,7 +13,7 @@ from coldrank.bundle.assets import Assets
 from coldrank.bundle.sample import Sample
 from coldrank.engines.base import Device, usable_cores
 from coldrank_export.writer import write_bundle
-from coldrank_training.models import Network
+from coldrank_training.models.network import Network
 from coldrank_training.selection.progress import Progress
 from coldrank_training.selection.record import MARGIN, Budget, Timing
 
