@@ -74,11 +74,10 @@ def _stem(name: str) -> str:
 
 
 def _from_the_past(data: Data, items: list[Candidate]) -> list[Proposal]:
-    """No counter of the item alone: beside the item's own embedding it lowered validation GAUC on impression logs."""
+    """Of the user alone, and so free per candidate. Counters that read the item lowered KuaiRand's validation GAUC."""
     if not data.time or not data.user_id:
         return []
     found: list[Proposal] = [("user", f"{data.user_id}_clicks", Counter(counter=(data.user_id,)))]
     for column in _few(items)[:1]:
         found.append(("user", f"clicked_{column.name}", History(history=column.name)))
-        found.append(("cross", f"user_{column.name}_clicks", Counter(counter=(data.user_id, column.name))))
     return found
