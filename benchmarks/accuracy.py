@@ -14,9 +14,10 @@ from statistics import mean
 import torch
 
 from coldrank.bundle.folder import Folder
-from coldrank.spec import load_spec
+from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset
-from coldrank_training.fitting.recipe import Recipe
+from coldrank_training.fitting.fit import merit
+from coldrank_training.fitting.recipe import SLOW, Recipe
 from coldrank_training.fitting.workshop import Workshop
 from coldrank_training.run import RUN, Summary
 
@@ -28,6 +29,16 @@ def draft(data: Path, out: Path) -> Path:
         roles = ["--label=label", "--user-id=user_id", "--item-id=item_id", "--time=time"]
         subprocess.run([sys.executable, "-m", "coldrank", "init", *files, *roles, "-o", spec], check=True)
     return spec
+
+
+def settings(spec: Spec, model: str, earlier: list[Summary]) -> dict[str, object]:
+    """DeepFM has no teacher, like the peer it is compared with. A baseline keeps what its first seed's search found."""
+    changes: dict[str, object] = {"teacher": "none"} if model == "deepfm" else {}
+    if model != "cold" and earlier:
+        searched = [trial for trial in earlier[0].trials if trial.name.startswith(f"{model}, l2")]
+        best = max(searched, key=lambda trial: merit(trial.valid))
+        changes |= {"l2": best.l2, "learning_rate": spec.train.learning_rate * (SLOW if "slow" in best.name else 1)}
+    return changes
 
 
 def line(name: str, summaries: list[Summary], part: str, recall: str | None = None) -> str:
@@ -55,16 +66,14 @@ def main() -> None:
     results: dict[str, list[Summary]] = {model: [] for model in options.models}
     with Workshop() as workshop:
         for seed in options.seeds:
-            # COLD and the two-tower learn from one teacher. DeepFM has none, like the peer that it is compared with.
-            taught, plain = (
-                Recipe(spec.with_settings("train", seed=seed, teacher=teacher), dataset, torch.device("cpu"), workshop)
-                for teacher in ("ensemble", "none")
-            )
+            teacher = None  # COLD's, which the two-tower learns from too
             for model, summaries in results.items():
                 path = options.out / f"{model}-{seed}"
                 if not path.exists():
-                    started = time.process_time()
-                    (plain if model == "deepfm" else taught).train(model).save(path)
+                    own = spec.with_settings("train", seed=seed, **settings(spec, model, summaries))
+                    recipe, started = Recipe(own, dataset, torch.device("cpu"), workshop), time.process_time()
+                    recipe.train(model, teacher=teacher if own.train.teacher != "none" else None).save(path)
+                    teacher = teacher or recipe.last_teacher
                     print(f"{path.name}: {time.process_time() - started:.0f} CPU seconds", flush=True)
                 summaries.append(Folder(path, RUN).document("summary", Summary))
 

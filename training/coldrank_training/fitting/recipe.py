@@ -28,7 +28,7 @@ from coldrank_training.run import Run, Summary, Trial
 DEFAULT_L2 = 20.0
 _L2_STEP = 2.5
 _L2_ROUNDS = 6
-_SLOW = 0.3
+SLOW = 0.3
 _DISTIL_EPOCHS = 3
 _LEAST_MEMBERS = 4
 _TIE = 0.001  # of merit; among ensembles this close, the largest is the steadiest
@@ -88,7 +88,7 @@ class Recipe:
         if given is not None:
             best = attempt([Setting(given)])
         else:
-            best = attempt([Setting(DEFAULT_L2), Setting(DEFAULT_L2, pace=_SLOW)])
+            best = attempt([Setting(DEFAULT_L2), Setting(DEFAULT_L2, pace=SLOW)])
             best = attempt([replace(best, l2=best.l2 * step) for step in (_L2_STEP, 1 / _L2_STEP)])
             step = best.l2 / DEFAULT_L2
             for _ in range(_L2_ROUNDS if step != 1 else 0):
