@@ -157,11 +157,11 @@ def fit(
         quality, scale_and_shift = judged(logits, problem)
         curve.append(Point(epoch=step / per_epoch, train_loss=float(torch.stack(losses).mean()), valid=quality))
         losses.clear()
-        gain = math.inf if best is None else merit(quality) - merit(best.valid)
+        gain = merit(quality) - max((merit(point.valid) for point in curve[:-1]), default=-math.inf)
         if gain > 0 or keep_last:
             best = Fit(copy.deepcopy(average), quality, logits, curve)
             best.model.calibration.copy_(torch.tensor(scale_and_shift))
-        waited = 0 if gain > 1e-4 or keep_last else waited + 1
+        waited = 0 if gain > 1e-4 else waited + 1
         if waited == _PATIENCE:
             break
     if best is None:
