@@ -4,9 +4,9 @@ import json
 import socket
 
 import pytest
-from support import coldrank
 
 from coldrank import Ranker
+from support import coldrank
 
 
 @pytest.mark.parametrize(

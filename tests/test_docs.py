@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import serving
 
 from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset
+from support import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

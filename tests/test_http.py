@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support import coldrank, serving
 
 from coldrank import Ranker
 from coldrank_training.metrics import Judge
+from support import coldrank, serving
 
 REQUEST = {"user": {"user_id": 7, "age": 31}, "context": {"tab": 1}, "items": [5, "68", 99_999], "top_k": 2}
 no_gpu = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has an NVIDIA driver")

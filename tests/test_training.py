@@ -4,13 +4,13 @@ import duckdb
 import numpy as np
 import pytest
 import torch
-from support import train_quickly
 
 from coldrank import Ranker
 from coldrank.features.values import take
 from coldrank.spec import Spec, load_spec
 from coldrank_export.checks import encoded
 from coldrank_training.run import Run
+from support import train_quickly
 
 
 def changed(spec_path, **sections):

@@ -13,6 +13,7 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Precision
 from coldrank.bundle.sample import Row, Sample
 from coldrank.errors import ExportError, StoreError
+from coldrank.features.respell import Respeller
 from coldrank.features.values import Array, Columns, choose, is_missing, to_column
 from coldrank.ranker import Ranker
 from coldrank.spec import Column, Spec
@@ -38,11 +39,11 @@ def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
     def odd(columns: dict[str, Column], id_column: str | None) -> dict[str, Row]:
         stranger = {id_column: "never seen"} if id_column else {}
         rows = {case: {n: values[c.kind] for n, c in columns.items()} for case, values in _ODD_VALUES.items()}
-        return {case: row | stranger for case, row in (rows | {"missing": {}}).items()}
+        return {case: row | stranger for case, row in rows.items()} | {"missing": stranger}
 
     real = (sample.items or [{}]) * _MANY
     odd_items, odd_contexts = odd(spec.inputs("item"), item_id), odd(spec.inputs("context"), None)
-    user, context = ([*rows, {}][0] for rows in (sample.users, sample.contexts))
+    user, context = (sample.users or [{}])[0], (sample.contexts or [{}])[0]
     if item_id:
         ids = [{item_id: each} for each in sample.item_ids[:: len(sample.item_ids) // _MANY + 1]]
         yield "real ids", {user_id: user[user_id]} if user_id in user else {}, context, ids
@@ -56,11 +57,14 @@ def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
 def _flat(assets: Assets, case: Case) -> Batch:
     """A request as flat training rows, built without the server's code for requests."""
     _, user, context, items = case
-    spec, columns = assets.spec, {}
+    spec, columns = assets.spec, Columns()
+    respell = Respeller(spec.data, assets.encoder.bags.values())
     for half, rows, id_column in (("user", [user | context], spec.data.user_id), ("item", items, spec.data.item_id)):
         table = assets.users if half == "user" else assets.items
         inputs = spec.inputs("user", "context") if half == "user" else spec.inputs("item")
-        side = {name: to_column([row.get(name) for row in rows], column) for name, column in inputs.items()}
+        side = {
+            name: to_column(respell(name, [row.get(name) for row in rows]), column) for name, column in inputs.items()
+        }
         for name in table.columns.keys() & side.keys() if id_column else ():
             stored = table.read(name, table.index.find(side[id_column or ""][:, 0]))
             side[name] = choose(is_missing(side[name]), stored, side[name])
@@ -101,7 +105,7 @@ def check_requests(model: Staged, bundle: Bundle, sample: Sample) -> float:
     return max(errors)
 
 
-class _Peak(TorchDispatchMode):
+class _Peak(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """The largest magnitude that any operation produces."""
 
     value = 0.0

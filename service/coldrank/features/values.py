@@ -10,10 +10,11 @@ import re
 from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
@@ -31,6 +32,11 @@ MAX_LIST = 4096  # values of one list
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,18})(?:\.0+)?")
 _WORDS = {"": MISSING, "true": 1, "True": 1, "TRUE": 1, "false": 0, "False": 0, "FALSE": 0}
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+NO_VALUE = ("NA", "N/A", "#N/A", "<NA>", "NaN", "Null", "None", "\\N", "-")  # among numbers, in any letter case
+_ELEMENT = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,"'\[\]][^,\[\]]*+""")
+_BRACKETED = re.compile(rf"\s*+\[(?:[\s,]++|{_ELEMENT.pattern})*+\]\s*+")
+_SPACED_INTEGERS = re.compile(r"\s*+\[[\s\d-]*+\]\s*+")
 
 
 class BadValue(ValueError):
@@ -66,7 +72,7 @@ def _key(value: Any) -> int:
     elif isinstance(value, float | np.floating):
         if math.isnan(value):
             return MISSING
-        if abs(value) > 2**53:
+        if math.fabs(value) > 2**53:
             raise ValueError(f"{value} is too large to be exact as a decimal; write it as text or as an integer")
         if value == int(value):
             return int(value)
@@ -96,9 +102,30 @@ def _number_of(value: Any) -> float:
     raise ValueError(f"expected a number, got {shown(value)}")
 
 
+def _printed_list(text: str) -> list[str]:
+    """The elements of a list as JSON, Python, numpy or SQL prints it."""
+    if _SPACED_INTEGERS.fullmatch(text):
+        return text.strip()[1:-1].split()
+    elements = (found[0].strip() for found in islice(_ELEMENT.finditer(text), MAX_LIST + 1))
+    return ["" if element in ("null", "NULL", "None") else _unquoted(element) for element in elements]
+
+
+def _unquoted(element: str) -> str:
+    if element[0] not in "\"'":
+        return element
+    if "\\" not in element:
+        return element[1:-1]
+    try:
+        return str(orjson.loads(element))
+    except orjson.JSONDecodeError:
+        return re.sub(r"\\(.)", r"\1", element[1:-1])
+
+
 def split_list(value: Any, separator: str) -> Sequence[Any]:
-    """The elements of one list value. Text splits at `|` as well as at the column's own separator."""
+    """The elements of one list value. Text that is no printed list splits at `|` and at the column's separator."""
     if isinstance(value, str):
+        if "[" in value and _BRACKETED.fullmatch(value):
+            return _printed_list(value)
         return value.replace(separator, "|").split("|")
     if isinstance(value, list | tuple):
         return value
@@ -153,7 +180,7 @@ def _to_lists(values: Values, column: Column) -> Array:
     def keys(value: Any) -> list[int]:
         elements = split_list(value, column.separator)
         if len(elements) > MAX_LIST:
-            raise ValueError(f"a list of {len(elements):,} values is past the limit of {MAX_LIST:,}")
+            raise ValueError(f"the list is past the limit of {MAX_LIST:,} values")
         return [key for key in map(key_of, elements) if key != MISSING][:limit]
 
     rows = _each(keys, _as_list(values))

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_serializer, model_validator
 
+from coldrank.errors import shown
 from coldrank.spec.base import Strict
 
 Kind = Literal["category", "number", "list"]
@@ -23,6 +24,11 @@ class Column(Strict):
     @model_validator(mode="before")
     @classmethod
     def _from_bare_kind(cls, value: Any) -> Any:
+        if not isinstance(value, str | Column) and not (isinstance(value, dict) and "kind" in value):
+            raise ValueError(
+                "expected category, number or list, or a mapping with kind, combine, match, counter or history, "
+                f"got {shown(value)}"
+            )
         return {"kind": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
@@ -95,4 +101,4 @@ class Features(Strict):
     cross: dict[str, Feature] = {}  # noqa: RUF012
 
     def placed(self) -> list[tuple[Section, str, Feature]]:
-        return [(section, *entry) for section in SECTIONS for entry in getattr(self, section).items()]
+        return [(section, name, each) for section in SECTIONS for name, each in getattr(self, section).items()]

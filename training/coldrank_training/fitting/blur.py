@@ -26,9 +26,8 @@ class Blur:
         count = min(max(int(total * SHARE / 2), 1), total // 2)
         for at, half in enumerate(HALVES):
             rows, owners = slice(at * count, (at + 1) * count), self._owners[half]
-            level, draws = (
-                torch.rand(count, len(owners) + 1, generator=generator).to(owners.device).split([1, len(owners)], 1)
-            )
+            uniform = torch.rand(count, len(owners) + 1, generator=generator).to(owners.device)
+            level, draws = uniform[:, :1], uniform[:, 1:]
             chance = draws[:, owners] / (1.25 * level + 1e-6)  # a fifth of these rows lose everything
             lost, unknown = chance < 1, (chance < 0.4) & self._keyed[half]
             ids, weights = x[f"{half}_ids"], x[f"{half}_weights"]

@@ -96,7 +96,8 @@ def batch_size(problem: Problem) -> int:
 def optimizer_for(model: Network, learning_rate: float, decay: float) -> torch.optim.Adam:
     tables = model.tables()
     rest = [parameter for parameter in model.parameters() if not any(parameter is table for table in tables)]
-    return torch.optim.Adam([{"params": tables, "weight_decay": decay}, {"params": rest}], learning_rate, fused=True)
+    groups: list[dict[str, Any]] = [{"params": tables, "weight_decay": decay}, {"params": rest}]
+    return torch.optim.Adam(groups, learning_rate, fused=True)
 
 
 def optimizer_state(model: Network, optimizer: torch.optim.Adam) -> Columns:

@@ -116,7 +116,7 @@ class Recipe:
         return next(ensemble for ensemble in reversed(ensembles) if merit(ensemble.valid) >= bar)
 
     def lesson(self, problem: Problem, start: Network, teacher: Teacher, l2: float, name: str) -> Job:
-        """A teacher's logits carry no noise, so its student needs only a trace of the penalty, and keeps its last weights."""
+        """A teacher's logits carry no noise, so its student needs little of the penalty and keeps its last weights."""
         seed = self.spec.train.seed
         build = partial(_trainable_copy, start)
         return Job(

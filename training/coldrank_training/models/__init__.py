@@ -6,6 +6,8 @@ from coldrank_training.models.factorization import DeepFm, Fm, Lr, SeDeepFm
 from coldrank_training.models.network import Network
 from coldrank_training.models.two_tower import TwoTower
 
+__all__ = ["MODELS", "Network"]
+
 MODELS: dict[str, type[Network]] = {
     "cold": Cold,
     "two-tower": TwoTower,

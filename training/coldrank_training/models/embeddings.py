@@ -156,7 +156,7 @@ class CrossFields(nn.Module):
         parts = [] if self.combines is None else [self.combines(x, self._squash)]
         if self.vectors is not None:
             matrix = (self.mask * self.vectors[:, None, :]).flatten(1)
-            parts.append((self._values(x, self.vectors.dtype) @ matrix).unflatten(1, (-1, self._size)))
+            parts.append(torch.unflatten(self._values(x, self.vectors.dtype) @ matrix, 1, (-1, self._size)))
         return torch.cat(parts, dim=1) if len(parts) > 1 else next(iter(parts), None)
 
 

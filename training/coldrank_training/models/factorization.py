@@ -72,7 +72,7 @@ def _interactions(x: Batch, cross: Tensor | None) -> Tensor:
 class DeepFm(Network):
     """logit = w . [first-order weights (F), second-order term (D), MLP output] + b, after Guo et al. 2017.
 
-    This is the vector form: the second-order term is summed over fields only, and one projection weighs the three parts.
+    This is the vector form: the second-order term is summed over fields only, and one projection weighs all.
     The projection is linear, so it is held in pieces, and the stages apply their own share of it.
     """
 

@@ -57,7 +57,7 @@ class SplitLinear(nn.Module):
     def __init__(self, sizes: Sequence[int], width: int) -> None:
         super().__init__()
         whole = nn.Linear(sum(sizes), width)
-        self.weights = nn.ParameterList(part.clone() for part in whole.weight.detach().split(list(sizes), dim=1))
+        self.weights = nn.ParameterList(part.clone() for part in torch.split(whole.weight.detach(), list(sizes), 1))
         self.bias = whole.bias
 
     def user(self, fields: Tensor) -> Tensor:
