@@ -172,3 +172,11 @@ def test_no_outcome_of_the_published_kuairand_log_becomes_a_feature(tmp_path):
     assert set(spec.columns("user", "context", "item")) == {"user_id", "video_id", "tab", "hourmin", "duration_ms"}
     assert "duration_ms" in spec.features.item
     assert all(name in said.split("Set aside")[1] for name in ("long_view", "is_hate", "play_time_ms"))
+
+
+def test_init_warns_of_a_model_that_cannot_rank_and_sets_nested_text_aside(tmp_path):
+    columns = {"a": list("xyz" * 20), "nested": ['{"k": 1}', '{"k": 2}'] * 30, "vector": ["[0.5, 1]", "[0.25]"] * 30}
+    log = write(tmp_path / "log.csv", columns | {"click": [0, 1] * 30})
+    spec, said = run(log, tmp_path / "spec.yaml", "--label", "click")
+    assert spec.data.ignore == ("nested", "vector")
+    assert "No column describes the item" in said

@@ -116,6 +116,7 @@ VARIANTS = {
     "floats.csv": as_text(user_id=float, label=float),
     "true-false.csv": as_text(label=lambda label: str(bool(label)).upper(), user_id=" {} ".format),
     "not-available.csv": as_text().replace("\n,", "\nNA,").replace(",,A", ",NULL,A"),
+    "numpy-lists.csv": as_text(genres=lambda genres: str(np.array(genres))),
     "python-lists.csv": as_text(genres=str),
     "it's [odd].csv.gz": as_text(),
     "events.jsonl": JSON_LINES,

@@ -43,6 +43,22 @@ def test_a_list_is_the_same_as_text():
     assert to_column([[], "", None], LIST).tolist() == [[MISSING]] * 3
 
 
+@pytest.mark.parametrize(
+    ("text", "elements"),
+    [
+        ('["A|B", "K\\u00f6ln, \\"x\\"", null, 7]', ["A|B", 'Köln, "x"', 7]),
+        ("""['A', "it's", None]""", ["A", "it's"]),
+        ("['A' 'B c'\n 'D']", ["A", "B c", "D"]),
+        ("[A, Children's film, NULL]", ["A", "Children's film"]),
+        ("[ 1 22]", [1, 22]),
+        (" [] ", []),
+        ("[A]|[B]", ["[A]", "[B]"]),
+    ],
+)
+def test_a_printed_list_is_the_list(text, elements):
+    assert to_column([text], LIST).tolist() == to_column([elements], LIST).tolist()
+
+
 def test_numbers():
     column = to_column([3, "3.5", " 1e3", None, "", True], NUMBER).ravel()
     np.testing.assert_array_equal(column, [3, 3.5, 1000, np.nan, np.nan, 1])

@@ -67,7 +67,8 @@ class Ranker:
         self._max_candidates = max_candidates
         self._assets, self._encoder = self.bundle.assets, self.bundle.assets.encoder
         inputs = self._encoder.inputs
-        self._reader = Reader(self.bundle.spec, [*inputs["user"], *inputs["item"]], self.bundle.card.digits)
+        wanted = [*inputs["user"], *inputs["item"]]
+        self._reader = Reader(self.bundle.spec, wanted, self.bundle.card.digits, self._encoder.bags.values())
         counted = {operand for operands in self._encoder.counters["pair"].values() for operand in operands}
         self._counted_item_columns = [name for name in inputs["item"] if name in counted]
 

@@ -10,6 +10,8 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from coldrank.errors import RequestError, problems, shown, suggest
+from coldrank.features.bags import BagEncoder
+from coldrank.features.respell import Respeller
 from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, to_column
 from coldrank.spec import Column, Section, Spec
 
@@ -82,8 +84,11 @@ class Given:
 class Reader:
     """Checks raw values against the spec, and turns those of the columns in `wanted` into arrays."""
 
-    def __init__(self, spec: Spec, wanted: Iterable[str], digits: dict[str, int]) -> None:
+    def __init__(
+        self, spec: Spec, wanted: Iterable[str], digits: dict[str, int], bags: Iterable[BagEncoder] = ()
+    ) -> None:
         data = spec.data
+        self._respell = Respeller(data, bags)
         self._columns = {section: spec.inputs(section) for section in _SECTIONS}
         self._ids = {"user": data.user_id, "context": None, "item": data.item_id}
         self._wanted, self._digits = set(wanted), digits
@@ -145,12 +150,16 @@ class Reader:
                 given.ids, given.keys = raw, self.column(name, raw, known[name], where)[:, 0]
                 _refuse_flags(raw, given.keys, name, where)
             elif name in self._wanted:
-                given.columns[name] = column = self.column(name, raw, known[name], where)
+                raw = self._respell(name, raw)
+                given.columns[name] = column = self._encode(name, raw, known[name], where)
                 if (count < 100 or is_missing(column).any()) and None in raw:  # a long list is slow to search
                     given.gaps[name] = np.array([value is None for value in raw])
         return given
 
     def column(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
+        return self._encode(name, self._respell(name, raw), column, where)
+
+    def _encode(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
         try:
             return read_column(raw, column, self._digits.get(name, 0))
         except BadValue as error:

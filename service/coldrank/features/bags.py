@@ -87,6 +87,14 @@ class BagEncoder:
         keys = self._keys(columns)
         return np.asarray(mix(keys, self._salts)[keys != MISSING])
 
+    def has_vocabulary(self, name: str) -> bool:
+        feature = self._features.get(name)
+        return isinstance(feature, Column) and feature.kind == "category" and not feature.hash_buckets
+
+    def knows(self, name: str, keys: Array) -> Array:
+        """bool [n]: which of a feature's keys have an embedding of their own."""
+        return np.asarray(self._vocabulary.find(mix(keys, salt(name))) >= 0)
+
     def encode(self, columns: Columns, count: int) -> tuple[Array, Array]:
         """Ids (int32) and weights (float32), both [count, tokens]."""
         ids = np.empty((count, len(self.owners)), np.int32)

@@ -1,8 +1,9 @@
 """The `data` section: where the files are and which columns play a role."""
 
+import re
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from coldrank.spec.base import Strict
 
@@ -21,6 +22,17 @@ class Csv(Strict):
     missing: tuple[str, ...] = Field(default=(), description="Text that stands for no value, in any column")
     day_first: bool | None = Field(default=None, description="Whether 01/02/2024 is the first of February")
     time_format: str | None = Field(default=None, description="A strptime pattern for the time column")
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _tab(cls, value: object) -> object:
+        """YAML's plain text, like a shell's, leaves the escape as it is."""
+        return value.replace(r"\t", "\t") if isinstance(value, str) else value
+
+    def blanks(self) -> list[str]:
+        """`missing`, with each whole number also as a column of decimals has it."""
+        whole = (found[1] for text in self.missing if (found := re.fullmatch(r"(-?\d+)(\.0+)?", text)))
+        return [*self.missing, *(number + ending for number in whole for ending in ("", ".0"))]
 
 
 class Data(Strict):

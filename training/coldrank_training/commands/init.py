@@ -57,7 +57,7 @@ def init(
         raise SpecError(f"{output} exists already. Choose another -o, or replace it with --force")
     paths = {"train": train, "valid": valid, "test": test, "users": users, "items": items}
     csv = {
-        "delimiter": delimiter and delimiter.replace(r"\t", "\t"),
+        "delimiter": delimiter,
         "quote": quote,
         "encoding": encoding,
         "header": header,
@@ -88,6 +88,11 @@ def init(
             typer.echo(f"\n{title}:")
         for remark in dict.fromkeys(remarks.values()):
             typer.echo(f"  {', '.join(name for name in remarks if remarks[name] == remark)}\n      {remark}")
+    if not draft.spec.features.item:
+        typer.echo(
+            "\nNo column describes the item, so all the candidates of a request would get one score.\n"
+            "Give --item-id, or move the item's columns under features.item in the spec."
+        )
     typer.echo(f"\nWrote {output}. Next: coldrank train {shlex.quote(str(output))} -o run")
 
 

@@ -1,13 +1,15 @@
 """SQL that takes a file's way of writing values out of them, so that the encoder sees what a client would send."""
 
+import re
 from dataclasses import dataclass
 
+from coldrank.features.values import NO_VALUE
 from coldrank.spec import Column
 from coldrank_training.data.sheet import Sheet, fits, literal
 
 INTEGER_TYPES = ("BOOLEAN", "TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER")
 FLOAT_TYPES = ("FLOAT", "DOUBLE")
-_NO_NUMBER = r"(?i)na|n/a|#n/a|<na>|nan|null|none|\\N|-"
+_NO_NUMBER = "(?i)" + "|".join(map(re.escape, NO_VALUE))
 _INTEGER = r"0|-?[1-9]\d{0,17}"
 _GROUPING = " '\u00a0\u202f"
 
@@ -71,7 +73,7 @@ def _with_point(sheet: Sheet, name: str, digits: Digits) -> str:
 def number(sheet: Sheet, name: str) -> str:
     """A DOUBLE where every value is a number; else text, for the encoder to take or refuse."""
     if sheet.type_of(name) in INTEGER_TYPES + FLOAT_TYPES:
-        return f"{sheet.require(name)}::DOUBLE"
+        return f"{sheet.value(name)}::DOUBLE"
     digits = Digits.of(sheet, name)
     if digits.integers == digits.values:
         return f"try_cast({sheet.text(name)} AS DOUBLE)"
@@ -82,9 +84,9 @@ def number(sheet: Sheet, name: str) -> str:
 def category(sheet: Sheet, name: str) -> str:
     kind = sheet.type_of(name)
     if kind in INTEGER_TYPES:
-        return f"{sheet.require(name)}::BIGINT"
+        return f"{sheet.value(name)}::BIGINT"
     if kind in FLOAT_TYPES:
-        return f"{sheet.require(name)}{'::VARCHAR' if kind == 'FLOAT' else ''}::DOUBLE"
+        return f"{sheet.value(name)}{'::VARCHAR' if kind == 'FLOAT' else ''}::DOUBLE"
     digits = Digits.of(sheet, name)
     if not digits.values or digits.numbers < digits.values:
         return sheet.text(name)
@@ -122,7 +124,7 @@ def _list(sheet: Sheet, name: str, column: Column) -> str:
         return f"{sheet.require(name)}::VARCHAR[]"
     text = sheet.text(name)
     if is_array(sheet, name):
-        return f"{text}::VARCHAR[]"
+        return text
     if "separator" not in column.model_fields_set and not sheet.any_value(name, r".*\|.*"):
         for other in ",;":
             fix = f'Write the feature as {{kind: list, separator: "{other}"}}, or as a category if that is one value'

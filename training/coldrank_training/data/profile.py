@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from coldrank.errors import DataError
+from coldrank.errors import DataError, shown
 from coldrank.features.values import MAX_TEXT, Array, is_missing
 from coldrank.spec import Data
 from coldrank_training.data import cells, times
@@ -14,6 +14,9 @@ from coldrank_training.data.reading import ColumnReader
 from coldrank_training.data.sheet import Sheet
 
 _DATE_AND_CLOCK = r"\d{1,4}[-./]\d\d?[-./]\d{1,4}[ T]\d\d?:\d\d.*"
+
+_NESTED_JSON = r'\{".*\}|\[ ?(\{".*\}|\[.*\]) ?\]'
+_VECTOR = r"\[ ?-?\d+\.\d*[1-9][-+\d.e, ]*\]"
 
 
 @dataclass
@@ -88,11 +91,13 @@ def profile(source: Source, data: Data) -> Profile:
 def _problem(sheet: Sheet, name: str) -> str | None:
     if len(sheet.matches(name)) > 1:
         return "several columns have this name"
-    if cells.is_nested(sheet, name):
+    is_text = sheet.type_of(name) == "VARCHAR"
+    if cells.is_nested(sheet, name) or (is_text and sheet.any_value(name, _NESTED_JSON)):
         return "holds nested values"
     if sheet.ask(f"max(strlen({sheet.require(name)}::VARCHAR)) > {MAX_TEXT}")[0] and not cells.is_array(sheet, name):
         return "holds long text"
-    if sheet.type_of(name).startswith(("FLOAT[", "DOUBLE[")):
+    prints_vectors = is_text and cells.is_array(sheet, name) and sheet.any_value(name, _VECTOR)
+    if prints_vectors or sheet.type_of(name).startswith(("FLOAT[", "DOUBLE[")):
         return "holds vectors, which no kind of feature reads"
     return None
 
@@ -100,4 +105,7 @@ def _problem(sheet: Sheet, name: str) -> str | None:
 def _profiled(sheet: Sheet, name: str, rows: range) -> Profiled:
     guess = by_spelling(sheet, name)
     is_time = guess == Guess(CATEGORY) and sheet.every_value(name, _DATE_AND_CLOCK)
+    if is_time:
+        example = shown(sheet.survey(name, "min(v)")[0])
+        guess = Guess(CATEGORY, f"times, read as names: a request must spell them like {example}")
     return Profiled(name, guess, ColumnReader(sheet, {name: guess.column}).read(rows)[name], is_time)

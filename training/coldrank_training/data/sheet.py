@@ -66,10 +66,15 @@ class Sheet:
 
     def text(self, name: str) -> str:
         """SQL for a column as trimmed text, null where it is blank or in `csv.missing`."""
-        text = f"trim({self.require(name)}::VARCHAR)"
-        for blank in ("", *self.csv.missing):
-            text = f"nullif({text}, {literal(blank)})"
-        return text
+        return f"nullif(trim({self.value(name)}::VARCHAR), '')"
+
+    def value(self, name: str) -> str:
+        """SQL for a column in its own type, null where it is in `csv.missing`."""
+        cell = self.require(name)
+        if not self.csv.missing:
+            return cell
+        blanks = ", ".join(map(literal, self.csv.blanks()))
+        return f"(CASE WHEN trim({cell}::VARCHAR) NOT IN ({blanks}) THEN {cell} END)"
 
     def ask(self, *aggregates: str) -> tuple[Any, ...]:
         """SQL aggregates over all rows."""
