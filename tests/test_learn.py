@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -131,6 +132,17 @@ def test_a_click_is_learned_once_whether_in_time_or_late(live, start, monkeypatc
     own = taught[0].take(taught[0].columns["user_id"][:, 0] == key_of("u"))
     assert list(zip(own.views, own.clicks, strict=True)) == expected
     assert views(learner.overlay.assets, "u") == [1, 1]
+
+
+def test_impressions_are_held_out_even_when_their_clicks_come_last(live, shelf, start):
+    rows = taste(2000)
+    live.send(*(row | {"click": 0} for row in rows))
+    live.send(*({"event_id": row["event_id"], "click": 1} for row in rows if row["click"]))
+    learner = start(label_window=3600, learning_rate=0.001)
+    with mock.patch("coldrank_training.online.learner.time", **{"time.return_value": 1e10}):
+        assert learner.round()
+    number, bundle = shelf.current()
+    assert (number, bundle.assets.origin.position, bundle.card.quality["valid"].rows) == (2, 1500, 500)
 
 
 def test_a_worse_candidate_is_not_published(live, shelf, start):

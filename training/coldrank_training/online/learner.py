@@ -100,10 +100,12 @@ class Learner:
         return True
 
     def _study(self, overlay: Overlay, events: Events, end: int) -> None:
-        """The newest quarter is held out for the gate, and learned in the next round."""
-        cut = len(events) - min(len(events) // 4, _MOST_HELD)
+        """The newest quarter of the impressions is held out for the gate, and learned in the next round."""
         columns = events.columns | counters_at_arrival(overlay, self._tie, events)
         views, delays = events.facts["view"], self._delays(events)
+        shown = np.flatnonzero(views)
+        rows = shown[len(shown) - min(len(shown) // 4, _MOST_HELD) :]
+        cut = int(rows[0]) if len(rows) else len(events)
         in_time = delays <= self.settings.label_window
         wanted = np.flatnonzero((views | ~in_time)[:cut])
         examples = Examples(columns, views, in_time | ~views).take(wanted)
@@ -120,7 +122,6 @@ class Learner:
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
 
-        rows = cut + np.flatnonzero(views[cut:])
         held = Events(events.ids[rows], events.facts[rows], take(columns, rows))
         held.facts["click"] = np.isfinite(delays[rows])
         if len(held):
