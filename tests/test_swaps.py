@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,8 @@ from coldrank import Ranker
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.shelf import Shelf
 from coldrank.errors import StoreError
+from coldrank.live.serving import Serving
+from coldrank.live.store import open_store
 from live_support import eventually, metric, writable
 from support import coldrank
 
@@ -74,6 +77,16 @@ def test_a_broken_version_is_refused_until_it_is_whole(shelf, bundles, tmp_path)
         wait_for(client, bundles[1])
         assert shelf.roll_back() == 1
         wait_for(client, bundles[0])
+
+
+def test_a_server_with_state_waits_for_a_folder_that_is_absent(bundles, tmp_path, monkeypatch):
+    models = tmp_path / "models"
+    steps = [lambda: Shelf(models).publish(bundles[0]), models.mkdir, lambda: None]
+    monkeypatch.setattr("coldrank.live.serving.time", SimpleNamespace(sleep=lambda _: steps.pop()()))
+    with pytest.raises(StoreError, match="does not exist"):
+        Serving(models, Ranker, None)
+    serving = Serving(models, Ranker, open_store(tmp_path / "state"))
+    assert (serving.version.ranker.version, steps) == (Bundle(bundles[0]).version, [])
 
 
 def test_a_pinned_version_is_served_and_never_pruned(shelf, bundles):

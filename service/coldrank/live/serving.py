@@ -17,6 +17,7 @@ from coldrank.ranker import Ranker, Ranking
 from coldrank.request import ScoreRequest
 
 log = logging.getLogger("coldrank")
+_WAIT_SECONDS = 0.2
 _RETRY_SECONDS = 60  # before a refused version is tried again unchanged
 
 
@@ -62,7 +63,11 @@ class Serving:
 
     def __init__(self, path: Path, load: Callable[[Path], Ranker], store: Store | None) -> None:
         self._load, self.store = load, store
-        awaited = store is not None and path.is_dir() and Shelf.is_free(path)  # a learner is about to fill it
+        if store and not path.exists():  # the learner may start second
+            log.warning("%s does not exist. Waiting for `coldrank learn` to make it", path)
+            while not path.exists():
+                time.sleep(_WAIT_SECONDS)
+        awaited = store is not None and Shelf.is_free(path)  # a learner is about to fill it
         self.shelf = Shelf.create(path) if awaited or Shelf.is_at(path) else None
         self.refused: dict[int, tuple[int, float]] = {}  # by number: what its files were like, and when
         self._retired: Version | None = None
@@ -73,7 +78,7 @@ class Serving:
         if not self.shelf.numbers():
             log.info("Waiting for the first version in %s", path)
             while not self.shelf.numbers():
-                time.sleep(0.2)
+                time.sleep(_WAIT_SECONDS)
         self.follow_models()
         if not self._number:
             raise StoreError(f"no version in {path} can be served")
