@@ -10,7 +10,9 @@ from coldrank.features.values import with_width
 from coldrank.live.bodies import read_events
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
+from coldrank.live.times import microseconds
 from coldrank.spec import load_spec
+from coldrank.spec.data import Csv
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.reading import stack_logs
 from coldrank_training.data.timeline import with_past
@@ -105,7 +107,12 @@ def test_at_the_cap_new_events_are_refused_and_nothing_is_dropped(bundle_path, t
 
 
 @pytest.mark.parametrize(
-    "time", [LATER, LATER * 1000, LATER * 10**9, f"{LATER}.0", "2027-01-15 08:00:00", "2027-01-15T09:00:00+01:00"]
+    "time",
+    [
+        *(LATER, LATER * 1000, LATER * 10**9, f"{LATER}.0", "2027-01-15 08:00:00", "2027-01-15T09:00:00+01:00"),
+        *("2027/1/15 8:00", "2027-01-15 08:00:00.000 UTC", "15-Jan-27 8:00 AM", "Fri, 15 Jan 2027 09:00:00 +0100"),
+        "Friday, January 15, 2027 08:00",
+    ],
 )
 def test_spellings_of_a_time(live, time):
     assert read_events(live.bundle.spec, {}, [event("a", "true", time=time)]).facts[0].tolist()[:3] == (
@@ -115,12 +122,22 @@ def test_spellings_of_a_time(live, time):
     )
 
 
+@pytest.mark.parametrize(("day_first", "time"), [(True, "01.02.2027 13:00"), (False, "2/1/27 1:00 PM")])
+def test_the_spec_says_whether_the_day_comes_first(day_first, time):
+    assert microseconds(time, Csv(day_first=day_first)) == microseconds("2027-02-01T13:00", Csv())
+
+
+def test_spellings_of_a_label(live):
+    rows = [event(at, label) for at, label in enumerate(("Yes", "no", "TRUE", False, "1.0", 0.0))]
+    assert read_events(live.bundle.spec, {}, rows).facts["click"].tolist() == [True, False] * 3
+
+
 @pytest.mark.parametrize(
     "wrong",
     [
         *({"event_id": value} for value in (None, "", 1.5, "x" * 257)),
-        *({"click": value} for value in (None, 2, "yes", [1])),
-        *({"time": value} for value in ("noon", 1e30, True, {}, "")),
+        *({"click": value} for value in (None, 2, "maybe", [1])),
+        *({"time": value} for value in ("noon", 1e30, True, {}, "", "31/01/2027", "2027/13/01", "1 Foo 2027")),
         {"item_id": None},
         {"price": "cheap"},
         {"tabb": 1},

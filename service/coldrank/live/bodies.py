@@ -1,7 +1,6 @@
 """The bodies of writes: their shape, and their values checked against the spec."""
 
 import time
-from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import Any
 
@@ -10,17 +9,17 @@ from pydantic import Field
 
 from coldrank.errors import RequestError, shown, suggest
 from coldrank.features.crosses import Half
-from coldrank.features.values import BadValue, Columns, key_of, to_column
+from coldrank.features.values import Columns, key_of
 from coldrank.live.events import Events
 from coldrank.live.rows import id_column_of
+from coldrank.live.times import microseconds
 from coldrank.request import Body, Reader
-from coldrank.spec import Column, Spec
+from coldrank.spec import Spec
 
 MAX_ROWS = 10_000  # of one write
 MAX_ROW_BYTES = 1 << 16
 MAX_EVENT_ID = 256
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_UNITS = ((1e11, 1e6), (1e14, 1e3), (1e17, 1), (9e18, 1e-3))  # an epoch's largest value, and its microseconds
+_LABEL_WORDS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 
 
 class Items(Body):
@@ -73,7 +72,7 @@ def read_events(spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]]) 
         return values
 
     ids, clicks = each("event_id", _event_id), each(data.label, _label)
-    times = each(data.time, lambda value: now if value is None else _microseconds(value, data.csv.time_format))
+    times = each(data.time, lambda value: now if value is None else microseconds(value, data.csv))
     return Events.of(ids, np.array(times, np.int64), np.array(clicks, bool), columns)
 
 
@@ -84,31 +83,7 @@ def _event_id(value: Any) -> str:
 
 
 def _label(value: Any) -> bool:
-    if (key := key_of(value)) not in (0, 1):
+    key = key_of(_LABEL_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+    if key not in (0, 1):
         raise ValueError(f"expected 0 or 1, got {shown(value)}")
     return key == 1
-
-
-def _microseconds(value: Any, pattern: str | None) -> int:
-    """As the log's reader has it: an epoch's size gives its unit, and a time without a zone is UTC."""
-    problem = f"expected an ISO 8601 time, or seconds or milliseconds since 1970, got {shown(value)}"
-    if pattern:
-        try:
-            return _since_epoch(datetime.strptime(str(value), pattern))
-        except ValueError:
-            problem += f", which does not fit {pattern!r} either"
-    try:
-        number = value if type(value) in (int, float) else float(to_column([value], Column(kind="number"))[0, 0])
-    except BadValue:
-        try:
-            return _since_epoch(datetime.fromisoformat(value))
-        except (ValueError, TypeError) as error:
-            raise ValueError(problem) from error
-    unit = next((unit for limit, unit in _UNITS if abs(number) < limit), None)
-    if unit is None or isinstance(value, bool):
-        raise ValueError(problem)
-    return round(number * unit)
-
-
-def _since_epoch(moment: datetime) -> int:
-    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // timedelta(microseconds=1)
