@@ -36,7 +36,8 @@ class Live:
         return self.version.rank(ScoreRequest.of({"user": {"user_id": user}, "items": items}))
 
     def send(self, *rows):
-        return tuple(self.writer.record(read_events(self.bundle.spec, {}, list(rows))))
+        bags = self.bundle.assets.encoder.bags.values()
+        return tuple(self.writer.record(read_events(self.bundle.spec, {}, list(rows), bags)))
 
     def inputs(self, user=1):
         """The user's values, counters and histories, as the encoder gets them."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from coldrank.errors import BacklogError, RequestError
-from coldrank.features.values import with_width
+from coldrank.features.values import MISSING, with_width
 from coldrank.live.bodies import read_events
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
@@ -55,6 +55,12 @@ def test_an_event_keeps_the_values_of_its_arrival(live):
     live.writer.put("item", [{"item_id": 2, "price": 7}])
     live.send(event("a", 1))
     assert stored(live).columns["price"][:, 0].tolist() == [5, 6, 5]
+
+
+def test_written_values_are_read_as_the_log_read_them(live):
+    live.writer.put("item", [{"item_id": 2, "brand": "NA"}])
+    live.send(event("a", tab="NA"))
+    assert [stored(live).columns[name].item() for name in ("brand", "tab")] == [MISSING, MISSING]
 
 
 def test_a_counter_of_the_item_moves_every_item_that_shares_it(live):

@@ -70,7 +70,8 @@ class Writes:
 
     def _record(self, writer: Writer, rows: list[dict[str, Any]]) -> dict[str, int]:
         bundle = self._serving.version.ranker.bundle
-        receipt = writer.record(read_events(bundle.spec, bundle.card.digits, rows))._asdict()
+        events = read_events(bundle.spec, bundle.card.digits, rows, bundle.assets.encoder.bags.values())
+        receipt = writer.record(events)._asdict()
         for outcome, count in receipt.items():
             self._metrics.events.labels(outcome).inc(count)
         return receipt

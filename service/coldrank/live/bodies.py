@@ -1,6 +1,7 @@
 """The bodies of writes: their shape, and their values checked against the spec."""
 
 import time
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from coldrank.errors import RequestError, shown, suggest
+from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import Half
 from coldrank.features.values import Columns, key_of
 from coldrank.live.events import Events
@@ -49,11 +51,13 @@ def row_keys(spec: Spec, half: Half, rows: list[dict[str, Any]]) -> list[int]:
     return keys
 
 
-def read_events(spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]]) -> Events:
+def read_events(
+    spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]], bags: Iterable[BagEncoder] = ()
+) -> Events:
     _check_count(rows, "events")
     data, inputs = spec.data, spec.inputs("user", "context", "item")
     accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, spec.train.teacher_column}
-    reader, columns = Reader(spec, inputs, digits), Columns()
+    reader, columns = Reader(spec, inputs, digits, bags), Columns()
     for name in dict.fromkeys(chain.from_iterable(rows)):
         if name not in accepted:
             at = next(at for at, row in enumerate(rows) if name in row)

@@ -12,6 +12,7 @@ from coldrank.features.counts import Counts
 from coldrank.features.crosses import HALVES, Half
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
+from coldrank.features.respell import Respeller
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, missing_column, take
 from coldrank.live.events import Events
@@ -34,6 +35,7 @@ class Overlay:
 
     assets: Assets
     digits: dict[str, int]
+    respell: Respeller
     position: int  # the last write that it includes
     rows: dict[Half, Layers]  # whole rows, with what the bundle had for the columns that were never written
     totals: dict[str, Layers]  # by counter: clicks and views, the bundle's included
@@ -44,9 +46,9 @@ class Overlay:
         origin = assets.origin.model_copy(update={"trained_at": assets.origin.trained_at or written_at})
         rows, totals = dict.fromkeys(HALVES, Layers()), dict.fromkeys(assets.counts, Layers())
         users, items = (_with_every_column(assets, half) for half in HALVES)
-        return cls(
-            replace(assets, users=users, items=items, origin=origin), digits, origin.position_in(store.id), rows, totals
-        )
+        assets = replace(assets, users=users, items=items, origin=origin)
+        respell = Respeller(assets.spec.data, assets.encoder.bags.values())
+        return cls(assets, digits, respell, origin.position_in(store.id), rows, totals)
 
     def stored(self, half: Half, keys: Array, rows: Array, names: list[str] | None = None) -> Columns:
         return self.rows[half].over(keys, self.assets.stored(half, keys, rows, names))
@@ -118,7 +120,7 @@ class Overlay:
         values, inputs = [row["values"] for row in rows], self.assets.spec.inputs(half)
         columns = {name: base.read(name, under) for name in base.columns}
         for name in columns.keys() & set().union(*values):
-            written = self._column(name, [each.get(name) for each in values], inputs[name])
+            written = self._column(name, self.respell(name, [each.get(name) for each in values]), inputs[name])
             columns[name] = choose(np.array([name in each for each in values]), written, columns[name])
         return Table(KeyIndex(keys), columns | {_GONE: np.array([["gone" in row] for row in rows])})
 
