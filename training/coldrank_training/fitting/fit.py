@@ -162,7 +162,7 @@ def fit(
         if gain > 0 or keep_last:
             best = Fit(copy.deepcopy(average), quality, logits, curve)
             best.model.calibration.copy_(torch.tensor(scale_and_shift))
-        waited = 0 if gain > 1e-4 else waited + 1
+        waited = 0 if gain > 1e-4 or keep_last else waited + 1
         if waited == _PATIENCE:
             break
     if best is None:

@@ -31,7 +31,7 @@ _L2_ROUNDS = 6
 SLOW = 0.3
 _DISTIL_EPOCHS = 3
 _LEAST_MEMBERS = 4
-_TIE = 0.002  # of merit; among ensembles this close, the largest is the steadiest
+_TIE = 0.001  # of merit; among ensembles this close, the largest is the steadiest
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,7 @@ class Recipe:
         if self.spec.train.teacher == "din":
             return Teacher.of("din", problem, self.run([self.job(problem, "din", setting, 100)]))
         kinds = ["two-tower", "din" if attentive else "cold", "deepfm", "two-tower"]
-        # These go on past their best check: the order within a user still improves, and averaging absorbs the rest.
-        jobs = [replace(self.job(problem, kind, setting, 100 + at), keep_last=True) for at, kind in enumerate(kinds)]
-        fits = [*ready, *self.run(jobs)]
+        fits = [*ready, *self.run([self.job(problem, kind, setting, 100 + at) for at, kind in enumerate(kinds)])]
         fits.sort(key=lambda fit: -merit(fit.valid))
         sizes = range(_LEAST_MEMBERS, len(fits) + 1)
         ensembles = [Teacher.of(f"ensemble of {size}", problem, fits[:size]) for size in sizes]
