@@ -1,18 +1,22 @@
 """Spreading one request's sub-batches over the cores that are idle."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+_WORTH_A_THREAD = 0.002  # seconds of work
+
 
 class Fanout:
-    """The calling thread always works. Others join in only while fewer than `threads` are busy, since under load a
-    hand-over between threads costs time and gains none."""
+    """The calling thread always works. Others join in only while fewer than `threads` are busy, and only for enough
+    work, since waking a thread with a cold cache costs as much as scoring hundreds of candidates."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._busy = 0
+        self._seconds_each = _WORTH_A_THREAD  # per candidate, lately
         self._lock = threading.Lock()
         self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "coldrank-sub-batch")
 
@@ -28,10 +32,14 @@ class Fanout:
                     piece = waiting.popleft()
                 except IndexError:
                     return
+                started = time.perf_counter()
                 work(piece)
+                if count > most:  # a lone piece is mostly overhead
+                    self._seconds_each = min((time.perf_counter() - started) / size, 1.1 * self._seconds_each)
 
+        wanted = min(len(waiting), int(count * self._seconds_each / _WORTH_A_THREAD))
         with self._lock:
-            extra = max(min(self._threads - self._busy, len(waiting)) - 1, 0)
+            extra = max(min(self._threads - self._busy, wanted) - 1, 0)
             self._busy += 1 + extra
         try:
             helpers = [self._helpers.submit(drain) for _ in range(extra)]
