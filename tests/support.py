@@ -15,11 +15,11 @@ import yaml
 COLDRANK = [sys.executable, "-m", "coldrank"]
 
 
-def write_small_log(folder):
+def write_small_log(folder, rows=20_000, users=300, items=1200):
     """A simulated log whose spec uses every kind of feature. Returns the spec's path."""
     from coldrank_training.data.simulate import Simulation
 
-    path = Simulation(rows=20_000, users=300, items=1200).write(folder)
+    path = Simulation(rows, users, items).write(folder)
     spec = yaml.safe_load(path.read_text())
     features = spec["features"]
     features["user"] |= {"clicked": {"history": "item_id", "length": 8}, "user_rate": {"counter": ["user_id"]}}
