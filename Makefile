@@ -5,6 +5,8 @@ PYTEST_ARGS ?= -n 2
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --no-compile --disable-pip-version-check --constraint constraints.txt --editable
 export PATH := $(BIN):$(PATH)
+# The install compiles nothing, so modules have to be cached as they are imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test lint pins
 help:
