@@ -5,6 +5,7 @@ Set COLDRANK_TEST_CACHE to a folder to keep them between runs, and empty it when
 
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from support import train_quickly, write_small_log
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores go to pytest's workers
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and its children would too
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -110,6 +110,17 @@ def _batches(count: int, size: int, generator: torch.Generator) -> Iterator[Tens
         yield from torch.randperm(count, generator=generator).tensor_split(math.ceil(count / size))
 
 
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """In this thread. Rows that have decayed to almost nothing would otherwise slow every step."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@flushing_denormals()
 def fit(
     problem: Problem,
     model: Network,
@@ -126,7 +137,6 @@ def fit(
 
     `l2` is the precision of a Gaussian prior on the embeddings, so its effect does not depend on the log's length.
     """
-    torch.set_flush_denormal(True)  # decayed rows would otherwise slow every step
     settings, count, size = problem.spec.train, len(problem.labels), batch_size(problem)
     model = model.to(problem.device).train()
     average = copy.deepcopy(model).eval().requires_grad_(False)

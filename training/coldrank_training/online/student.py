@@ -13,7 +13,7 @@ from coldrank.features.encoder import Encoder
 from coldrank.features.values import Array, Columns, take
 from coldrank_export.staged import to_torch
 from coldrank_training.fitting.blur import Blur
-from coldrank_training.fitting.fit import optimizer_state
+from coldrank_training.fitting.fit import flushing_denormals, optimizer_state
 from coldrank_training.models import MODELS
 from coldrank_training.models.network import Network
 from coldrank_training.online.admission import admit, source_rows, table_sides
@@ -105,9 +105,9 @@ class Student:
         x = to_torch(self.encoder.encode(examples.columns, len(examples)))
         return self.average.probabilities(x).numpy()
 
+    @flushing_denormals()
     def learn(self, examples: Examples, seed: int) -> Array:
         """One pass, in order. Returns each row's score from just before its batch was learned."""
-        torch.set_flush_denormal(True)
         if examples.views.any():
             self._grow(examples)
         blur, generator = Blur(self.encoder, torch.device("cpu")), torch.Generator().manual_seed(seed)
