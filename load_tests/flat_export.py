@@ -17,7 +17,6 @@ from coldrank.features.crosses import HALVES
 from coldrank.features.values import Columns, to_keys
 from coldrank_export.graphs import OPSET
 from coldrank_export.staged import to_torch
-from coldrank_training.models.layers import linear_log
 
 
 class Flat(nn.Module):
@@ -32,7 +31,7 @@ class Flat(nn.Module):
     def _side(self, half: str, ids: Tensor, ranks: Tensor) -> Tensor:
         count = ranks.shape[1]
         numbers = functional.embedding(ids[:, -count:], self.table) + ranks[:, :, None] * self.slopes[half]
-        return linear_log(torch.cat([functional.embedding(ids[:, :-count], self.table), numbers], dim=1).flatten(1))
+        return torch.cat([functional.embedding(ids[:, :-count], self.table), numbers], dim=1).flatten(1)
 
     def forward(
         self, user_ids: Tensor, user_ranks: Tensor, item_ids: Tensor, item_ranks: Tensor, cross_ids: Tensor
