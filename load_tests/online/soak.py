@@ -13,6 +13,7 @@ parser.add_argument("--minutes", type=float, default=15)
 parser.add_argument("--qps", type=float, default=100)
 parser.add_argument("--candidates", type=int, default=1000)
 parser.add_argument("--every", type=float, default=20, help="Seconds between the learner's rounds")
+parser.add_argument("--timeout-ms", type=float, help="Each request's deadline; raise it on a busy machine")
 options = parser.parse_args()
 (run, bundle), random = common.built(options.folder), np.random.default_rng(0)
 
@@ -24,7 +25,7 @@ with common.scratch() as (models, state):
         ThreadPoolExecutor(1) as pool,
     ):
         arrivals = common.steady(options.qps, 60 * options.minutes)
-        load = pool.submit(common.offer, server, bundle, options.candidates, arrivals)
+        load = pool.submit(common.offer, server, bundle, options.candidates, arrivals, options.timeout_ms)
         statuses, versions, memory = [], set(), []
         while not load.done():
             ids = random.integers(2 * common.ITEMS, size=51).tolist()
