@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Not enforced, so that the demo also works on a slow or busy machine.
 BUDGET = Budget(candidates=1000, p99_ms=20, qps=100, enforced=False)
-_BRISK = {"batch_size": 1024, "epochs": 8}  # for both models alike
+_BRISK = {"batch_size": 1024, "epochs": 16}  # for both models alike
 _LOAD_SECONDS = 3
 _LOAD_USERS = 4
 

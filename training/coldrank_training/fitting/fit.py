@@ -144,7 +144,7 @@ def fit(
     optimizer = optimizer_for(model, pace * settings.learning_rate, l2 / count)
     objective, generator = objective or Supervised(problem), torch.Generator().manual_seed(seed)
     per_epoch = math.ceil(count / size)
-    steps = math.ceil(per_epoch * min(epochs or settings.epochs, settings.epochs))
+    steps = math.ceil(per_epoch * (epochs or settings.epochs))
     check_every = max(per_epoch // 2, _LEAST_STEPS)
 
     best: Fit | None = None

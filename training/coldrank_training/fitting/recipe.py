@@ -16,7 +16,7 @@ from coldrank.errors import SpecError
 from coldrank.spec import Spec
 from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.distill import Imitation, Teacher, recall
-from coldrank_training.fitting.fit import Fit, Supervised, logits_of, merit
+from coldrank_training.fitting.fit import Fit, Supervised, batch_size, logits_of, merit
 from coldrank_training.fitting.popularity import popularity
 from coldrank_training.fitting.problem import Problem, features_for
 from coldrank_training.fitting.workshop import Job, Workshop
@@ -30,6 +30,7 @@ _L2_STEP = 2.5
 _L2_ROUNDS = 6
 SLOW = 0.3
 _DISTIL_EPOCHS = 3
+_DISTIL_STEPS = 400  # at least, since a short log does not limit how many pairs there are to learn from
 _LEAST_MEMBERS = 4
 _TIE = 0.001  # of merit; among ensembles this close, the largest is the steadiest
 
@@ -117,9 +118,9 @@ class Recipe:
         """A teacher's logits carry no noise, so its student needs little of the penalty and keeps its last weights."""
         seed = self.spec.train.seed
         build = partial(_trainable_copy, start)
-        return Job(
-            name, problem, build, l2 / 100, seed, Imitation(problem, teacher, seed), _DISTIL_EPOCHS, keep_last=True
-        )
+        least = _DISTIL_STEPS / math.ceil(len(problem.labels) / batch_size(problem))
+        epochs = max(min(_DISTIL_EPOCHS, self.spec.train.epochs), least)
+        return Job(name, problem, build, l2 / 100, seed, Imitation(problem, teacher, seed), epochs, keep_last=True)
 
     def train(
         self, model: str, problem: Problem | None = None, teacher: Teacher | None = None, *, quick: bool = False
