@@ -49,7 +49,7 @@ def network(variant: Variant) -> tuple["Network", Workload]:
     workload = Workload.draw(variant.hidden, variant.catalog, kind.reads_crosses)
     torch.manual_seed(0)
     model = kind(workload.assets.encoder).eval().requires_grad_(False)
-    for table in model.tables():
+    for table in (pooled.table for pooled in model.pooled()):
         table[:-1].normal_(0, 0.3)  # the last row of the crosses' table stays zero
     return model, workload
 

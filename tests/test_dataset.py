@@ -36,7 +36,7 @@ def load_joined(folder, **files):
 
 def test_the_log_wins_and_its_gaps_fall_back_to_the_side_table(tmp_path):
     _, dataset = load_joined(tmp_path)
-    columns = dataset.train.columns
+    columns = dataset.train.read().columns
     np.testing.assert_equal(columns["price"][:, 0], [1.5, 5, 6, np.nan])
     assert columns["tags"][:2].tolist() == [[key_of("a"), key_of("b")], [MISSING, MISSING]]
     assert columns["user"][:, 0].tolist() == [1, MISSING, 1, 1]
@@ -79,7 +79,7 @@ def numbered(times, label=lambda row: row % 2):
 
 
 def rows_of(dataset):
-    return [log.columns["row"][:, 0].tolist() for log in (dataset.train, dataset.valid, dataset.test)]
+    return [log.columns["row"][:, 0].tolist() for log in (dataset.train.read(), dataset.valid, dataset.test)]
 
 
 def test_a_split_by_time_keeps_ties_on_one_side(tmp_path):
@@ -118,7 +118,7 @@ def test_an_unusable_split_is_refused(log, message, tmp_path):
 def test_only_the_training_log_needs_the_teacher_column(tmp_path):
     files, train = {"train": "row,p,label\n0,0.25,0\n1,1,1\n", "valid": numbered(range(2))}, {"teacher_column": "p"}
     _, dataset = load(tmp_path, files, train=train)
-    assert (dataset.train.teacher.tolist(), dataset.valid.teacher) == ([0.25, 1], None)
+    assert (dataset.train.read().teacher.tolist(), dataset.valid.teacher) == ([0.25, 1], None)
     with pytest.raises(DataError, match=r"column 'p', data row 1: '1\.25' is no probability"):
         load(tmp_path, files | {"train": "row,p,label\n0,1.25,0\n1,1,1\n"}, train=train)
 

@@ -14,8 +14,8 @@ from coldrank.live.times import microseconds
 from coldrank.spec import load_spec
 from coldrank.spec.data import Csv
 from coldrank_training.data.dataset import load_dataset
-from coldrank_training.data.reading import stack_logs
-from coldrank_training.data.timeline import with_past
+from coldrank_training.data.log import StoredLog
+from coldrank_training.data.timeline import Timeline
 from coldrank_training.online.moments import counters_at_arrival, last_tie
 from live_support import LATER, Live, event, metric, writable
 
@@ -77,7 +77,7 @@ def test_a_replay_gives_the_values_of_offline_training(live, spec_path):
     dataset = load_dataset(spec, spec_path.parent)
     log = dataset.valid.take(np.argsort(dataset.valid.times))
     log = replace(log, times=LATER * 10**6 + np.arange(len(log)) // 150)
-    offline = with_past(spec, stack_logs([dataset.train, log]), dataset.users)[0].take(slice(len(dataset.train), None))
+    offline = Timeline.of(spec, StoredLog.of([*dataset.train, log]), dataset.users).log.read(len(dataset.train))
     ids = {name: log.columns[name] for name in ("user_id", "item_id", "tab")}
     sent = Events.of([str(at) for at in range(len(log))], log.times, log.labels > 0, ids)
     for start in range(0, len(log), 97):

@@ -72,7 +72,7 @@ def clean(tmp_path_factory):
 
 
 def assert_same(found, clean):
-    for ours, theirs in ((found.train, clean.train), (found.valid, clean.valid), (found.test, clean.test)):
+    for ours, theirs in zip(*((each.train.read(), each.valid, each.test) for each in (found, clean)), strict=True):
         np.testing.assert_equal(vars(ours), vars(theirs))
     for ours, theirs in ((found.users, clean.users), (found.items, clean.items)):
         np.testing.assert_equal((ours.index.keys, ours.columns), (theirs.index.keys, theirs.columns))
@@ -80,7 +80,7 @@ def assert_same(found, clean):
 
 
 def test_the_clean_file_holds_its_values(clean):
-    log = clean.train
+    log = clean.train.read()
     assert log.columns["user_id"][3:6, 0].tolist() == [3, MISSING, 5]
     assert log.columns["item_id"][:2, 0].tolist() == [2**53 + 1, 2**53 + 2]
     assert log.columns["zip"][:3, 0].tolist() == [key_of("007"), 7, 10001]

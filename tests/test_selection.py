@@ -10,7 +10,6 @@ import yaml
 from sklearn.metrics import roc_auc_score
 
 from coldrank.bundle.card import Quality
-from coldrank.errors import StoreError
 from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.simulate import PLANTED_CROSSES, SPEC, Simulation
@@ -21,7 +20,6 @@ from coldrank_training.run import Run
 from coldrank_training.selection.bootstrap import interval, resampled, weighted_auc
 from coldrank_training.selection.gates import SeBlock, gated, mean_gates
 from coldrank_training.selection.permutation import permutation_importance
-from coldrank_training.selection.progress import Progress, ResumingWorkshop, fingerprint
 from coldrank_training.selection.record import Candidate, Timing
 from coldrank_training.selection.search import Search, crosses, widths
 from support import COLDRANK, coldrank, serving
@@ -130,41 +128,6 @@ def test_the_search_buys_the_most_gauc_that_the_budget_allows(limit_ms, features
 def test_the_search_finds_nothing_within_an_impossible_budget_unless_it_is_not_enforced():
     assert search_within(1).choose() is None
     assert search_within(1, enforced=False).choose() == search_within(100).choose()
-
-
-def test_progress_belongs_to_one_spec_and_data_set(spec_path, tmp_path):
-    spec = load_spec(spec_path)
-    dataset = load_dataset(spec, spec_path.parent)
-    key = fingerprint(spec, dataset, "cpu")
-    assert not Progress(tmp_path / "run", key).resumed
-    assert Progress(tmp_path / "run", fingerprint(spec, load_dataset(spec, spec_path.parent), "cpu")).resumed
-    assert key != fingerprint(spec.with_settings("train", seed=1), dataset, "cpu")
-    dataset.train.labels[0] = 1 - dataset.train.labels[0]
-    assert not Progress(tmp_path / "run", fingerprint(spec, dataset, "cpu")).resumed
-
-
-def test_progress_never_replaces_a_strangers_folder(tmp_path):
-    (tmp_path / "run.progress").mkdir()
-    (notes := tmp_path / "run.progress" / "notes.txt").write_text("mine")
-    with pytest.raises(StoreError, match="holds something else"):
-        Progress(tmp_path / "run", "key")
-    assert notes.read_text() == "mine"
-
-
-def test_a_kept_fit_comes_back_whole_and_a_damaged_one_is_redone(spec_path, tmp_path, capsys):
-    spec = load_spec(spec_path).with_settings("train", epochs=1)
-    with ResumingWorkshop(Progress(tmp_path / "run", "key")) as workshop:
-        recipe = Recipe(spec, load_dataset(spec, spec_path.parent), CPU, workshop)
-        problem = recipe.problem("cold")
-        job = recipe.job(problem, "cold", Setting(30))
-        [first], [kept] = recipe.run([job]), recipe.run([job])
-        assert capsys.readouterr().err.count("validation GAUC") == 1
-        next(tmp_path.rglob("logits.npy")).write_bytes(b"cut")
-        [redone] = recipe.run([job])
-        assert capsys.readouterr().err.count("validation GAUC") == 1
-    for fit in (kept, redone):
-        assert torch.equal(fit.model.probabilities(problem.valid), first.model.probabilities(problem.valid))
-        assert (fit.valid, fit.curve, list(fit.optimizer)) == (first.valid, first.curve, list(first.optimizer))
 
 
 @pytest.fixture

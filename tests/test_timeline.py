@@ -1,5 +1,7 @@
 """Counters and histories see only what came strictly before."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,8 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING
 from coldrank.spec import Spec
-from coldrank_training.data.log import Log
-from coldrank_training.data.timeline import with_past
+from coldrank_training.data.log import Log, StoredLog
+from coldrank_training.data.timeline import Timeline
 
 SPEC = Spec.model_validate(
     {
@@ -24,14 +26,23 @@ DERIVED = ("items", "kinds", "item_rate", "pair_rate")
 USERS = Table(KeyIndex(np.arange(7)), {})
 
 
-@pytest.fixture
-def log():
+def with_past(log):
+    """The rows with their past, in the log's order, and the timeline."""
+    numbered = replace(log, columns=log.columns | {"row": np.arange(len(log))[:, None]})
+    timeline = Timeline.of(SPEC, StoredLog.of([numbered]), USERS)
+    rows = timeline.log.read()
+    return rows.take(np.argsort(rows.columns["row"][:, 0])).columns, timeline
+
+
+@pytest.fixture(params=[1000, 7], ids=["in one part", "in parts shorter than a tie"])
+def log(request, monkeypatch):
+    monkeypatch.setattr(StoredLog, "part_rows", request.param)
     random = np.random.default_rng(1)
     users, items = random.integers(6, size=(200, 1)), random.integers(12, size=(200, 1))
     users[:10] = MISSING
     tags = np.concatenate([np.where(items < 11, items % 3, MISSING), np.where(items < 5, 3 + items % 2, MISSING)], 1)
     labels = random.integers(2, size=200).astype(np.float32)
-    return Log({"u": users, "i": items, "tags": tags}, labels, random.integers(40, size=200))
+    return Log({"u": users, "i": items, "tags": tags}, labels, np.minimum(random.integers(45, size=200), 39))
 
 
 def by_hand(log, user, item, tags, time):
@@ -52,14 +63,15 @@ def by_hand(log, user, item, tags, time):
 
 
 def test_each_row_equals_a_replay_by_hand(log):
-    columns = with_past(SPEC, log, USERS)[0].columns
+    columns = with_past(log)[0]
     for at in range(len(log)):
         expected = by_hand(log, columns["u"][at, 0], columns["i"][at, 0], columns["tags"][at], log.times[at])
         assert {name: columns[name][at].tolist() for name in DERIVED} == expected
 
 
 def test_the_latest_values_cover_the_whole_log(log):
-    _, users, counts = with_past(SPEC, log, USERS)
+    timeline = with_past(log)[1]
+    users, counts = timeline.users, timeline.counts
     for key in range(7):
         expected = by_hand(log, key, key, [], 99)
         assert users.columns["items"][key].tolist() == expected["items"]
@@ -69,7 +81,7 @@ def test_the_latest_values_cover_the_whole_log(log):
 @pytest.mark.parametrize("time", [0, 13, 30])
 def test_no_label_of_the_same_or_a_later_time_reaches_a_row(log, time):
     flipped = Log(log.columns, np.where(log.times >= time, 1 - log.labels, log.labels), log.times)
-    before, after = (with_past(SPEC, each, USERS)[0].columns for each in (log, flipped))
+    before, after = (with_past(each)[0] for each in (log, flipped))
     for name in DERIVED:
         np.testing.assert_array_equal(before[name][log.times <= time], after[name][log.times <= time])
         assert not np.array_equal(before[name], after[name])

@@ -21,8 +21,7 @@ from coldrank.live.store import open_store
 from coldrank.spec import load_spec
 from coldrank_export.offline import score_rows
 from coldrank_training.data.dataset import load_dataset
-from coldrank_training.data.log import Dataset, Log
-from coldrank_training.data.reading import stack_logs
+from coldrank_training.data.log import Dataset, Log, StoredLog, stack_logs
 from coldrank_training.data.simulate import Simulation
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.workshop import Workshop
@@ -80,9 +79,13 @@ def halves(simulation: Simulation, folder: Path):
     """A simulated log's spec, its first half as a data set, and its second half."""
     spec = load_spec(simulation.write(folder))
     read = load_dataset(spec, folder)
-    log, half = in_order(stack_logs([read.train, read.valid, read.test])), simulation.rows // 2
+    log, half = in_order(stack_logs([read.train.read(), read.valid, read.test])), simulation.rows // 2
     train, valid = log.take(slice(half * 9 // 10)), log.take(slice(half * 9 // 10, half))
-    return spec, Dataset(train, valid, None, read.users, read.items, read.sample), log.take(slice(half, None))
+    return (
+        spec,
+        Dataset(StoredLog.of([train]), valid, None, read.users, read.items, read.sample),
+        log.take(slice(half, None)),
+    )
 
 
 def train(spec, dataset: Dataset, path: Path) -> None:

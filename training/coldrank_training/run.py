@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 from coldrank.bundle.assets import Assets, load_columns, save_columns
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Precision, Quality
@@ -62,8 +60,7 @@ class Run:
             draft.document("summary", self.summary, indent=1)
             draft.document("sample", self.sample)
             self.assets.save(draft)
-            weights = {name: tensor.cpu().numpy() for name, tensor in self.model.state_dict().items()}
-            save_columns(draft, "weights", weights)
+            save_columns(draft, "weights", self.model.arrays())
             save_columns(draft, "optimizer", self.optimizer)
             for split, log in self.holdouts.items():
                 save_columns(draft, split, log.columns)
@@ -76,10 +73,7 @@ class Run:
         folder = Folder(path, RUN)
         summary, assets = folder.document("summary", Summary), Assets.load(folder)
         try:
-            model = MODELS[summary.model](assets.encoder).eval()
-            model.load_state_dict(
-                {name: torch.tensor(array) for name, array in load_columns(folder, "weights").items()}
-            )
+            model = MODELS[summary.model](assets.encoder).eval().restored(load_columns(folder, "weights"))
         except (KeyError, RuntimeError) as error:
             raise StoreError(f"the weights in {path} do not fit a {summary.model} model of its spec") from error
         holdouts = {s: Log(load_columns(folder, s), folder.array(f"{s}/labels")) for s in summary.quality}

@@ -6,10 +6,8 @@ import numpy as np
 
 from coldrank.features.bags import BagEncoder
 from coldrank.features.encoder import Encoder
-from coldrank.features.values import Array, Columns, take
+from coldrank.features.values import Array, Columns
 from coldrank.spec import Strict
-
-_SAMPLE = 20_000
 
 
 class Gaps(Strict):
@@ -27,16 +25,15 @@ class Origin(Strict):
     gaps: dict[str, Gaps] = {}  # noqa: RUF012  # as shares of the training rows
 
     @classmethod
-    def of(cls, encoder: Encoder, columns: Columns, times: Array | None) -> Self:
-        """`columns` are the training rows, with their histories and counters."""
-        some = take(columns, slice(None, None, len(next(iter(columns.values()))) // _SAMPLE + 1))
+    def of(cls, encoder: Encoder, some: Columns, last_time: int | None) -> Self:
+        """`some` is a sample of the training rows, with their histories and counters."""
         count = len(next(iter(some.values())))
         gaps = {
             name: Gaps(missing=missing / count, unknown=unknown / count)
             for bag in encoder.bags.values()
             for name, (missing, unknown) in count_gaps(bag, bag.encode(some, count)[0]).items()
         }
-        return cls(last_time=None if times is None else int(times.max()), gaps=gaps)
+        return cls(last_time=last_time, gaps=gaps)
 
     def position_in(self, store: str) -> int:
         return self.position if self.store == store else 0

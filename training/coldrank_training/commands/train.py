@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from coldrank.errors import DataError
 from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, print_quality, seeded_spec
 
 if TYPE_CHECKING:
@@ -20,11 +21,13 @@ def train(
     device: DeviceOption = "auto",
     seed: Seed = None,
 ) -> None:
-    """Train a model on exactly the spec's features."""
+    """Train a model on exactly the spec's features. Run it again to resume, or under torchrun for several ranks."""
     spec = seeded_spec(spec_file, seed)
     from coldrank.bundle.folder import check_replaceable
     from coldrank_training.data.dataset import load_dataset
+    from coldrank_training.fitting import ranks
     from coldrank_training.fitting.problem import features_for, pick_device
+    from coldrank_training.fitting.progress import Progress, fingerprint
     from coldrank_training.fitting.recipe import Recipe
     from coldrank_training.fitting.workshop import Workshop
     from coldrank_training.report.page import REPORT, render
@@ -33,12 +36,20 @@ def train(
     features, chosen = features_for(model, spec), pick_device(device)
     check_replaceable(output, RUN)
     dataset = load_dataset(spec, data or spec_file.parent)
-    with Workshop() as workshop:
-        workshop.console.print(
-            f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {chosen}"
-        )
-        run = Recipe(spec, dataset, chosen, workshop).train(model, quick=quick)
+    with ranks.joining(chosen):
+        keys = ranks.from_all(f"{fingerprint(spec, dataset, chosen.type)} {model}")
+        if len(set(keys)) > 1:
+            raise DataError("the ranks read different rows or settings; give every machine the same files and command")
+        progress = ranks.from_first(lambda: Progress(output, keys[0]))
+        with Workshop(progress) as workshop:
+            where = f"{chosen}, {ranks.count()} ranks" if ranks.count() > 1 else chosen
+            plan = f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {where}"
+            workshop.console.print(plan, *dataset.notes, str(progress), sep="\n")
+            run = Recipe(spec, dataset, chosen, workshop).train(model, quick=quick)
+        if ranks.rank():
+            return
     run.save(output, {REPORT: render(run)})
+    progress.remove()
     print_summary(run.summary)
     typer.echo(f"Wrote {output}; see {output / REPORT}")
 

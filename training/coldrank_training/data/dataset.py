@@ -3,16 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from coldrank.errors import DataError
 from coldrank.features.table import Table
 from coldrank.spec import Section, Spec
 from coldrank_training.data.files import Source
-from coldrank_training.data.log import Dataset, Log
-from coldrank_training.data.reading import log_batches, stack_logs
+from coldrank_training.data.log import Dataset, Log, StoredLog
+from coldrank_training.data.reading import log_batches
 from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.split import split
 from coldrank_training.data.tables import check_match, every_id, joined, read_table
+
+HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
 
 
 def load_dataset(spec: Spec, root: Path) -> Dataset:
@@ -26,7 +30,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     sources = {kind: Source(root, path, data.csv, key, is_log=False) for kind, path, key in kinds if path and key}
     sides = {source.key: read_table(source, spec.columns(kind), spellings) for kind, source in sources.items()}
 
-    def read(pattern: str, is_training: bool = False) -> Log:
+    def read(pattern: str, is_training: bool = False) -> StoredLog:
         return _read_log(Source(root, pattern, data.csv, data.label), spec, sides, spellings, is_training)
 
     train = read(data.train, is_training=True)
@@ -46,39 +50,47 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
             _check_labels(part, data.label, f"the {name} split of {where}", "Give data.valid, or a longer log")
         train, valid = parts[:2]
         test = parts[2] if test is None else test
-    return Dataset(train, valid, test, users, items, draw_sample(spec, train, users, items, spellings))
+    notes = []
+
+    def held(log: StoredLog, name: str) -> Log:
+        if len(log) > HELD_ROWS:
+            notes.append(f"Figures for the {name} rows rest on a random {HELD_ROWS:,} of the {len(log):,}")
+        return log.draw(HELD_ROWS, np.random.default_rng(0))
+
+    sample = draw_sample(spec, train, users, items, spellings)
+    validating, testing = held(valid, "validation"), held(test, "test") if test else None
+    return Dataset(train, validating, testing, users, items, sample, tuple(notes))
 
 
 def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Log:
-    """One more log, joined on the given tables."""
+    """One more log, in memory and joined on the given tables."""
     data = spec.data
     sides = {key: table for key, table in ((data.user_id, users), (data.item_id, items)) if key}
-    return _read_log(Source(Path(), str(pattern), data.csv, data.label), spec, sides, None, is_training=False)
+    return _read_log(Source(Path(), str(pattern), data.csv, data.label), spec, sides, None, is_training=False).read()
 
 
 def _read_log(
     source: Source, spec: Spec, sides: dict[str, Table], spellings: Spellings | None, is_training: bool
-) -> Log:
+) -> StoredLog:
     """`sides` holds the side tables, by the id column that each joins on."""
     elsewhere = {name for table in sides.values() for name in table.columns}
-    batches = []
-    for batch in log_batches(source, spec, elsewhere, spellings, needs_teacher=is_training):
+
+    def with_sides(batch: Log) -> Log:
         columns = dict(batch.columns)
         for key, table in sides.items():
             columns |= joined(batch.columns, key, table)
-        batches.append(
-            replace(batch, columns={name: columns[name] for name in spec.columns("user", "context", "item")})
-        )
-    if not batches:
+        return replace(batch, columns={name: columns[name] for name in spec.columns("user", "context", "item")})
+
+    log = StoredLog.of(map(with_sides, log_batches(source, spec, elsewhere, spellings, needs_teacher=is_training)))
+    if not len(log):
         raise DataError(f"{source}: has no rows")
-    log = stack_logs(batches)
     _check_labels(log, spec.data.label, str(source), "Check data.label, and that the log keeps views without a click")
     return log
 
 
-def _check_labels(log: Log, label: str, where: str, fix: str) -> None:
-    if log.labels.min() == log.labels.max():
+def _check_labels(log: StoredLog, label: str, where: str, fix: str) -> None:
+    if log.clicks in (0, len(log)):
         raise DataError(
-            f"{where}, column {label!r}: all {len(log):,} labels are {log.labels[0]:.0f}, but both classes are "
+            f"{where}, column {label!r}: all {len(log):,} labels are {min(log.clicks, 1)}, but both classes are "
             f"needed. {fix}"
         )

@@ -9,15 +9,18 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import duckdb
 
+from coldrank.engines.base import usable_cores
 from coldrank.errors import DataError, SpecError, shown
 from coldrank.spec import Csv
 from coldrank_training.data.sheet import Sheet, folded, literal
 
 _TITLE_LINES = 100
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_MEMORY, _THREADS = "1200MB", 4  # past the first a file spills to disk; each thread needs buffers within it
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,10 @@ class Source:
 
     @contextmanager
     def _open(self, file: Path, wanted: Collection[str] | None) -> Iterator[Sheet]:
+        limits: dict[str, Any] = {"memory_limit": _MEMORY, "threads": min(usable_cores(), _THREADS)}
         with (
             TemporaryDirectory(prefix="coldrank-") as scratch,
-            duckdb.connect(config={**_OFFLINE, "temp_directory": scratch}) as db,
+            duckdb.connect(config={**_OFFLINE, **limits, "temp_directory": scratch}) as db,
         ):
             kind = Path(file.name.lower().removesuffix(".gz")).suffix
             delimiter = None

@@ -1,10 +1,14 @@
-"""A click log in memory."""
+"""A click log, in memory or on disk."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from coldrank.bundle.sample import Sample
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, take
+from coldrank.features.values import Array, Columns, take, with_width
+from coldrank_training.data.spool import Spool, Spooled
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,103 @@ class Log:
         return Log(take(self.columns, rows), self.labels[rows], times, teacher)
 
 
+def stack(parts: Sequence[Array]) -> Array:
+    """The batches of one column, end to end."""
+    width = max(part.shape[1] for part in parts)
+    return parts[0] if len(parts) == 1 else np.concatenate([with_width(part, width) for part in parts])
+
+
+def stack_logs(logs: Sequence[Log]) -> Log:
+    """Batches that have the same columns, as one log."""
+
+    def whole(parts: list[Array | None]) -> Array | None:
+        present = [part for part in parts if part is not None]
+        return np.concatenate(present) if len(present) == len(parts) else None
+
+    columns = {name: stack([log.columns[name] for log in logs]) for name in logs[0].columns}
+    labels = np.concatenate([log.labels for log in logs])
+    return Log(columns, labels, whole([log.times for log in logs]), whole([log.teacher for log in logs]))
+
+
+@dataclass(frozen=True)
+class _Piece:
+    columns: dict[str, Spooled]
+    labels: Spooled
+    times: Spooled | None
+    teacher: Spooled | None
+    clicks: int
+
+    @classmethod
+    def of(cls, log: Log, spool: Spool) -> "_Piece":
+        times, teacher = (None if array is None else spool.keep(array) for array in (log.times, log.teacher))
+        columns = {name: spool.keep(column) for name, column in log.columns.items()}
+        return cls(columns, spool.keep(log.labels), times, teacher, int(np.count_nonzero(log.labels)))
+
+    def read(self, start: int, stop: int) -> Log:
+        times, teacher = (None if each is None else each.read(start, stop) for each in (self.times, self.teacher))
+        columns = {name: column.read(start, stop) for name, column in self.columns.items()}
+        return Log(columns, self.labels.read(start, stop), times, teacher)
+
+
+class StoredLog:
+    """A log of any length, on disk. Iterating gives it in *parts* of `part_rows`, however its files were cut."""
+
+    part_rows = 250_000
+
+    def __init__(self, pieces: Sequence[_Piece]) -> None:
+        self._pieces = pieces
+        self._starts = np.cumsum([0, *(piece.labels.shape[0] for piece in pieces)])
+        self.clicks = sum(piece.clicks for piece in pieces)
+
+    @classmethod
+    def of(cls, batches: Iterable[Log]) -> "StoredLog":
+        spool = Spool()
+        return cls([_Piece.of(batch, spool) for batch in batches])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __iter__(self) -> Iterator[Log]:
+        return (self.read(start, start + self.part_rows) for start in range(0, len(self), self.part_rows))
+
+    def read(self, start: int = 0, stop: int | None = None) -> Log:
+        stop = len(self) if stop is None else min(stop, len(self))
+        touched = range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, stop))
+        bounds = (np.clip([start, stop], *self._starts[at : at + 2]) - self._starts[at] for at in touched)
+        return stack_logs([self._pieces[at].read(*rows.tolist()) for at, rows in zip(touched, bounds, strict=True)])
+
+    def only(self, names: Collection[str]) -> "StoredLog":
+        """The same rows with just these columns, which is quicker to read."""
+        return StoredLog([replace(each, columns={name: each.columns[name] for name in names}) for each in self._pieces])
+
+    def draw(self, most: int, random: np.random.Generator, parts: int | None = None) -> Log:
+        """Up to `most` random rows, in the log's order. With `parts`, they come from only so many random parts."""
+        starts = np.sort(random.permutation(np.arange(0, len(self), self.part_rows))[:parts])
+        sizes = np.minimum(self.part_rows, len(self) - starts)
+        counts = np.diff(np.r_[0, sizes.cumsum()] * min(most, sizes.sum()) // sizes.sum())
+        return stack_logs(
+            [
+                self.read(start, start + size).take(np.sort(random.choice(size, count, replace=False)))
+                for start, size, count in zip(starts, sizes, counts, strict=True)
+            ]
+        )
+
+    def dealt(self, count: int, place: Callable[[Log], Array]) -> list["StoredLog"]:
+        """`count` logs, each with the rows that `place` gives its number, in their order."""
+        spool, piles = Spool(), [list[_Piece]() for _ in range(count)]
+        for part in self:
+            places = place(part)
+            for number in np.unique(places):
+                piles[number].append(_Piece.of(part.take(np.flatnonzero(places == number)), spool))
+        return [StoredLog(pile) for pile in piles]
+
+
 @dataclass(frozen=True)
 class Dataset:
-    train: Log
+    train: StoredLog
     valid: Log
     test: Log | None
     users: Table  # every id of the side table and of the logs; a log's column holds the id's latest value
     items: Table
     sample: Sample
+    notes: tuple[str, ...] = ()  # for the user

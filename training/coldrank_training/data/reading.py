@@ -1,10 +1,10 @@
 """A source's rows as batches of columns, through the encoder that also serves."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from coldrank.features.values import MISSING, Array, BadValue, Columns, is_missing, to_column, with_width
+from coldrank.features.values import MISSING, Array, BadValue, Columns, is_missing, to_column
 from coldrank.spec import Column, Spec
 from coldrank_training.data import cells, times
 from coldrank_training.data.files import Source
@@ -17,24 +17,6 @@ _FIXES = {
     "category": "Export the column again, or make it a number",
     "list": "Export the column again",
 }
-
-
-def stack(parts: Sequence[Array]) -> Array:
-    """The batches of one column, end to end."""
-    width = max(part.shape[1] for part in parts)
-    return parts[0] if len(parts) == 1 else np.concatenate([with_width(part, width) for part in parts])
-
-
-def stack_logs(logs: Sequence[Log]) -> Log:
-    """Batches that have the same columns, as one log."""
-
-    def whole(parts: list[Array | None]) -> Array | None:
-        present = [part for part in parts if part is not None]
-        return np.concatenate(present) if len(present) == len(parts) else None
-
-    columns = {name: stack([log.columns[name] for log in logs]) for name in logs[0].columns}
-    labels = np.concatenate([log.labels for log in logs])
-    return Log(columns, labels, whole([log.times for log in logs]), whole([log.teacher for log in logs]))
 
 
 class ColumnReader:

@@ -8,13 +8,14 @@ from coldrank.bundle.sample import Row, Sample
 from coldrank.features.table import Table
 from coldrank.features.values import Columns
 from coldrank.spec import Column, Spec
-from coldrank_training.data.log import Log
+from coldrank_training.data.log import StoredLog
 from coldrank_training.data.spellings import Spellings
 
 
-def draw_sample(spec: Spec, log: Log, users: Table, items: Table, spellings: Spellings) -> Sample:
+def draw_sample(spec: Spec, train: StoredLog, users: Table, items: Table, spellings: Spellings) -> Sample:
     """Users and items come from their tables, or from the log's rows where the spec has no id for them."""
     user_id, item_id = spec.data.user_id, spec.data.item_id
+    log = train.draw(2000, np.random.default_rng(0), parts=8)
 
     def with_id(table: Table, key: str | None) -> Columns:
         return {key: table.index.keys[:, None], **table.columns} if key else log.columns

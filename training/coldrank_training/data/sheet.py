@@ -10,7 +10,7 @@ from coldrank.errors import DataError, shown, suggest
 from coldrank.features.values import Array
 from coldrank.spec import Csv
 
-BATCH_ROWS = 500_000
+BATCH_ROWS = 250_000
 
 
 def literal(text: str) -> str:

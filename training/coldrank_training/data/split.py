@@ -6,27 +6,34 @@ import numpy as np
 
 from coldrank.errors import DataError
 from coldrank.features.values import Array
-from coldrank_training.data.log import Log
+from coldrank_training.data.log import Log, StoredLog
 
 _SEED = 0  # not train.seed, so that runs with different seeds are judged on the same rows
+_EXACT_ROWS = 2_000_000  # in a longer log, the cuts are placed by a sample
 
 
-def split(log: Log, cuts: Sequence[float], where: str) -> list[Log]:
-    """The parts between these shares of the log, by time or else at random. Each keeps the log's row order."""
-    order = np.random.default_rng(_SEED).permutation(len(log)) if log.times is None else log.times
-    moments, counts = np.unique(order, return_counts=True)
+def _order(part: Log, random: np.random.Generator) -> Array:
+    return random.permutation(len(part)) / len(part) if part.times is None else part.times
+
+
+def split(log: StoredLog, cuts: Sequence[float], where: str) -> list[StoredLog]:
+    """The logs between these shares of the rows, by time or else at random. Each keeps the log's row order."""
+    random, stride = np.random.default_rng(_SEED), len(log) // _EXACT_ROWS + 1
+    orders = np.concatenate([_order(part, random)[::stride].copy() for part in log.only(())])
+    moments, counts = np.unique(orders, return_counts=True)
+    timed = orders.dtype.kind == "i"
     if len(moments) <= len(cuts):
-        what = "rows" if log.times is None else "distinct times"
+        what = "distinct times" if timed else "rows"
         raise DataError(
             f"{where}: has too few {what} ({len(moments)}) to split, so a split would be empty. "
-            "Give data.valid, or a longer log" + ("" if log.times is None else ", or leave out data.time")
+            "Give data.valid, or a longer log" + ", or leave out data.time" * timed
         )
-    part = np.searchsorted(moments[_last_moments(counts, cuts)], order)
-    return [log.take(np.flatnonzero(part == number)) for number in range(len(cuts) + 1)]
+    ends, again = moments[_last_moments(counts, cuts)], np.random.default_rng(_SEED)
+    return log.dealt(len(cuts) + 1, lambda part: np.searchsorted(ends, _order(part, again)))
 
 
 def _last_moments(counts: Array, cuts: Sequence[float]) -> list[int]:
-    """The moment that ends each part but the last: the nearest to its share that leaves no part empty."""
+    """The moment that ends each split but the last: the nearest to its share that leaves none empty."""
     shares = np.cumsum(counts) / counts.sum()
     ends = [-1]
     for number, cut in enumerate(cuts):

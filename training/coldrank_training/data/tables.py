@@ -1,18 +1,20 @@
 """Side tables: reading one, joining it to a log, and growing it into the table of every id."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
 from coldrank.errors import DataError, shown
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
-from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column
+from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, with_width
 from coldrank.spec import Column
 from coldrank_training.data.files import Source
-from coldrank_training.data.log import Log
-from coldrank_training.data.reading import stack, table_batches
+from coldrank_training.data.log import StoredLog, stack
+from coldrank_training.data.reading import table_batches
 from coldrank_training.data.spellings import Spellings
+from coldrank_training.data.tally import Tally
 
 _LEAST_MATCH = 0.05
 
@@ -33,14 +35,18 @@ def read_table(source: Source, columns: Mapping[str, Column], spellings: Spellin
     return Table(KeyIndex(keys), whole)
 
 
-def check_match(source: Source, table: Table, log: Log, spellings: Spellings) -> None:
-    keys = log.columns[source.key][:, 0]
-    keys = keys[keys != MISSING]
-    found = table.index.find(keys) >= 0
-    if found.sum() < _LEAST_MATCH * len(keys):
-        ours, theirs = (shown(spellings.value(source.key, int(ids[0]))) for ids in (table.index.keys, keys[~found]))
+def check_match(source: Source, table: Table, log: StoredLog, spellings: Spellings) -> None:
+    named, matched, stranger = 0, 0, MISSING
+    for part in log.only([source.key]):
+        keys = part.columns[source.key][:, 0]
+        keys = keys[keys != MISSING]
+        others = keys[table.index.find(keys) < 0]
+        named, matched = named + len(keys), matched + len(keys) - len(others)
+        stranger = others[0] if len(others) else stranger
+    if matched < _LEAST_MATCH * named:
+        ours, theirs = (shown(spellings.value(source.key, int(key))) for key in (table.index.keys[0], stranger))
         raise DataError(
-            f"{source}, column {source.key!r}: matches only {found.sum():,} of the log's {len(keys):,} rows. Its ids "
+            f"{source}, column {source.key!r}: matches only {matched:,} of the log's {named:,} rows. Its ids "
             f"look like {ours} and the log's like {theirs}: check that this is the right table, and spell them alike"
         )
 
@@ -55,27 +61,30 @@ def _or_else(first: Array | None, second: Array) -> Array:
     return second if first is None else choose(~is_missing(first), first, second)
 
 
-def every_id(key: str, columns: Mapping[str, Column], side: Table, logs: Sequence[Log]) -> Table:
+def every_id(key: str, columns: Mapping[str, Column], side: Table, logs: Sequence[StoredLog]) -> Table:
     """The side table's ids, then the logs' others. Where the side table has no value, the id's latest in the logs."""
-    keys = np.concatenate([log.columns[key][:, 0] for log in logs])
-    others = np.setdiff1d(keys, np.append(side.index.keys, MISSING))
+    logged = Tally(1)
+    for part in chain.from_iterable(log.only([key]) for log in logs):
+        logged.count(part.columns[key][:, 0])
+    others = np.setdiff1d(logged.totals()[0], np.append(side.index.keys, MISSING))
     index = KeyIndex(np.concatenate([side.index.keys, others]))
-    times = [log.times for log in logs if log.times is not None]
-    newest_first = (np.argsort(np.concatenate(times), kind="stable") if times else np.arange(len(keys)))[::-1]
-    owners = index.find(keys)[newest_first]
     side_rows = side.index.find(index.keys)
-    table = {}
-    for name, column in columns.items():
-        if name == key:
-            continue
-        known = side.read(name, side_rows) if name in side.columns else missing_column(column, len(index))
-        gaps = is_missing(known)
-        if gaps.any():
-            logged = stack([log.columns[name] for log in logs])
-            usable = np.flatnonzero((owners >= 0) & gaps[owners] & ~is_missing(logged)[newest_first])
+    table = {
+        name: side.read(name, side_rows) if name in side.columns else missing_column(column, len(index))
+        for name, column in columns.items()
+        if name != key
+    }
+    # Per column with gaps: the time of the value that fills each. No row is later than a side table's value.
+    ages = np.iinfo(np.int64)
+    since = {n: np.where(gaps, ages.min, ages.max) for n, known in table.items() if (gaps := is_missing(known)).any()}
+    for part in chain.from_iterable(log.only([key, *since]) for log in logs) if since else ():
+        times = np.zeros(len(part), np.int64) if part.times is None else part.times
+        newest_first = np.argsort(times, kind="stable")[::-1]
+        owners, times = index.find(part.columns[key][newest_first, 0]), times[newest_first]
+        for name, filled in since.items():
+            values = part.columns[name][newest_first]
+            usable = np.flatnonzero((owners >= 0) & (times >= filled[owners]) & ~is_missing(values))
             ids, first = np.unique(owners[usable], return_index=True)
-            latest = np.zeros(len(index), np.int64)
-            latest[ids] = newest_first[usable[first]]
-            known = choose(np.isin(np.arange(len(index)), ids), logged[latest], known)
-        table[name] = known
+            table[name] = with_width(table[name], width := max(table[name].shape[1], values.shape[1]))
+            table[name][ids], filled[ids] = with_width(values[usable[first]], width), times[usable[first]]
     return Table(index, table)

@@ -1,6 +1,8 @@
 """Counters and histories. A row sees only what happened at strictly smaller times; ties see none of each other."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -8,9 +10,10 @@ from coldrank.features.counts import Counts
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
-from coldrank.features.values import MISSING, Array, Columns
+from coldrank.features.values import MISSING, Array
 from coldrank.spec import Counter, Spec
-from coldrank_training.data.log import Log
+from coldrank_training.data.log import Log, StoredLog
+from coldrank_training.data.tally import Tally
 
 
 def _before(keys: Array, times: Array) -> tuple[Array, Array, Array]:
@@ -36,11 +39,13 @@ def running_counts(keys: Array, labels: Array, times: Array) -> tuple[Array, Cou
     return per_row, Counts(KeyIndex(flat[order][bounds[:-1]]), totals)
 
 
-def running_history(users: Array, values: Array, labels: Array, times: Array, length: int) -> tuple[Array, Table]:
-    """Each row's earlier positive `values` [n, length], newest first, and each user's after the last row."""
+def _running_history(
+    users: Array, values: Array, labels: Array, times: Array, length: int
+) -> tuple[Array, Array, Array]:
+    """Each row's earlier positive `values` [n, length], newest first; the users with any, and theirs at the end."""
     order, user_start, tie_start = _before(users, times)
     users, values = users[order], values[order][:, ::-1]
-    kept = (values != MISSING) & ((labels[order] > 0) & (users != MISSING))[:, None]
+    kept = (values != MISSING) & ((labels[order] > 0) & (users >= 0))[:, None]
     stream, ends = np.r_[values[kept], MISSING], np.r_[0, np.cumsum(kept.sum(axis=1))]
 
     def latest(start: Array, stop: Array) -> Array:
@@ -50,21 +55,85 @@ def running_history(users: Array, values: Array, labels: Array, times: Array, le
     per_row = np.empty((len(users), length), np.int64)
     per_row[order] = latest(user_start, tie_start)
     bounds = np.r_[np.unique(user_start), len(users)]
-    return per_row, Table(KeyIndex(users[bounds[:-1]]), {"": latest(bounds[:-1], bounds[1:])})
+    active = np.flatnonzero(np.diff(ends[bounds]))
+    return per_row, users[bounds[active]], latest(bounds[active], bounds[active + 1])
 
 
-def with_past(spec: Spec, log: Log, users: Table) -> tuple[Log, Table, dict[str, Counts]]:
-    """The log with a column for each counter and history, and their values after its last row."""
-    if log.times is None:
-        return log, users, {}
-    columns: Columns = {}
-    counts, latest = {}, {}
-    for name, feature in spec.all_features().items():
-        if isinstance(feature, Counter):
-            keys = tuples([log.columns[operand] for operand in feature.counter])
-            columns[name], counts[name] = running_counts(keys, log.labels, log.times)
-    for name, history in spec.histories().items():
-        who, what = log.columns[spec.data.user_id or ""][:, 0], log.columns[history.history]
-        columns[name], last = running_history(who, what, log.labels, log.times, history.length)
-        latest[name] = last.read("", last.index.find(users.index.keys))
-    return replace(log, columns=log.columns | columns), Table(users.index, users.columns | latest), counts
+def _followed(newer: Array, older: Array) -> Array:
+    """Histories [n, length], each filled up with an older one."""
+    places = np.arange(newer.shape[1]) - (newer != MISSING).sum(axis=1, keepdims=True)
+    return np.where(places < 0, newer, np.take_along_axis(older, places, axis=1))
+
+
+def _in_time_order(log: StoredLog) -> Iterator[Log]:
+    """Stretches of about a part, none with a row earlier than the one before has. Two share a time only if it is all
+    that both hold, so a tie of any size fits in memory."""
+    if len(log) <= 2 * log.part_rows:
+        yield log.read()
+        return
+    times = log.only(()).draw(100 * len(log) // log.part_rows, np.random.default_rng(0)).times
+    marks = np.unique(np.sort(cast(Array, times))[100::100])
+
+    def place(part: Log) -> Array:
+        """Odd for a time that is a mark, and even for those between."""
+        return np.add(*(np.searchsorted(marks, cast(Array, part.times), side) for side in ("left", "right")))
+
+    for number, period in enumerate(log.dealt(2 * len(marks) + 1, place)):
+        yield from period if number % 2 or not len(period) else [period.read()]
+
+
+class _Past:
+    """The counters and histories after the stretches of a log so far."""
+
+    def __init__(self, spec: Spec, users: KeyIndex) -> None:
+        self._spec, self._users = spec, users
+        self._counters = {name: f.counter for name, f in spec.all_features().items() if isinstance(f, Counter)}
+        self.tallies = {name: Tally(2) for name in self._counters}
+        # The last row stays empty, for the rows without a user.
+        self.histories = {n: np.full((len(users) + 1, h.length), MISSING) for n, h in spec.histories().items()}
+        self._now: int | None = None
+        self._waiting: list[tuple[str, Array, Array]] = []  # what the stretches that end at `_now` add
+
+    def settle(self) -> None:
+        for name, keys, values in self._waiting:
+            if name in self.tallies:
+                self.tallies[name].add(keys, values)
+            else:
+                self.histories[name][keys] = _followed(values, self.histories[name][keys])
+        self._waiting.clear()
+
+    def added_to(self, log: Log) -> Log:
+        times, columns = cast(Array, log.times), dict(log.columns)
+        if times.min() != self._now:
+            self.settle()
+        self._now = times.max()
+        for name, operands in self._counters.items():
+            keys = tuples([columns[operand] for operand in operands])
+            within, added = running_counts(keys, log.labels, times)
+            columns[name] = within + self.tallies[name].read(keys.ravel()).reshape(*keys.shape, 2).sum(axis=1)
+            self._waiting.append((name, added.index.keys, added.totals[:-1]))
+        for name, history in self._spec.histories().items():
+            who = self._users.find(columns[self._spec.data.user_id or ""][:, 0])
+            within, active, latest = _running_history(who, columns[history.history], log.labels, times, history.length)
+            columns[name] = _followed(within, self.histories[name][who])
+            self._waiting.append((name, active, latest))
+        return replace(log, columns=columns)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    log: StoredLog  # with a column for each counter and history
+    users: Table  # with the histories after the log's last row
+    counts: dict[str, Counts]  # likewise
+
+    @classmethod
+    def of(cls, spec: Spec, log: StoredLog, users: Table) -> "Timeline":
+        """`users` has every user of the log."""
+        past = _Past(spec, users.index)
+        if past.tallies or past.histories:
+            log = StoredLog.of(map(past.added_to, _in_time_order(log)))
+            past.settle()
+        totals = {name: tally.totals() for name, tally in past.tallies.items()}
+        counts = {name: Counts(KeyIndex(keys), np.r_[sums, [[0, 0]]]) for name, (keys, sums) in totals.items()}
+        latest = {name: history[:-1] for name, history in past.histories.items()}
+        return cls(log, Table(users.index, users.columns | latest), counts)

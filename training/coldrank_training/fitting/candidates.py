@@ -13,20 +13,21 @@ from coldrank_export.staged import Batch, Staged, to_torch
 from coldrank_training.data.log import Dataset, Log
 from coldrank_training.fitting.problem import rows_of
 
-_MOST = 200_000  # users, and items, in a pool
+POOL = 200_000  # users, and items
+POOL_PARTS = 8  # of the log, that a pool is drawn from
 
 
-def catalog_rows(assets: Assets, dataset: Dataset, random: np.random.Generator, most: int = _MOST) -> Columns:
+def catalog_rows(assets: Assets, dataset: Dataset, random: np.random.Generator, most: int = POOL) -> Columns:
     """Up to `most` distinct items as raw columns: the catalog's, or the log's own if there is no item id."""
     table, names = assets.items, assets.spec.columns("item")
     if not len(table):
-        rows = random.permutation(len(dataset.train))[:most]
-        return {name: dataset.train.columns[name][rows] for name in names} or {"": rows[:, None]}
-    rows = random.permutation(len(table))[:most]
+        log = dataset.train.only(names).draw(most, random, POOL_PARTS)
+        return log.columns or {"": np.arange(len(log))[:, None]}
+    rows = random.choice(len(table), min(most, len(table)), replace=False)
     return {name: table.read(name, rows) if name in table.columns else table.index.keys[rows, None] for name in names}
 
 
-def asking_rows(assets: Assets, log: Log, random: np.random.Generator, most: int = _MOST) -> Columns:
+def asking_rows(assets: Assets, log: Log, random: np.random.Generator, most: int = POOL) -> Columns:
     """Up to `most` of a log's rows, for their users and contexts, with the histories that the server has."""
     rows = random.permutation(len(log))[:most]
     return assets.completed(take(log.columns, rows))

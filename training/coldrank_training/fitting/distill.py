@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 
 from coldrank.bundle.card import Quality
-from coldrank.features.values import Array, Columns, with_width
+from coldrank.features.values import Array, Columns
+from coldrank_training.data.log import stack
+from coldrank_training.fitting import ranks
 from coldrank_training.fitting.blur import Blur
-from coldrank_training.fitting.candidates import Pairs, asking_rows, catalog_rows
+from coldrank_training.fitting.candidates import POOL, POOL_PARTS, Pairs, asking_rows, catalog_rows
 from coldrank_training.fitting.fit import Fit, judged
 from coldrank_training.fitting.problem import Problem
+from coldrank_training.fitting.stream import Step
 from coldrank_training.models import Network
 
 _PAIRS_PER_USER = 4
+_ROWS_PER_POOL = 2 * POOL  # each asks for half a user
 _EXAM_USERS, _EXAM_LIST = 300, 1000
 
 
@@ -56,34 +60,38 @@ class Imitation:
     """
 
     def __init__(self, problem: Problem, teacher: Teacher, seed: int) -> None:
-        random = np.random.default_rng(seed)
-        users = asking_rows(teacher.problem.assets, problem.dataset.train, random)
-        catalog = catalog_rows(teacher.problem.assets, problem.dataset, random)
-        self._logged = len(next(iter(users.values())))
-        items = {name: _stacked(users.get(name, users[next(iter(users))]), column) for name, column in catalog.items()}
-        self._student = Pairs(problem.assets, users, items, problem.device)
-        same = teacher.problem is problem
-        self._teacher = self._student if same else Pairs(teacher.problem.assets, users, items, problem.device)
-        self._members = teacher.members
+        self._problem, self._teacher, self._seed = problem, teacher, seed
         self._blur = Blur(problem.encoder, problem.device)
+        self._pools: dict[int, tuple[Pairs, Pairs]] = {}
 
-    def __call__(self, model: Network, rows: Tensor, generator: torch.Generator) -> Tensor:
-        count = max(len(rows) // 2, 1)
-        users = torch.randint(self._logged, (count,), generator=generator)
-        unshown = torch.randint(self._logged, self._student.sizes["item"], (count // 2 + 1,), generator=generator)
+    def _pool(self, number: int) -> tuple[Pairs, Pairs]:
+        """Some of the log's rows and of the catalog's items, as the student and as the teacher read them."""
+        if number not in self._pools:
+            self._pools.clear()
+            problem, taught = self._problem, self._teacher.problem
+            random = np.random.default_rng([self._seed, ranks.rank(), number])
+            users = asking_rows(taught.assets, problem.dataset.train.draw(POOL, random, POOL_PARTS), random)
+            catalog, other = catalog_rows(taught.assets, problem.dataset, random), next(iter(users.values()))
+            items = {name: stack([users.get(name, other), column]) for name, column in catalog.items()}
+            own = Pairs(problem.assets, users, items, problem.device)
+            self._pools[number] = own, own if taught is problem else Pairs(taught.assets, users, items, problem.device)
+        return self._pools[number]
+
+    def __call__(self, model: Network, step: Step) -> Tensor:
+        problem, generator = self._problem, step.generator
+        passed = step.number * problem.train.total // problem.steps_per_epoch // ranks.count()
+        student, teacher = self._pool(passed // _ROWS_PER_POOL)
+        count, logged = max(len(step.rows) // 2, 1), student.sizes["user"]
+        users = torch.randint(logged, (count,), generator=generator)
+        unshown = torch.randint(logged, student.sizes["item"], (count // 2 + 1,), generator=generator)
         items = torch.cat([users, unshown])
         own = torch.arange(count)
         others = torch.randint(len(items), ((_PAIRS_PER_USER - 1) * count,), generator=generator)
         drawn = users, items, own.repeat(_PAIRS_PER_USER), torch.cat([own, others])
-        batch = self._student.batch(*drawn)
-        targets = (batch if self._teacher is self._student else self._teacher.batch(*drawn)).mean_logits(self._members)
+        batch = student.batch(*drawn)
+        targets = (batch if teacher is student else teacher.batch(*drawn)).mean_logits(self._teacher.members)
         self._blur(batch.user | batch.item, generator)
         return (batch.logits(model) - targets).square().mean() / 8  # logloss's own curvature at a probability of 1/2
-
-
-def _stacked(first: Array, second: Array) -> Array:
-    width = max(first.shape[1], second.shape[1])
-    return np.concatenate([with_width(first, width), with_width(second, width)])
 
 
 def recall(problem: Problem, model: Network, teacher: Teacher) -> float | None:

@@ -2,29 +2,36 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.special import expit
 from torch import Tensor
-from torch.nn import functional
 
 from coldrank.bundle.card import Quality
 from coldrank.errors import DataError
 from coldrank.features.values import Array, Columns
 from coldrank.spec import Strict
 from coldrank_export.staged import Batch
-from coldrank_training.fitting.blur import Blur
+from coldrank_training.fitting import ranks
 from coldrank_training.fitting.calibrate import calibration
+from coldrank_training.fitting.objectives import Objective, Supervised
+from coldrank_training.fitting.optimizer import Optimizer
 from coldrank_training.fitting.problem import Problem, rows_of
+from coldrank_training.fitting.progress import Parts, load_step, save_step
+from coldrank_training.fitting.stream import Step
 from coldrank_training.models import Network
 
+CHECKPOINT_SECONDS = 30.0
 _PATIENCE = 4  # checks without a gain
-_AVERAGE_EVERY = 4  # steps
+_AVERAGES = 50  # an epoch, at most: each is a pass over all the weights
 _LEAST_STEPS = 60  # between checks
 
 
@@ -44,22 +51,18 @@ class Fit:
     name: str = ""
 
 
-class Objective(Protocol):
-    def __call__(self, model: Network, rows: Tensor, generator: torch.Generator) -> Tensor:
-        """The loss of one step, which covers these training rows."""
-
-
-class Supervised:
-    """Logloss on the training rows, against their labels or against other `targets` in [0, 1]."""
-
-    def __init__(self, problem: Problem, targets: Tensor | None = None) -> None:
-        self._x, self._blur = problem.train, Blur(problem.encoder, problem.device)
-        self._targets = problem.labels if targets is None else targets
-
-    def __call__(self, model: Network, rows: Tensor, generator: torch.Generator) -> Tensor:
-        x = rows_of(self._x, rows)
-        self._blur(x, generator)
-        return functional.binary_cross_entropy_with_logits(model(x).float(), self._targets[rows])
+@dataclass(frozen=True)
+class Job:
+    name: str
+    problem: Problem
+    build: Callable[[], Network]
+    l2: float  # the precision of a Gaussian prior on the embeddings, so its effect does not depend on the log's length
+    seed: int
+    objective: Objective | None = None
+    epochs: float | None = None
+    pace: float = 1.0  # a factor on the learning rate
+    keep_last: bool = False  # in place of the best check's weights
+    resumable: bool = True  # not if its objective learns something too
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[Any]:
@@ -88,28 +91,6 @@ def merit(quality: Quality) -> float:
     return (quality.gauc + quality.auc) / 2
 
 
-def batch_size(problem: Problem) -> int:
-    """A power of two that gives about 200 steps an epoch."""
-    return problem.spec.train.batch_size or 2 ** min(max(round(math.log2(len(problem.labels) / 200)), 6), 12)
-
-
-def optimizer_for(model: Network, learning_rate: float, decay: float) -> torch.optim.Adam:
-    tables = model.tables()
-    rest = [parameter for parameter in model.parameters() if not any(parameter is table for table in tables)]
-    groups: list[dict[str, Any]] = [{"params": tables, "weight_decay": decay}, {"params": rest}]
-    return torch.optim.Adam(groups, learning_rate, fused=True)
-
-
-def optimizer_state(model: Network, optimizer: torch.optim.Adam) -> Columns:
-    states = {name: optimizer.state.get(parameter, {}) for name, parameter in model.named_parameters()}
-    return {f"{name}:{part}": value.cpu().numpy() for name, state in states.items() for part, value in state.items()}
-
-
-def _batches(count: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    while True:
-        yield from torch.randperm(count, generator=generator).tensor_split(math.ceil(count / size))
-
-
 @contextmanager
 def flushing_denormals() -> Iterator[None]:
     """In this thread. Rows that have decayed to almost nothing would otherwise slow every step."""
@@ -120,62 +101,111 @@ def flushing_denormals() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-@flushing_denormals()
-def fit(
-    problem: Problem,
-    model: Network,
-    l2: float,
-    seed: int,
-    objective: Objective | None = None,
-    *,
-    epochs: float | None = None,
-    pace: float = 1.0,
-    keep_last: bool = False,
-    advance: Callable[[float], None] = lambda epochs: None,
-) -> Fit:
-    """Train `model`, and return the average of its recent weights at the best check, or with `keep_last` at the last.
+class _Record(Strict):
+    step: int
+    finished: bool
+    waited: int
+    losses: list[float]
+    curve: list[Point]
+    best: Quality | None
 
-    `l2` is the precision of a Gaussian prior on the embeddings, so its effect does not depend on the log's length.
-    """
-    settings, count, size = problem.spec.train, len(problem.labels), batch_size(problem)
-    model = model.to(problem.device).train()
-    average = copy.deepcopy(model).eval().requires_grad_(False)
-    live, averaged = [parameter.detach() for parameter in model.parameters()], list[Tensor](average.parameters())
-    optimizer = optimizer_for(model, pace * settings.learning_rate, l2 / count)
-    objective, generator = objective or Supervised(problem), torch.Generator().manual_seed(seed)
-    per_epoch = math.ceil(count / size)
-    steps = math.ceil(per_epoch * (epochs or settings.epochs))
-    check_every = max(per_epoch // 2, _LEAST_STEPS)
 
-    best: Fit | None = None
-    curve: list[Point] = []
-    losses: list[Tensor] = []
-    waited = 0
-    for step, rows in zip(range(1, steps + 1), _batches(count, size, generator), strict=False):
-        with fast_products(problem.device):
-            loss = objective(model, rows.to(problem.device), generator)
-        optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
-        optimizer.step()
-        losses.append(loss.detach())
-        if step % _AVERAGE_EVERY == 0 or step == steps:
-            # The average spans about the last quarter of the steps so far.
-            torch._foreach_lerp_(averaged, live, min(1.0, 4 * _AVERAGE_EVERY / step))
-            advance(_AVERAGE_EVERY / per_epoch)
-        if step % check_every and step < steps:
-            continue
-        logits = logits_of(average, problem.valid)
+class Fitting:
+    """A fit under way. With a `checkpoint` folder it saves itself there, and goes on exactly as if never stopped."""
+
+    def __init__(self, job: Job, checkpoint: Path | None = None) -> None:
+        torch.manual_seed(job.seed)  # initial weights come from torch's one global generator
+        problem, self.job, self._checkpoint = job.problem, job, checkpoint
+        self._model = job.build().to(problem.device).train()
+        self._average = copy.deepcopy(self._model).eval().requires_grad_(False)
+        rate = job.pace * problem.spec.train.learning_rate
+        self._optimizer = Optimizer(self._model, rate, job.l2 / problem.train.total)
+        self._step, self._waited, self.finished = 0, 0, False
+        self._losses: list[Tensor] = []
+        self._curve: list[Point] = []
+        self._best: Fit | None = None
+        if checkpoint and (kept := ranks.from_first(partial(load_step, checkpoint, _Record))):
+            self._restore(*kept)
+
+    @property
+    def epoch(self) -> float:
+        return self._step / self.job.problem.steps_per_epoch
+
+    @flushing_denormals()
+    def run(self, report: Callable[[float], None] = lambda epoch: None) -> Fit:
+        """Returns the average of the recent weights at the best check."""
+        job, problem, per_epoch = self.job, self.job.problem, self.job.problem.steps_per_epoch
+        last = math.ceil(per_epoch * (job.epochs or problem.spec.train.epochs))
+        average_every, check_every = max(per_epoch // _AVERAGES, 4), max(per_epoch // 2, _LEAST_STEPS)
+        objective, steps = job.objective or Supervised(problem), problem.train.steps(per_epoch, job.seed, self._step)
+        shared, due = ranks.averaging(self._optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
+
+        def learn(step: Step) -> None:
+            with fast_products(problem.device):
+                loss = shared(partial(objective, self._model, step))
+            (loss * problem.train.weight).backward()  # type: ignore[no-untyped-call]
+            self._optimizer.step()
+            self._losses.append(loss.detach())
+            self._step = step.number
+
+        while not self.finished:
+            learn(next(steps))
+            if self._step % average_every == 0 or self._step == last:
+                self._blend(4 * average_every / self._step)  # it spans about the last quarter of the steps so far
+                report(self.epoch)
+            if self._step % check_every == 0 or self._step == last:
+                self._check()
+                self.finished = self._step == last or self._waited == _PATIENCE
+            if (now := time.monotonic()) >= due or self.finished:
+                self.save()
+                due = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - now))
+        if self._best is None:
+            raise DataError("there are no training rows")
+        self._best.optimizer = self._optimizer.state()
+        return self._best
+
+    def _blend(self, share: float) -> None:
+        self._optimizer.sweep()
+        live = [parameter.detach() for parameter in self._model.parameters()]
+        torch._foreach_lerp_(list[Tensor](self._average.parameters()), live, min(1.0, share))
+
+    def _check(self) -> None:
+        problem, rows = self.job.problem, len(self.job.problem.judge.labels)
+        own = slice(*(rows * at // ranks.count() for at in (ranks.rank(), ranks.rank() + 1)))
+        logits = np.concatenate(ranks.from_all(logits_of(self._average, rows_of(problem.valid, own))))
         quality, scale_and_shift = judged(logits, problem)
-        curve.append(Point(epoch=step / per_epoch, train_loss=float(torch.stack(losses).mean()), valid=quality))
-        losses.clear()
-        gain = merit(quality) - max((merit(point.valid) for point in curve[:-1]), default=-math.inf)
-        if gain > 0 or keep_last:
-            best = Fit(copy.deepcopy(average), quality, logits, curve)
-            best.model.calibration.copy_(torch.tensor(scale_and_shift))
-        waited = 0 if gain > 1e-4 or keep_last else waited + 1
-        if waited == _PATIENCE:
-            break
-    if best is None:
-        raise DataError("there are no training rows")
-    best.optimizer = optimizer_state(model, optimizer)
-    return best
+        gain = merit(quality) - max((merit(point.valid) for point in self._curve), default=-math.inf)
+        self._curve.append(Point(epoch=self.epoch, train_loss=float(torch.stack(self._losses).mean()), valid=quality))
+        self._losses.clear()
+        if gain > 0 or self.job.keep_last:
+            self._best = Fit(copy.deepcopy(self._average), quality, logits, self._curve, name=self.job.name)
+            self._best.model.calibration.copy_(torch.tensor(scale_and_shift))
+        self._waited = 0 if gain > 1e-4 or self.job.keep_last else self._waited + 1
+
+    def save(self) -> None:
+        if self._checkpoint is None or ranks.rank():
+            return
+        best, losses = self._best, [float(loss) for loss in self._losses]
+        parts = {"optimizer": self._optimizer.state()}
+        parts |= {"best": best.model.arrays(), "logits": {"valid": best.logits}} if best else {}
+        parts |= {} if self.finished else {"live": self._model.arrays(), "average": self._average.arrays()}
+        record = _Record(
+            step=self._step,
+            finished=self.finished,
+            waited=self._waited,
+            losses=losses,
+            curve=self._curve,
+            best=best and best.valid,
+        )
+        save_step(self._checkpoint, record, parts)
+
+    def _restore(self, record: _Record, parts: Parts) -> None:
+        self._step, self.finished, self._waited, self._curve = record.step, record.finished, record.waited, record.curve
+        self._losses = [torch.tensor(loss, device=self.job.problem.device) for loss in record.losses]
+        self._optimizer.restore(parts["optimizer"])
+        if record.best:
+            model = copy.deepcopy(self._average).restored(parts["best"])
+            self._best = Fit(model, record.best, parts["logits"]["valid"], self._curve, name=self.job.name)
+        if not self.finished:
+            self._model.restored(parts["live"])
+            self._average.restored(parts["average"])

@@ -1,5 +1,6 @@
 """A data set, encoded for one choice of features."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,17 +10,18 @@ import torch
 from coldrank.bundle.assets import Assets
 from coldrank.bundle.origin import Origin
 from coldrank.errors import DeviceError, SpecError
-from coldrank.features.encoder import Encoder
-from coldrank.features.values import take
+from coldrank.features.encoder import Encoder, Tensors
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch, to_torch
 from coldrank_training.data.log import Dataset, Log
-from coldrank_training.data.timeline import with_past
+from coldrank_training.data.timeline import Timeline
+from coldrank_training.fitting import ranks
+from coldrank_training.fitting.stream import Stream
 from coldrank_training.fitting.vocabulary import fit_encoder
 from coldrank_training.metrics import Judge
 from coldrank_training.models import MODELS
 
-_CHUNK = 65536
+_CHUNK = 32768
 
 
 def pick_device(name: str) -> torch.device:
@@ -42,36 +44,36 @@ def rows_of(x: Batch, rows: torch.Tensor | slice) -> Batch:
     return {name: tensor.index_select(0, rows) for name, tensor in x.items()}
 
 
-def encode_log(encoder: Encoder, log: Log, device: torch.device) -> Batch:
-    """`log` has its histories and counters."""
-    starts = range(0, len(log), _CHUNK)
-    parts = [encoder.encode(take(log.columns, slice(at, at + _CHUNK)), min(_CHUNK, len(log) - at)) for at in starts]
-    return to_torch({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, device)
+def encode_log(assets: Assets, log: Log, device: torch.device) -> Batch:
+    """Held-out rows as the server would see them, with the histories and counters of the end of training."""
+    whole: Tensors = {}
+    for start in range(0, len(log), _CHUNK):
+        part = log.take(slice(start, start + _CHUNK))
+        for name, array in assets.encoder.encode(assets.completed(part.columns), len(part)).items():
+            whole.setdefault(name, np.empty((len(log), array.shape[1]), array.dtype))[start : start + _CHUNK] = array
+    return to_torch(whole, device)
 
 
 @dataclass(frozen=True)
 class Problem:
     dataset: Dataset
     assets: Assets
-    train: Batch  # each row with the histories and counters of its own moment
-    labels: torch.Tensor
-    valid: Batch  # with those of the end of training, as the server has them
+    train: Stream  # each row with the histories and counters of its own moment
+    valid: Batch
     judge: Judge
+    device: torch.device
 
     @classmethod
-    def of(cls, spec: Spec, dataset: Dataset, features: Sequence[str], device: torch.device) -> "Problem":
-        train, users, counts = with_past(spec, dataset.train, dataset.users)
-        encoder = fit_encoder(spec, train, features)
-        counts = {name: c for name, c in counts.items() if name in features}
-        assets = Assets(encoder, users, dataset.items, counts, Origin.of(encoder, train.columns, train.times))
-        return cls(
-            dataset,
-            assets,
-            encode_log(encoder, train, device),
-            torch.from_numpy(train.labels).to(device),
-            encode_log(encoder, Log(assets.completed(dataset.valid.columns), dataset.valid.labels), device),
-            Judge.of(dataset.valid, spec),
-        )
+    def of(
+        cls, spec: Spec, dataset: Dataset, past: Timeline, features: Sequence[str], device: torch.device
+    ) -> "Problem":
+        encoder = fit_encoder(spec, past.log, features)
+        counts = {name: c for name, c in past.counts.items() if name in features}
+        ends = [int(part.times.max()) for part in past.log.only(()) if part.times is not None]
+        origin = Origin.of(encoder, past.log.draw(20_000, np.random.default_rng(0)).columns, max(ends, default=None))
+        assets = Assets(encoder, past.users, dataset.items, counts, origin)
+        train, valid = Stream(encoder, past.log, device), encode_log(assets, dataset.valid, device)
+        return cls(dataset, assets, train, valid, Judge.of(dataset.valid, spec), device)
 
     @property
     def spec(self) -> Spec:
@@ -82,9 +84,11 @@ class Problem:
         return self.assets.encoder
 
     @property
-    def device(self) -> torch.device:
-        return self.labels.device
+    def steps_per_epoch(self) -> int:
+        """The batch is that of all ranks together; by default, a power of two that gives about 200 steps."""
+        rows = self.train.total
+        size = self.spec.train.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
+        return math.ceil(rows / max(size, 2 * ranks.count()))
 
     def encoded(self, log: Log) -> Batch:
-        """Held-out rows, as the server would see them."""
-        return encode_log(self.encoder, Log(self.assets.completed(log.columns), log.labels), self.device)
+        return encode_log(self.assets, log, self.device)

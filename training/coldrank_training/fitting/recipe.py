@@ -1,25 +1,26 @@
 """The default recipe: find the regularisation, train a teacher, distil it, and keep what wins on validation rows."""
 
 import copy
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from coldrank.bundle.card import Quality
 from coldrank.errors import SpecError
 from coldrank.spec import Spec
 from coldrank_training.data.log import Dataset
+from coldrank_training.data.timeline import Timeline
 from coldrank_training.fitting.distill import Imitation, Teacher, recall
-from coldrank_training.fitting.fit import Fit, Supervised, batch_size, logits_of, merit
+from coldrank_training.fitting.fit import Fit, Job, logits_of, merit
+from coldrank_training.fitting.objectives import Supervised
 from coldrank_training.fitting.popularity import popularity
 from coldrank_training.fitting.problem import Problem, features_for
-from coldrank_training.fitting.workshop import Job, Workshop
+from coldrank_training.fitting.workshop import Workshop
 from coldrank_training.metrics import Judge
 from coldrank_training.models import MODELS, Network
 from coldrank_training.models.din import behaviours
@@ -53,23 +54,24 @@ class Recipe:
     trials: list[Trial] = field(default_factory=list)
     last_teacher: Teacher | None = None  # made by the first `train` that needs one, and used by the later ones
 
+    @cached_property
+    def _past(self) -> Timeline:
+        return Timeline.of(self.spec, self.dataset.train, self.dataset.users)
+
     def problem(self, model: str, features: Sequence[str] | None = None, spec: Spec | None = None) -> Problem:
         spec = spec or self.spec
-        return Problem.of(spec, self.dataset, features_for(model, spec, features), self.device)
+        return Problem.of(spec, self.dataset, self._past, features_for(model, spec, features), self.device)
 
     def job(self, problem: Problem, model: str, setting: Setting, seed: int = 0) -> Job:
-        name, objective = f"{model}, l2 {setting.l2:.3g}{', slow' if setting.pace < 1 else ''}", None
-        if setting.ranker_share and self.dataset.train.teacher is not None:
-            sampled = expit(logit(self.dataset.train.teacher) - math.log(self.spec.data.negative_rate))
-            targets = problem.labels.lerp(torch.from_numpy(sampled).to(problem.labels), setting.ranker_share)
-            name, objective = f"{name}, {setting.ranker_share:.0%} your ranker", Supervised(problem, targets)
-        build = partial(MODELS[model], problem.encoder)
+        name = f"{model}, l2 {setting.l2:.3g}{', slow' if setting.pace < 1 else ''}"
+        if setting.ranker_share:
+            name += f", {setting.ranker_share:.0%} your ranker"
+        build, objective = partial(MODELS[model], problem.encoder), Supervised(problem, setting.ranker_share)
         return Job(name, problem, build, setting.l2, self.spec.train.seed * 1000 + seed, objective, pace=setting.pace)
 
     def run(self, jobs: Sequence[Job]) -> list[Fit]:
         fits = self.workshop.run(jobs)
         for job, fit in zip(jobs, fits, strict=True):
-            fit.name = job.name
             self.trials.append(Trial(name=job.name, l2=job.l2, valid=fit.valid, curve=fit.curve))
         return fits
 
@@ -82,7 +84,7 @@ class Recipe:
             fits.update(zip(settings, self.run(jobs), strict=True))
             return max(fits, key=lambda setting: merit(fits[setting].valid))
 
-        given, ranker = self.spec.train.l2, self.dataset.train.teacher is not None
+        given, ranker = self.spec.train.l2, self.spec.train.teacher_column is not None
         if quick:
             attempt([Setting(DEFAULT_L2 if given is None else given, 0.5 * ranker)])
             return fits
@@ -118,7 +120,7 @@ class Recipe:
         """A teacher's logits carry no noise, so its student needs little of the penalty and keeps its last weights."""
         seed = self.spec.train.seed
         build = partial(_trainable_copy, start)
-        least = _DISTIL_STEPS / math.ceil(len(problem.labels) / batch_size(problem))
+        least = _DISTIL_STEPS / problem.steps_per_epoch
         epochs = max(min(_DISTIL_EPOCHS, self.spec.train.epochs), least)
         return Job(name, problem, build, l2 / 100, seed, Imitation(problem, teacher, seed), epochs, keep_last=True)
 

@@ -10,15 +10,17 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Spec
-from coldrank_training.data.log import Log
+from coldrank_training.data.log import StoredLog
+from coldrank_training.data.tally import Tally
 
 BUCKETS = 16
+_QUANTILE_ROWS = 1_000_000
 
 
-def _frequent(words: Array, least: int) -> Array:
+def _frequent(tally: Tally, least: int) -> Array:
     """Most frequent first, so that the rows in most use lie together in memory."""
-    distinct, counts = np.unique(words, return_counts=True)
-    return np.asarray(distinct[np.argsort(-counts, kind="stable")][: np.count_nonzero(counts >= least)])
+    distinct, counts = tally.totals()
+    return np.asarray(distinct[np.argsort(-counts[:, 0], kind="stable")[: np.count_nonzero(counts >= least)]])
 
 
 def _edges(numbers: Array) -> tuple[float, ...]:
@@ -27,15 +29,21 @@ def _edges(numbers: Array) -> tuple[float, ...]:
     return tuple(np.unique(quantiles).tolist())
 
 
-def fit_encoder(spec: Spec, train: Log, features: Sequence[str]) -> Encoder:
-    widths, edges = {}, {}
-    for name, column in spec.inputs("user", "context", "item").items():
-        values = train.columns[name]
-        widths[name] = column.max_length or max(int((values != MISSING).any(axis=0).sum()), 1)
-        if column.kind == "number":
-            edges[name] = _edges(values)
-    statistics = Statistics(features=tuple(features), widths=widths, edges=edges, prior=float(train.labels.mean()))
-    empty = Encoder(spec, statistics, Vocabularies())
-    user, item = (KeyIndex(_frequent(empty.bags[half].words(train.columns), spec.train.min_count)) for half in HALVES)
-    pairs = _frequent(empty.crosses.pairs(train.columns), spec.train.min_pair_count)
+def fit_encoder(spec: Spec, train: StoredLog, features: Sequence[str]) -> Encoder:
+    inputs = spec.inputs("user", "context", "item")
+    widths = {name: column.max_length or 1 for name, column in inputs.items()}
+    lists = [name for name, column in inputs.items() if column.kind == "list" and not column.max_length]
+    for part in train.only(lists):
+        widths |= {name: max(int((part.columns[name] != MISSING).any(axis=0).sum()), widths[name]) for name in lists}
+    numbers = train.only([name for name, column in inputs.items() if column.kind == "number"])
+    drawn = numbers.draw(_QUANTILE_ROWS, np.random.default_rng(0))
+    edges = {name: _edges(values) for name, values in drawn.columns.items()}
+    statistics = Statistics(features=tuple(features), widths=widths, edges=edges, prior=train.clicks / len(train))
+    empty, tallies = Encoder(spec, statistics, Vocabularies()), {side: Tally(1) for side in (*HALVES, "pair")}
+    for part in train:
+        for half in HALVES:
+            tallies[half].count(empty.bags[half].words(part.columns))
+        tallies["pair"].count(empty.crosses.pairs(part.columns))
+    user, item = (KeyIndex(_frequent(tallies[half], spec.train.min_count)) for half in HALVES)
+    pairs = _frequent(tallies["pair"], spec.train.min_pair_count).astype(np.int32)
     return Encoder(spec, statistics, Vocabularies(user, item, pairs))

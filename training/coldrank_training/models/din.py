@@ -62,10 +62,10 @@ class Din(Cold):
         return [(at, each) for at, each in enumerate(self.attentions) if isinstance(each, _Attention)]
 
     def user(self, x: Batch) -> Batch:
-        outputs = super().user(x)
+        outputs, items = super().user(x), self.fields.items.pooled
         for at, attention in self._each():
             rows = functional.embedding(x["user_ids"].index_select(1, attention.tokens), attention.item_rows[:, None])
-            outputs[f"user_entries{at}"] = functional.embedding(rows[:, :, 0], self.fields.items.pooled.table)
+            outputs[f"user_entries{at}"] = functional.embedding(rows[:, :, 0], items.table, sparse=items.sparse)
             outputs[f"user_presence{at}"] = x["user_weights"].index_select(1, attention.tokens)
         return outputs
 

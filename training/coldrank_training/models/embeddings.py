@@ -40,6 +40,7 @@ class Pooled(nn.Module):
     order: Tensor
     starts: Tensor
     pool: Tensor
+    sparse = False  # whether the table's gradient is; the optimizer decides
 
     def __init__(self, rows: int, size: int, owners: Any, spread: float = _INITIAL_SPREAD) -> None:
         super().__init__()
@@ -54,14 +55,18 @@ class Pooled(nn.Module):
 
     def forward(self, ids: Tensor, weights: Tensor | None = None) -> Tensor:
         """ids, weights [rows, tokens] -> [rows, F, D]. Features of one token need no weight."""
-        if self.table.is_cpu and self.table.dtype == torch.float32 and not torch.compiler.is_exporting():
+        table: Tensor = self.table
+        if self.sparse and torch.is_grad_enabled():
+            distinct, places = torch.unique(ids, return_inverse=True)
+            table, ids = functional.embedding(distinct, table, sparse=True), places.int()
+        if table.is_cpu and table.dtype == torch.float32 and not torch.compiler.is_exporting():
             end = torch.tensor([ids.numel()], dtype=torch.int32)
             firsts = torch.arange(0, ids.numel(), ids.shape[1], dtype=torch.int32)
             bounds = torch.cat([(firsts[:, None] + self.starts).flatten(), end])
             flat = torch.ones(ids.numel()) if weights is None else weights.index_select(1, self.order).flatten()
-            sums: Tensor = _BagSum.apply(self.table, ids.index_select(1, self.order).flatten(), flat, bounds)  # type: ignore[no-untyped-call]
+            sums: Tensor = _BagSum.apply(table, ids.index_select(1, self.order).flatten(), flat, bounds)  # type: ignore[no-untyped-call]
             return sums.view(len(ids), self.count, -1)
-        rows = functional.embedding(ids, self.table)
+        rows = functional.embedding(ids, table)
         if self._one_each:
             return rows if weights is None else rows * weights[:, :, None]
         return (self.pool if weights is None else self.pool * weights[:, None, :]) @ rows

@@ -1,10 +1,11 @@
 """The base of every trainable model."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from torch import nn
+import torch
 
 from coldrank.features.encoder import Encoder
+from coldrank.features.values import Columns
 from coldrank_export.staged import Staged
 from coldrank_training.models.embeddings import Pooled
 
@@ -16,6 +17,14 @@ class Network(Staged):
         super().__init__()
         self.size, self.hidden = encoder.spec.model.embedding_size, encoder.spec.model.hidden
 
-    def tables(self) -> list[nn.Parameter]:
-        """The embedding tables, which the L2 penalty applies to."""
-        return [module.table for module in self.modules() if isinstance(module, Pooled)]
+    def pooled(self) -> list[Pooled]:
+        """The owners of the embedding tables, which the L2 penalty applies to."""
+        return [module for module in self.modules() if isinstance(module, Pooled)]
+
+    def arrays(self) -> Columns:
+        return {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
+
+    def restored(self, arrays: Columns) -> Self:
+        """The inverse of `arrays`."""
+        self.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+        return self

@@ -13,9 +13,9 @@ from coldrank.features.encoder import Encoder
 from coldrank.features.values import Array, Columns, take
 from coldrank_export.staged import to_torch
 from coldrank_training.fitting.blur import Blur
-from coldrank_training.fitting.fit import flushing_denormals, optimizer_state
+from coldrank_training.fitting.fit import flushing_denormals
+from coldrank_training.fitting.optimizer import state_of
 from coldrank_training.models import MODELS
-from coldrank_training.models.network import Network
 from coldrank_training.online.admission import admit, source_rows, table_sides
 from coldrank_training.run import Run
 
@@ -43,10 +43,6 @@ class Examples:
         return Examples(take(self.columns, rows), self.views[rows], self.clicks[rows])
 
 
-def _arrays(model: Network) -> Columns:
-    return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
-
-
 class Student:
     """`state` has the parts `weights`, `average`, `optimizer` and `waiting`, as plain arrays."""
 
@@ -58,25 +54,24 @@ class Student:
     def of(cls, run: Run, learning_rate: float) -> "Student":
         """Adam keeps the run's estimate of each gradient's size. Its momentum is dropped: it points somewhere only for
         the last step's weights, and a run's are averaged or distilled."""
-        moments = {name: array * (not name.endswith(":exp_avg")) for name, array in run.optimizer.items()}
-        weights = _arrays(run.model)
+        moments = {name: array for name, array in run.optimizer.items() if name.endswith((":step", ":exp_avg_sq"))}
+        moments |= {name.removesuffix("_sq"): 0 * array for name, array in moments.items() if name.endswith("_sq")}
+        weights = run.model.arrays()
         state = {"weights": weights, "average": weights, "optimizer": moments, "waiting": {}}
         return cls(run.summary.model, run.assets.encoder, state, learning_rate)
 
     def state(self) -> dict[str, Columns]:
         return {
-            "weights": _arrays(self._model),
-            "average": _arrays(self.average),
-            "optimizer": optimizer_state(self._model, self._optimizer),
+            "weights": self._model.arrays(),
+            "average": self.average.arrays(),
+            "optimizer": state_of(self._model, self._optimizer.state),
             "waiting": self._waiting,
         }
 
     def _restore(self, encoder: Encoder, state: Mapping[str, Columns]) -> None:
         self.encoder, self._waiting = encoder, state["waiting"]
-        self._model = MODELS[self.kind](encoder).train()
-        self.average = MODELS[self.kind](encoder).eval().requires_grad_(False)
-        for model, part in ((self._model, "weights"), (self.average, "average")):
-            model.load_state_dict({name: torch.tensor(array) for name, array in state[part].items()})
+        self._model = MODELS[self.kind](encoder).train().restored(state["weights"])
+        self.average = MODELS[self.kind](encoder).eval().requires_grad_(False).restored(state["average"])
         # No weight decay: in one pass, it would wear away every id that is not in today's traffic.
         parameters, tables = dict(self._model.named_parameters()), table_sides(self._model)
         groups: list[dict[str, Any]] = [{"params": [each for name, each in parameters.items() if name not in tables]}]

@@ -144,4 +144,4 @@ def _training(run: Run) -> Iterator[Html]:
 def _encoded(run: Run, split: str) -> tuple[Batch, Log]:
     log = run.holdouts[split]
     log = log.take(np.random.default_rng(0).permutation(len(log))[:_MOST_ROWS])
-    return encode_log(run.assets.encoder, Log(run.assets.completed(log.columns), log.labels), torch.device("cpu")), log
+    return encode_log(run.assets, log, torch.device("cpu")), log

@@ -11,16 +11,16 @@ from torch.nn import functional
 from coldrank.features.encoder import Encoder
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch
-from coldrank_training.fitting.fit import Fit, batch_size, logits_of
-from coldrank_training.fitting.problem import Problem, rows_of
-from coldrank_training.fitting.workshop import Job
+from coldrank_training.fitting.fit import Fit, Job, logits_of
+from coldrank_training.fitting.problem import Problem
+from coldrank_training.fitting.stream import Step, Window
 from coldrank_training.models.cold import Cold
 
 _FITS = 2
 _STEPS = 500  # at least
 _EPOCHS = 3  # at least
 _WARM_UP = 0.25  # of the steps: an embedding has to learn something before its gate can judge it
-_HELD_SHARE = 0.2
+_FOLDS = 5  # a fit holds one of them back
 _PRICE = 3.0  # nats, over all the held rows, that an open gate has to earn
 _LEARNING_RATE = 0.03
 _FIRST_GATE = 0.75
@@ -73,29 +73,33 @@ class GatedCold(Cold):
 class _TwoLevels:
     """The network learns from most training rows and the gates from the rest, where memorising earns nothing."""
 
-    def __init__(self, problem: Problem, model: GatedCold, seed: int, warm_up: int) -> None:
-        self._problem, self._model, self._waiting = problem, model, warm_up
-        order = torch.randperm(len(problem.labels), generator=torch.Generator().manual_seed(seed)).to(problem.device)
-        self._held = order[: math.ceil(len(order) * _HELD_SHARE)]
-        self._weights = torch.ones_like(problem.labels).index_fill(0, self._held, 0)
+    def __init__(self, problem: Problem, model: GatedCold, fold: int, warm_up: int) -> None:
+        self._model, self._fold, self._warm_up = model, fold, warm_up
+        self._price = _PRICE * _FOLDS / problem.train.total
         self._optimizer = torch.optim.Adam(model.block.parameters(), _LEARNING_RATE)
+        self._window: Window | None = None
+        self._held = torch.empty(0)
 
-    def __call__(self, model: nn.Module, rows: Tensor, generator: torch.Generator) -> Tensor:
-        self._waiting -= 1
-        if self._waiting < 0:
-            drawn = torch.randint(len(self._held), (len(rows),), generator=generator)
-            self._step_gates(self._held[drawn.to(rows.device)])
-        logits = model(rows_of(self._problem.train, rows)).float()
-        loss = functional.binary_cross_entropy_with_logits(logits, self._problem.labels[rows], self._weights[rows])
-        return loss / (1 - _HELD_SHARE)
+    def _is_held(self, lots: Tensor) -> Tensor:
+        return (lots[:, 0] * _FOLDS).long() == self._fold
 
-    def _step_gates(self, rows: Tensor) -> None:
+    def __call__(self, model: nn.Module, step: Step) -> Tensor:
+        if step.window is not self._window:
+            self._window, self._held = step.window, self._is_held(step.window.column("lot")).nonzero()[:, 0].cpu()
+        if step.number > self._warm_up and len(self._held):
+            drawn = torch.randint(len(self._held), (len(step.rows),), generator=step.generator)
+            self._step_gates(step.window.take(self._held[drawn]))
+        x = step.window.take(step.rows)
+        weights = ~self._is_held(x["lot"]) * (_FOLDS / (_FOLDS - 1))
+        return functional.binary_cross_entropy_with_logits(model(x).float(), x["label"][:, 0], weights)
+
+    def _step_gates(self, x: Batch) -> None:
         with torch.no_grad():
-            fields = self._model.fields.flat(rows_of(self._problem.train, rows)).float()
+            fields = self._model.fields.flat(x).float()
         gates = self._model.block(fields)
         logits = self._model.head(gated(fields, gates, noisy=False)).float()
-        loss = functional.binary_cross_entropy_with_logits(logits, self._problem.labels[rows])
-        loss = loss + _PRICE / len(self._held) * gates.sum(dim=1).mean()
+        loss = functional.binary_cross_entropy_with_logits(logits, x["label"][:, 0])
+        loss = loss + self._price * gates.sum(dim=1).mean()
         torch.autograd.backward(loss, inputs=list(self._model.block.parameters()))
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -103,7 +107,7 @@ class _TwoLevels:
 
 def mean_gates(problem: Problem, l2: float, run: Callable[[Sequence[Job]], list[Fit]]) -> dict[str, float]:
     """Each feature's mean gate on the validation rows, over fits that hold different rows back. Highest first."""
-    per_epoch = math.ceil(len(problem.labels) / batch_size(problem))
+    per_epoch = problem.steps_per_epoch
     epochs = max(_EPOCHS, math.ceil(_STEPS / per_epoch))
     problem = with_spec(problem, problem.spec.with_settings("train", epochs=epochs))
     models, jobs = [], []
@@ -111,9 +115,10 @@ def mean_gates(problem: Problem, l2: float, run: Callable[[Sequence[Job]], list[
         seed = problem.spec.train.seed * 1000 + 500 + at
         torch.manual_seed(seed)
         model = GatedCold(problem.encoder).to(problem.device)
-        objective = _TwoLevels(problem, model, seed, int(_WARM_UP * epochs * per_epoch))
+        objective = _TwoLevels(problem, model, seed % _FOLDS, int(_WARM_UP * epochs * per_epoch))
         models.append(model)
-        jobs.append(Job(f"cold with the SE block, fit {at + 1}", problem, _just(model), l2, seed, objective))
+        name = f"cold with the SE block, fit {at + 1}"
+        jobs.append(Job(name, problem, _just(model), l2, seed, objective, resumable=False))
     run(jobs)
 
     def gates(x: Batch) -> Tensor:

@@ -13,14 +13,15 @@ from coldrank.spec import Spec
 from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.fit import Fit
 from coldrank_training.fitting.problem import Problem, pick_device
+from coldrank_training.fitting.progress import Progress, fingerprint
 from coldrank_training.fitting.recipe import Recipe, Setting
+from coldrank_training.fitting.workshop import Workshop
 from coldrank_training.models.cold import Cold
 from coldrank_training.report.page import REPORT, render
 from coldrank_training.run import RUN, Run
 from coldrank_training.selection import table
 from coldrank_training.selection.bootstrap import resampled
 from coldrank_training.selection.gates import mean_gates
-from coldrank_training.selection.progress import Progress, ResumingWorkshop, fingerprint
 from coldrank_training.selection.record import MARGIN, SELECTED, Budget, Candidate, Selection, Shape, Timing
 from coldrank_training.selection.search import Effort, Search, crosses, everything, smallest, without_crosses
 from coldrank_training.selection.timing import Stopwatch
@@ -56,9 +57,9 @@ def select(
     progress = Progress(output, fingerprint(spec, dataset, trains_on.type))
     stopwatch = Stopwatch(budget, device, dataset.sample, progress, effort.seconds)
     try:
-        with ResumingWorkshop(progress, quiet=quiet) as workshop:
-            workshop.console.print(f"{'Resuming from' if progress.resumed else 'Keeping progress in'} {progress.path}")
-            outcome = _Selector(Recipe(spec, dataset, trains_on, workshop), workshop, stopwatch, effort).select()
+        with Workshop(progress, quiet=quiet) as workshop:
+            workshop.console.print(*dataset.notes, str(progress), sep="\n")
+            outcome = _Selector(Recipe(spec, dataset, trains_on, workshop), stopwatch, effort).select()
     except BudgetError:
         progress.forget("timings")  # the machine may have been busy; the fits serve any budget
         raise
@@ -69,9 +70,9 @@ def select(
 
 
 class _Selector:
-    def __init__(self, recipe: Recipe, workshop: ResumingWorkshop, stopwatch: Stopwatch, effort: Effort) -> None:
-        self._recipe, self._workshop, self._stopwatch, self._effort = recipe, workshop, stopwatch, effort
-        self._spec, self._budget, self._say = recipe.spec, stopwatch.budget, workshop.console.print
+    def __init__(self, recipe: Recipe, stopwatch: Stopwatch, effort: Effort) -> None:
+        self._recipe, self._stopwatch, self._effort = recipe, stopwatch, effort
+        self._spec, self._budget, self._say = recipe.spec, stopwatch.budget, recipe.workshop.console.print
         self._for_the_table: dict[Shape, tuple[Problem, Fit]] = {}
 
     def select(self) -> Outcome:
@@ -133,7 +134,7 @@ class _Selector:
             raise BudgetError(self._budget, shape, timing)
 
     def _gates(self, whole: Problem, setting: Setting) -> dict[str, float]:
-        progress, run = self._workshop.progress, self._workshop.run_afresh
+        progress, run = self._stopwatch.progress, self._recipe.workshop.run
         gates = progress.remember(progress.step("gates"), _Gates, lambda: _Gates(mean_gates(whole, setting.l2, run)))
         self._say("Mean gates: " + ", ".join(f"{name} {gate:.2f}" for name, gate in gates.root.items()))
         return gates.root

@@ -13,8 +13,8 @@ from coldrank.bundle.assets import Assets
 from coldrank.bundle.sample import Sample
 from coldrank.engines.base import Device, usable_cores
 from coldrank_export.writer import write_bundle
+from coldrank_training.fitting.progress import Progress
 from coldrank_training.models.network import Network
-from coldrank_training.selection.progress import Progress
 from coldrank_training.selection.record import MARGIN, Budget, Timing
 
 _PROBES_PER_LOAD = 4  # the budget's own load decides, so it runs this many times as long as a probe of the search

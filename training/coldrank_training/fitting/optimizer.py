@@ -1,0 +1,115 @@
+"""Adam, with sparse updates for large embedding tables."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from coldrank.features.values import Columns
+from coldrank_training.fitting import ranks
+from coldrank_training.models import Network
+
+SPARSE_FROM = 100_000  # rows. In a smaller table, updating them all is quicker than finding those that a batch read.
+_BETA, _EPSILON = 0.999, 1e-8  # Adam's
+_SWEEP_ROWS = 8192
+
+
+class _SparseTable:
+    """Updates only the rows that have a gradient, by what dense Adam would have done to them since their last update.
+
+    Over those steps the squared gradient's average fades, and the penalty shrinks the row. Momentum would spread a
+    gradient over the next steps; here it acts at once, which also saves a copy of the table.
+    """
+
+    def __init__(self, table: nn.Parameter, learning_rate: float, decay: float) -> None:
+        self._table, self._rate, self._decay = table, learning_rate, decay
+        self.state = {
+            "step": torch.zeros(()),
+            "exp_avg_sq": torch.zeros_like(table),
+            "updated": torch.zeros(len(table), dtype=torch.int32, device=table.device),
+        }
+
+    def step(self) -> None:
+        self.state["step"] += 1
+        if self._table.grad is None:
+            return
+        gradient, self._table.grad = self._table.grad.coalesce(), None
+        if ranks.count() > 1:  # NCCL reduces no sparse tensors
+            rows, values = ranks.stacked(gradient.indices()[0], gradient.values() / ranks.count())
+            gradient = torch.sparse_coo_tensor(rows[None], values, gradient.shape, check_invariants=False).coalesce()
+        rows = gradient.indices()[0]
+        whole = self._table.detach(), self.state["exp_avg_sq"], self.state["updated"]
+        weights, squares, updated = parts = [each.index_select(0, rows) for each in whole]
+        self._update(weights, squares, updated, gradient.values())
+        for each, part in zip(whole, parts, strict=True):
+            each.index_copy_(0, rows, part)
+
+    def sweep(self) -> None:
+        """Bring every row up to date."""
+        whole = self._table.detach(), self.state["exp_avg_sq"], self.state["updated"]
+        for weights, squares, updated in zip(
+            *(each.tensor_split(len(each) // _SWEEP_ROWS + 1) for each in whole), strict=True
+        ):
+            self._update(weights, squares, updated, None)
+
+    def _update(self, weights: Tensor, squares: Tensor, updated: Tensor, gradient: Tensor | None) -> None:
+        now = int(self.state["step"])
+        idle = (now - updated).float()[:, None]
+        squares *= torch.exp(idle * math.log(_BETA))
+        if gradient is not None:
+            squares.addcmul_(gradient, gradient, value=1 - _BETA)
+        pace = (squares / (1 - _BETA**now)).addcmul_(weights, weights, value=self._decay**2)
+        pace = pace.add_(_EPSILON**2).rsqrt_()
+        weights *= (pace * (idle * (-self._rate * self._decay))).exp_()
+        if gradient is not None:
+            weights.addcmul_(gradient, pace, value=-self._rate)
+        updated.fill_(now)
+
+
+class Optimizer:
+    """`decay` is the L2 penalty on the embedding tables."""
+
+    def __init__(self, model: Network, learning_rate: float, decay: float) -> None:
+        self._model, self._sparse, tables = model, {}, []
+        for pooled in model.pooled():
+            pooled.sparse = len(pooled.table) >= SPARSE_FROM
+            if pooled.sparse:
+                self._sparse[pooled.table] = _SparseTable(pooled.table, learning_rate, decay)
+            else:
+                tables.append(pooled.table)
+        self.dense = [each for each in model.parameters() if each not in self._sparse]
+        rest = [each for each in self.dense if not any(each is table for table in tables)]
+        groups: list[dict[str, Any]] = [{"params": tables, "weight_decay": decay}, {"params": rest}]
+        self._adam = torch.optim.Adam(groups, learning_rate, fused=True)
+
+    def step(self) -> None:
+        """Apply the gradients, and clear them."""
+        self._adam.step()
+        self._adam.zero_grad()
+        for table in self._sparse.values():
+            table.step()
+
+    def sweep(self) -> None:
+        """Call it before reading a table's rows other than through the model."""
+        for table in self._sparse.values():
+            table.sweep()
+
+    def state(self) -> Columns:
+        return state_of(self._model, {**self._adam.state, **{p: each.state for p, each in self._sparse.items()}})
+
+    def restore(self, state: Columns) -> None:
+        parameters = dict(self._model.named_parameters())
+        for key, array in state.items():
+            name, _, part = key.rpartition(":")
+            parameter, value = parameters[name], torch.tensor(array).reshape(() if part == "step" else array.shape)
+            if parameter in self._sparse:
+                self._sparse[parameter].state[part].copy_(value)
+            else:
+                self._adam.state[parameter][part] = value.to(parameter.device)
+
+
+def state_of(model: Network, states: dict[Tensor, Any]) -> Columns:
+    """An optimizer's state as arrays named `parameter:part`."""
+    named = {name: states.get(parameter, {}) for name, parameter in model.named_parameters()}
+    return {f"{name}:{part}": value.cpu().numpy() for name, state in named.items() for part, value in state.items()}
