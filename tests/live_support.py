@@ -3,10 +3,13 @@
 import contextlib
 import json
 import shutil
+import signal
+import socket
 import subprocess
 import time
 
 import numpy as np
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from coldrank import Ranker
@@ -14,7 +17,7 @@ from coldrank.bundle.bundle import BUNDLE
 from coldrank.bundle.folder import Draft
 from coldrank.live.bodies import read_events
 from coldrank.live.serving import Version
-from coldrank.live.store import open_store
+from coldrank.live.store import Batch, Mark, open_store
 from coldrank.live.writer import Writer
 from coldrank.request import ScoreRequest
 from support import COLDRANK, serving
@@ -33,6 +36,7 @@ class Live:
         self.bundle = self.version.ranker.bundle
 
     def rank(self, items, user=1):
+        self.version.latest()  # a worker polls
         return self.version.rank(ScoreRequest.of({"user": {"user_id": user}, "items": items}))
 
     def send(self, *rows):
@@ -42,7 +46,7 @@ class Live:
     def inputs(self, user=1):
         """The user's values, counters and histories, as the encoder gets them."""
         request = ScoreRequest.of({"user": {"user_id": user}, "items": [1]})
-        columns = self.version.ranker.inputs(request, self.version.overlay())["user"]
+        columns = self.version.ranker.inputs(request, self.version.latest())["user"]
         return {name: [value for value in column[0].tolist() if value > -(2**63)] for name, column in columns.items()}
 
 
@@ -60,6 +64,66 @@ def taste(count, prefix="e", seed=0):
     ]
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class RedisServer:
+    """A real one on loopback, for the length of a `with` block. It skips the test where there is none."""
+
+    PASSWORD = "redis-secret-7c2e"
+
+    def __init__(self, folder, *options):
+        self._redis = pytest.importorskip("redis", reason="the redis package is not installed")
+        if not shutil.which("redis-server"):
+            pytest.skip("redis-server is not installed")
+        folder.mkdir(exist_ok=True)
+        self.folder, self.port, self._options = folder, free_port(), options
+        self.url = f"redis://:{self.PASSWORD}@127.0.0.1:{self.port}"
+        self.client = self._redis.Redis.from_url(self.url, retry=None, protocol=2)
+
+    def start(self):
+        own = ["--bind", "127.0.0.1", "--port", self.port, "--requirepass", self.PASSWORD, "--logfile", "log"]
+        command = ["redis-server", *own, "--save", "", "--appendonly", "yes", "--appendfsync", "always", *self._options]
+        # SIGXFSZ stays ignored, so that a limit on file size acts as a full disk.
+        self.process = subprocess.Popen(list(map(str, command)), cwd=self.folder, restore_signals=False)
+        eventually(self._answers)
+        return self
+
+    def _answers(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        with contextlib.suppress(self._redis.ConnectionError):
+            return self.client.ping()
+
+    def kill(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    __enter__, __exit__ = start, kill
+
+    @contextlib.contextmanager
+    def killed(self):
+        self.kill()
+        yield
+        self.start()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+def write(store, rows=None, ids=(), arrived=0.0):
+    with store.exclusive():
+        head = store.head()
+        batch = Batch(head + len(ids), len(ids), arrived, "".join(ids).encode()) if ids else None
+        return store.append(rows or {}, batch, {name: Mark(head + 1 + at, None) for at, name in enumerate(ids)})
+
+
 @contextlib.contextmanager
 def writable(bundle, state, *options, env=None):
     """A server that takes writes, and a client that has its token."""
@@ -70,9 +134,9 @@ def writable(bundle, state, *options, env=None):
 
 
 @contextlib.contextmanager
-def learner_process(run, state, models, *options):
+def learner_process(run, state, models, *options, **streams):
     command = [*COLDRANK, *map(str, ("learn", run, "--state", state, "-o", models, *options))]
-    with subprocess.Popen(command) as process:
+    with subprocess.Popen(command, **streams) as process:
         try:
             yield process
         finally:

@@ -8,23 +8,21 @@ import pytest
 
 from coldrank.errors import SpecError, StateError
 from coldrank.live.store import Backlog, Batch, Mark, open_store
+from live_support import RedisServer, write
 
 
-@pytest.fixture(params=["sqlite"])
-def location(tmp_path):
-    return tmp_path / "state"
+@pytest.fixture(params=["sqlite", "redis"])
+def location(request, tmp_path):
+    if request.param == "sqlite":
+        yield tmp_path / "state"
+    else:
+        with RedisServer(tmp_path) as server:
+            yield server.url
 
 
 @pytest.fixture
 def store(location):
     return open_store(location)
-
-
-def write(store, rows=None, ids=(), arrived=0.0):
-    with store.exclusive():
-        head = store.head()
-        batch = Batch(head + len(ids), len(ids), arrived, "".join(ids).encode()) if ids else None
-        return store.append(rows or {}, batch, {name: Mark(head + 1 + at, None) for at, name in enumerate(ids)})
 
 
 def test_positions_count_events_and_other_writes(store):
@@ -35,17 +33,10 @@ def test_positions_count_events_and_other_writes(store):
 
 def test_another_opening_sees_the_same_store(store, location):
     write(store, {"item": {-(2**63) + 1: b"\0\xff"}}, "a")
-    store.announce(1)
     other = open_store(location)
-    assert (other.id, other.head(), other.announced()) == (store.id, 1, 1)
+    assert (other.id, other.head()) == (store.id, 1)
     assert other.rows("item", [-(2**63) + 1, 5]) == {-(2**63) + 1: b"\0\xff"}
     assert other.rows("user", [-(2**63) + 1]) == {}
-
-
-def test_the_announced_position_never_falls(store):
-    for position in (write(store), write(store), 1):
-        store.announce(position)
-    assert store.announced() == 2
 
 
 def test_changed_gives_each_rows_last_value(store):
@@ -54,6 +45,27 @@ def test_changed_gives_each_rows_last_value(store):
     assert store.changed(0) == (2, {"user": {1: b"d"}, "item": {1: b"c", 2: b"b"}})
     assert store.changed(1) == (2, {"user": {1: b"d"}, "item": {1: b"c"}})
     assert store.changed(2) == (2, {"user": {}, "item": {}})
+
+
+def test_changed_is_of_one_moment_while_writes_go_on(store):
+    """Each write has its position in a first and a last row, so a torn view would show two."""
+    expected = {}
+    for start in range(0, 12_000, 1500):
+        rows = dict.fromkeys(range(start, start + 1500), b"old")
+        expected |= rows
+        write(store, {"item": rows})
+
+    def rewrite():
+        for position in range(9, 60):
+            write(store, {"item": {0: b"%d" % position}, "user": {1: b"%d" % position}})
+
+    with ThreadPoolExecutor(1) as pool:
+        writing, head = pool.submit(rewrite), 0
+        while head < 59 and not (writing.done() and writing.exception()):
+            head, rows = store.changed(0)
+            newest = b"%d" % head
+            assert head == 8 or rows == {"user": {1: newest}, "item": expected | {0: newest}}
+        writing.result()
 
 
 def test_batches_come_in_order_from_the_one_that_holds_the_next_position(store):
@@ -112,6 +124,18 @@ def test_only_what_is_both_released_and_old_expires(store):
     assert store.backlog() == Backlog(3, 2)
     assert (sorted(store.marks(list("abcdef"))), [batch.end for batch in store.batches(0)]) == (list("cdef"), [4, 6])
     assert (len(store.changed(0)[1]["item"]), write(store, ids="g")) == (3, 7)
+
+
+def test_a_click_expires_with_its_impression_and_not_with_its_own_batch(store):
+    write(store, ids=["a", "é\0"])
+    with store.exclusive():
+        store.append({}, Batch(3, 1, 5.25, b"click"), {"a": Mark(1, 0.5)})
+    assert (store.marks(["a"]), list(store.batches(2))) == ({"a": Mark(1, 0.5)}, [Batch(3, 1, 5.25, b"click")])
+    store.release(2, 2, 9)
+    assert store.marks(["a", "é\0"]) == {}
+    write(store, ids="a")
+    store.release(3, 3, 9)
+    assert store.marks(["a"]) == {"a": Mark(4, None)}
 
 
 def test_ids_stay_text(store):

@@ -1,6 +1,7 @@
 """A MODELS folder, its commands, and a server that follows it."""
 
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -82,7 +83,9 @@ def test_a_broken_version_is_refused_until_it_is_whole(shelf, bundles, tmp_path)
 def test_a_server_with_state_waits_for_a_folder_that_is_absent(bundles, tmp_path, monkeypatch):
     models = tmp_path / "models"
     steps = [lambda: Shelf(models).publish(bundles[0]), models.mkdir, lambda: None]
-    monkeypatch.setattr("coldrank.live.serving.time", SimpleNamespace(sleep=lambda _: steps.pop()()))
+    monkeypatch.setattr(
+        "coldrank.live.serving.time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: steps.pop()())
+    )
     with pytest.raises(StoreError, match="does not exist"):
         Serving(models, Ranker, None)
     serving = Serving(models, Ranker, open_store(tmp_path / "state"))

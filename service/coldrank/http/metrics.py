@@ -3,14 +3,12 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from coldrank.errors import StateError
 from coldrank.http.skew import Skew
 from coldrank.live.serving import Serving
 
@@ -58,13 +56,14 @@ class Metrics:
 
 
 class _Standing(Collector):
-    """What is read at each scrape, from the worker that answers it."""
+    """What is read at each scrape, from the memory of the worker that answers it."""
 
     def __init__(self, serving: Serving) -> None:
         self._serving = serving
 
     def collect(self) -> Iterator[Gauge]:
-        bundle, store = self._serving.version.ranker.bundle, self._serving.store
+        version = self._serving.version
+        bundle = version.ranker.bundle
         model = Gauge("coldrank_model", "The version being served", labels=["version"])
         model.add_metric([bundle.version], 1)
         yield model
@@ -75,11 +74,9 @@ class _Standing(Collector):
             for state, share in gaps:
                 shares.add_metric([feature, state], share)
         yield shares
-        with suppress(StateError):
-            if store:
-                events, since = store.backlog()
-                yield Gauge("coldrank_unlearned_events", "Stored events that the served model lacks", events)
-                lag = 0 if since is None else time.time() - since
-                yield Gauge(
-                    "coldrank_learner_lag_seconds", "Age of the oldest event that the learner has not seen", lag
-                )
+        if self._serving.store:
+            events, since = version.backlog
+            lag, age = 0 if since is None else time.time() - since, time.monotonic() - version.synced_at
+            yield Gauge("coldrank_unlearned_events", "Stored events that the served model lacks", events)
+            yield Gauge("coldrank_learner_lag_seconds", "Age of the oldest event that the learner has not seen", lag)
+            yield Gauge("coldrank_state_age_seconds", "Since this worker last had every write in --state", age)

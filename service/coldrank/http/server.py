@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -19,7 +20,7 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from coldrank.engines.base import usable_cores
-from coldrank.errors import ColdrankError
+from coldrank.errors import ColdrankError, StateError
 from coldrank.http.logs import LOGGING
 from coldrank.http.protocol import Protocol
 from coldrank.http.settings import Settings
@@ -28,6 +29,7 @@ from coldrank.live.store import open_store
 from coldrank.ranker import Ranker
 
 log = logging.getLogger("coldrank")
+_RESTART_SECONDS = 2
 
 
 def _warm_ranker(settings: Settings, bundle: Path) -> Ranker:
@@ -51,14 +53,21 @@ def _serving(settings: Settings) -> Serving:
 class _Factory:
     """Makes the application, in this process or in a worker that is handed a copy of it."""
 
-    def __init__(self, settings: Settings, serving: Serving | None) -> None:
-        self._settings, self._serving = settings, serving
+    def __init__(self, settings: Settings, serving: Serving | None, meeting: Path | None) -> None:
+        self._settings, self._serving, self._meeting = settings, serving, meeting
 
     def __call__(self) -> Any:
         from coldrank.http.app import Service  # prometheus_client reads its folder from the environment on import
 
         try:
-            service = Service(self._serving or _serving(self._settings), self._settings)
+            serving = self._serving or _serving(self._settings)
+            if self._meeting:
+                serving.join(self._meeting)
+            service = Service(serving, self._settings)
+        except StateError as error:  # a startup failure would also stop the workers that are scoring
+            log.error("A worker cannot start yet: %s", error)
+            time.sleep(_RESTART_SECONDS)
+            sys.exit(1)
         except ColdrankError as error:
             log.error("error: %s", error)
             sys.exit(STARTUP_FAILURE)
@@ -88,9 +97,9 @@ def _listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def _config(settings: Settings, serving: Serving | None) -> uvicorn.Config:
+def _config(settings: Settings, serving: Serving | None = None, meeting: Path | None = None) -> uvicorn.Config:
     return uvicorn.Config(
-        _Factory(settings, serving),
+        _Factory(settings, serving, meeting),
         factory=True,
         workers=settings.workers,
         log_config=LOGGING,
@@ -113,7 +122,7 @@ def serve(settings: Settings) -> None:
     version, device, note = attrgetter("version", "engine.device", "engine.note")(serving.version.ranker)
     if (settings.state is None) == bool(settings.token):
         log.warning("Writes are off: they need both --state and COLDRANK_TOKEN")
-    config = _config(settings.model_copy(update={"device": device}), serving if settings.workers == 1 else None)
+    settings = settings.model_copy(update={"device": device})
     with _listen(settings) as listener:
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
@@ -121,13 +130,13 @@ def serve(settings: Settings) -> None:
         if settings.workers == 1:
             for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has drained
                 signal.signal(stop, lambda *_: sys.exit(0))
-            uvicorn.Server(config).run([listener])
+            uvicorn.Server(_config(settings, serving)).run([listener])
             return
         del serving
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # mapped files on a full disk kill a worker
-        with tempfile.TemporaryDirectory(prefix="coldrank-metrics-", dir=memory) as metrics:
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
-            supervisor = Multiprocess(config, sockets=[listener])
+        with tempfile.TemporaryDirectory(prefix="coldrank-workers-", dir=memory) as shared:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
+            supervisor = Multiprocess(_config(settings, meeting=Path(shared)), sockets=[listener])
             supervisor.run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
         raise ColdrankError("a worker failed to start")

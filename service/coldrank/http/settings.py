@@ -36,7 +36,11 @@ class Settings(Strict):
     timeout_ms: float = Field(1000, gt=0, description="A request's deadline, unless it gives its own")
     client_timeout_s: float = Field(10, gt=0, description="For a client to send headers, send a body or read a reply")
     drain_s: int = Field(1, ge=0, description="How long new requests are still answered after SIGTERM")
-    state: str | None = Field(None, description="Folder for live items, users and feedback; writes need COLDRANK_TOKEN")
+    state: str | None = Field(
+        None,
+        repr=False,
+        description="Folder or redis:// URL for live items, users and feedback; writes need COLDRANK_TOKEN",
+    )
     max_unlearned: int = Field(MAX_UNLEARNED, ge=1, description="Most stored events that the served model lacks")
     access_log: bool = Field(False, description="Log every request, and not only those that fail")
     token: SecretStr = Field(default_factory=lambda: _secret("COLDRANK_TOKEN"))

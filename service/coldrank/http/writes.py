@@ -39,7 +39,7 @@ class Writes:
         self._serving, self._settings, self._metrics = serving, settings, metrics
         self._writer = None
         if serving.store and settings.token:
-            self._writer = Writer(serving.store, lambda: serving.version.latest(), settings.max_unlearned)
+            self._writer = Writer(serving.store, serving.latest, settings.max_unlearned, serving.show)
         self.scheduler = Scheduler(1, MAX_WAITING)
 
     def routes(self) -> list[Route]:

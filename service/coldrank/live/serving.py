@@ -9,10 +9,11 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from coldrank.bundle.shelf import Shelf
-from coldrank.errors import ColdrankError, StoreError
+from coldrank.errors import ColdrankError, StateError, StoreError
 from coldrank.live.overlay import Overlay
 from coldrank.live.pacing import paced
-from coldrank.live.store import Store
+from coldrank.live.siblings import Siblings
+from coldrank.live.store import Backlog, Store
 from coldrank.ranker import Ranker, Ranking
 from coldrank.request import ScoreRequest
 
@@ -29,6 +30,7 @@ class Version:
         weakref.finalize(self, ranker.close)
         bundle = ranker.bundle
         self._overlay: Overlay | None = None
+        self.backlog, self.synced_at = Backlog(0, None), time.monotonic()  # as of the last look at the store
         if store:
             self._overlay = Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
             if self._overlay.position > store.head():
@@ -36,23 +38,20 @@ class Version:
             self.latest()
 
     def overlay(self) -> Overlay | None:
-        """With every acknowledged write. Another thread has nearly always laid them over it by now."""
-        overlay = self._overlay
-        if overlay is None or self._store is None or overlay.position >= self._store.announced():
-            return overlay
-        return self._reach(self._store.announced())
+        """With every write that this server has acknowledged. It never waits, whatever has become of the store."""
+        return self._overlay
 
     def latest(self) -> Overlay:
-        return self._reach(self._store.head() if self._store else 0)
-
-    def _reach(self, position: int) -> Overlay:
+        """With every write that the store has."""
         if self._overlay is None or self._store is None:
             raise StoreError("there is no live state; start the server with --state")
-        if self._overlay.position < position:
-            with self._lock:
-                if self._overlay.position < position:
-                    self._overlay = self._overlay.caught_up(self._store)
-        return self._overlay
+        asked, (head, backlog) = time.monotonic(), self._store.standing()
+        with self._lock:
+            if self._overlay.position < head:
+                self._overlay = self._overlay.caught_up(self._store)
+            if asked > self.synced_at:
+                self.backlog, self.synced_at = backlog, asked
+            return self._overlay
 
     def rank(self, request: ScoreRequest) -> Ranking:
         return self.ranker.rank(request, self.overlay())
@@ -63,6 +62,8 @@ class Serving:
 
     def __init__(self, path: Path, load: Callable[[Path], Ranker], store: Store | None) -> None:
         self._load, self.store = load, store
+        self._swapping = threading.Lock()
+        self._siblings: Siblings | None = None
         if store and not path.exists():  # the learner may start second
             log.warning("%s does not exist. Waiting for `coldrank learn` to make it", path)
             while not path.exists():
@@ -83,6 +84,22 @@ class Serving:
         if not self._number:
             raise StoreError(f"no version in {path} can be served")
 
+    def latest(self) -> Overlay:
+        """Once it returns, no request to this worker lacks an earlier write, even across a swap."""
+        with self._swapping:
+            return self.version.latest()
+
+    def join(self, folder: Path) -> None:
+        """Become one of the workers that meet in this folder."""
+        if self.store:
+            self._siblings = Siblings(folder, self.latest)
+            self.latest()
+
+    def show(self) -> None:
+        """`latest`, on every worker."""
+        with self._siblings.catching_up() if self._siblings else nullcontext():
+            self.latest()
+
     def follow_models(self) -> None:
         """Load and warm the preferred version beside the served one, and then swap."""
         self._retired = None  # so it is freed by this thread, and not by a request's
@@ -97,18 +114,25 @@ class Serving:
             files, (tried, when) = _fingerprint(path), self.refused.get(number, (None, 0.0))
             if files == tried and time.monotonic() < when + _RETRY_SECONDS:
                 continue
+            if self.store:
+                self.store.head()  # in an outage, fail before the work of loading
             try:
                 with paced() if self._number else nullcontext():
                     ranker = self._load(path)
                 version = Version(ranker, self.store)
+            except StateError:  # no fault of this version's
+                raise
             except Exception as error:  # whatever is wrong with it, the old one goes on
                 self.refused = self.refused | {number: (files, time.monotonic())}
                 log.error("Refused version %d: %s", number, error, exc_info=not isinstance(error, ColdrankError))
                 continue
-            if self._number:
-                self._retired = self.version
+            previous = self.version if self._number else None
+            with self._swapping:
+                if self.store:
+                    version.latest()
+                self.version, self._number, self._retired = version, number, previous
+            if previous:
                 log.info("Swapped to version %d, model %s", number, version.ranker.version)
-            self.version, self._number = version, number
             self.refused = {other: mark for other, mark in self.refused.items() if other != number}
             return
 

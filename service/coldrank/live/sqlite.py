@@ -1,6 +1,5 @@
 """The embedded store: one SQLite file in write-ahead mode, synced at every commit."""
 
-import mmap
 import sqlite3
 import threading
 import uuid
@@ -13,7 +12,7 @@ from filelock import FileLock
 
 from coldrank.errors import DiskError, StateError
 from coldrank.features.crosses import HALVES, Half
-from coldrank.live.store import Backlog, Batch, Mark, Rows
+from coldrank.live.store import Backlog, Batch, Mark, Rows, Store
 
 VERSION = 1
 _APPLICATION = 0x434F4C44  # "COLD"
@@ -31,24 +30,16 @@ _SCHEMA = (
 )
 
 
-class SqliteStore:
-    """See `Store`. The announced position lies in eight bytes of shared memory beside the database."""
-
+class SqliteStore(Store):
     def __init__(self, folder: Path) -> None:
         self._path, self._local = folder / "state.sqlite", threading.local()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / ".lock"), open(folder / ".announced", "a+b") as file:
+            with FileLock(folder / ".lock"):
                 self._prepare()
-                file.write(bytes(max(8 - file.tell(), 0)))
-                file.flush()
-                self._announced = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
         except OSError as error:
             raise StateError(f"cannot keep the live state in {folder}: {error.strerror or error}") from error
         self.id: str = self._ask("SELECT id FROM state")[0][0]
-        if self._announced[0] > self.head():  # the database was replaced by an earlier copy
-            with self.exclusive():
-                self._announced[0] = self.head()
 
     def _prepare(self) -> None:
         if not self._ask("SELECT 1 FROM sqlite_master"):
@@ -101,8 +92,10 @@ class SqliteStore:
         with self._transaction("IMMEDIATE"):
             yield
 
-    def head(self) -> int:
-        return int(self._ask("SELECT head FROM state")[0][0])
+    def standing(self) -> tuple[int, Backlog]:
+        oldest = "SELECT arrived FROM batches WHERE last > seen ORDER BY last LIMIT 1"
+        [(head, *backlog)] = self._ask(f"SELECT head, unreleased, ({oldest}) FROM state")
+        return head, Backlog(*backlog)
 
     def append(self, rows: Rows, batch: Batch | None = None, marks: Mapping[str, Mark] | None = None) -> int:
         head = batch.end if batch else self.head() + 1
@@ -138,13 +131,6 @@ class SqliteStore:
             yield from map(Batch._make, page)
             after, count = page[-1][0], min(2 * count, 64)
 
-    def announce(self, position: int) -> None:
-        with FileLock(self._path.with_name(".lock"), poll_interval=0.001):
-            self._announced[0] = max(self._announced[0], position)
-
-    def announced(self) -> int:
-        return self._announced[0]
-
     def release(self, seen: int, released: int, arrived_before: float) -> None:
         with self.exclusive():
             self._ask("UPDATE state SET seen = max(seen, ?), released = max(released, ?)", seen, released)
@@ -155,7 +141,3 @@ class SqliteStore:
             with self.exclusive():  # a few at a time, so that writes get their turn
                 self._ask("DELETE FROM batches WHERE last <= ?", expired[-1])
                 self._ask("DELETE FROM marks WHERE position <= ?", expired[-1])
-
-    def backlog(self) -> Backlog:
-        oldest = "SELECT arrived FROM batches WHERE last > seen ORDER BY last LIMIT 1"
-        return Backlog(*self._ask(f"SELECT unreleased, ({oldest}) FROM state")[0])

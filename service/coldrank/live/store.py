@@ -3,12 +3,14 @@
 Every write advances one *position*: by the number of its events, or by one if it has none.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from coldrank.errors import SpecError
+from coldrank.errors import SpecError, StateError
 from coldrank.features.crosses import Half
 
 Rows = Mapping[Half, Mapping[int, bytes]]  # by the key of the user's or item's id
@@ -35,16 +37,29 @@ class Backlog(NamedTuple):
     since: float | None  # the arrival of the oldest event that the learner has not seen
 
 
+class OutageError(StateError):
+    """The store is out of reach or busy, and may well be back soon."""
+
+
 class Store(Protocol):
     """Any number of threads and processes may share one. Failures are a `StateError`."""
 
     id: str  # made with the store, so that no position is ever read against another one
 
+    def standing(self) -> tuple[int, Backlog]:
+        """The position of the last write, and what is waiting to be learned. Every worker polls it."""
+
     def head(self) -> int:
-        """The position of the last write."""
+        return self.standing()[0]
+
+    def backlog(self) -> Backlog:
+        return self.standing()[1]
 
     def exclusive(self) -> AbstractContextManager[None]:
-        """Shut out other writers, and no reader. The block's `append` is durable once it ends, or void if it raises."""
+        """Shut out other writers, and no reader. The block's `append` is durable once it ends, or void if it raises.
+
+        If ending it fails, the `append` is either whole or void.
+        """
 
     def append(self, rows: Rows, batch: Batch | None = None, marks: Mapping[str, Mark] | None = None) -> int:
         """Once, last in an `exclusive` block: replace these rows and marks, and add a batch that starts after the head.
@@ -64,24 +79,23 @@ class Store(Protocol):
     def batches(self, after: int) -> Iterator[Batch]:
         """In order, those that end after a position."""
 
-    def announce(self, position: int) -> None:
-        """Before a write is acknowledged: from now on, this machine's workers may not score without it."""
-
-    def announced(self) -> int:
-        """The highest position announced. Every scoring request reads it, so it may neither block nor fail."""
-
     def release(self, seen: int, released: int, arrived_before: float) -> None:
         """Note how far the learner has looked, and how far the served model goes. Neither ever moves back.
 
         Batches that are wholly released and arrived early enough expire, with their marks.
         """
 
-    def backlog(self) -> Backlog: ...
-
 
 def open_store(location: str | Path) -> Store:
+    """A folder, or the URL of a Redis. No error quotes a URL, which may hold a password."""
+    if re.match(r"(rediss?|unix):", str(location), re.IGNORECASE):
+        if find_spec("redis") is None:
+            raise SpecError("--state: a Redis URL needs the redis package; install coldrank with its [cluster] extra")
+        from coldrank.live.redis.store import RedisStore
+
+        return RedisStore(str(location))
     if "://" in str(location) or not str(location):
-        raise SpecError("--state: expected a folder")
+        raise SpecError("--state: expected a folder, or a URL that starts with redis://, rediss:// or unix://")
     from coldrank.live.sqlite import SqliteStore
 
     return SqliteStore(Path(location))

@@ -26,15 +26,16 @@ class Receipt(NamedTuple):
 
 
 class Writer:
-    """`latest` gives the served model's overlay, caught up with the store."""
+    """`latest` gives the served model's overlay, caught up with the store. `show` catches up every worker."""
 
-    def __init__(self, store: Store, latest: Callable[[], Overlay], max_unlearned: int = MAX_UNLEARNED) -> None:
-        self._store, self._latest, self._max_unlearned = store, latest, max_unlearned
-
-    def _announce(self, position: int) -> None:
-        """Here first, so that no scoring request is left to do that work."""
-        self._latest()
-        self._store.announce(position)
+    def __init__(
+        self,
+        store: Store,
+        latest: Callable[[], Overlay],
+        max_unlearned: int = MAX_UNLEARNED,
+        show: Callable[[], object] | None = None,
+    ) -> None:
+        self._store, self._latest, self._max_unlearned, self._show = store, latest, max_unlearned, show or latest
 
     def put(self, half: Half, given: list[dict[str, Any]]) -> None:
         keys = row_keys(self._latest().assets.spec, half, given)
@@ -53,55 +54,55 @@ class Writer:
                         raise RequestError(f"{half}s[{at}]", f"is past the limit of {MAX_ROW_BYTES:,} bytes")
                 except orjson.JSONEncodeError as error:
                     raise RequestError(f"{half}s[{at}]", "is nested too deeply") from error
-            position = self._store.append({half: bodies})
-        self._announce(position)
+            self._store.append({half: bodies})
+        self._show()
 
     def delete(self, half: Half, identifier: Any) -> None:
         spec = self._latest().assets.spec
         [key] = row_keys(spec, half, [{id_column_of(spec, half) or "": identifier}])
         with self._store.exclusive():
-            position = self._store.append({half: {key: DELETED}})
-        self._announce(position)
+            self._store.append({half: {key: DELETED}})
+        self._show()
 
     def record(self, sent: Events) -> Receipt:
         """Store the events that are new, and the clicks that upgrade a known one."""
+        self._latest()  # a long way to catch up must not keep other writers out
+        with self._store.exclusive():
+            receipt = self._record(sent)
+        self._show()  # duplicates too: the first attempt may have been stored by a process that then died
+        return receipt
+
+    def _record(self, sent: Events) -> Receipt:
         store = self._store
-        with store.exclusive():
-            overlay, now = self._latest(), time.time()
-            known = store.marks(sent.ids.tolist())
-            first: dict[str, int] = {}
-            for at, name in enumerate(sent.ids.tolist()):
-                if name not in known:
-                    first.setdefault(name, at)
-            clicked = set(sent.ids[sent.facts["click"]].tolist())
-            upgraded = [known[name].position for name in clicked & known.keys() if known[name].delay is None]
-            if not first and not upgraded:
-                return self._repeated(len(sent))
-            if first and (waiting := store.backlog().events) + len(first) > self._max_unlearned:
-                raise BacklogError(
-                    f"events: {waiting:,} are waiting to be learned, and the limit is {self._max_unlearned:,}. Nothing "
-                    "was stored; send them again once `coldrank learn` has published a version that is served"
-                )
-            new = self._new(sent, np.fromiter(first.values(), np.int64), clicked, overlay)
-            events = Events.stack([*self._upgrades(sorted(upgraded), overlay, now), new])
-            order = np.argsort(events.facts["time"], kind="stable")
-            events = events.take(order)
-            events.facts["arrived"], events.facts["position"] = now, store.head() + 1 + np.arange(len(events))
-            users = self._follow_histories(events, overlay)
-            marks = {
-                name: Mark(position if view else known[name].position, delay if click else None)
-                for name, (_, view, click, delay, _, position) in zip(events.ids, events.facts.tolist(), strict=True)
-            }
-            batch = Batch(store.head() + len(events), len(events), now, events.pack())
-            store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, marks)
-        self._announce(batch.end)
+        overlay, now = self._latest(), time.time()
+        known = store.marks(sent.ids.tolist())
+        first: dict[str, int] = {}
+        for at, name in enumerate(sent.ids.tolist()):
+            if name not in known:
+                first.setdefault(name, at)
+        clicked = set(sent.ids[sent.facts["click"]].tolist())
+        upgraded = [known[name].position for name in clicked & known.keys() if known[name].delay is None]
+        if not first and not upgraded:
+            return Receipt(0, 0, len(sent))
+        if first and (waiting := store.backlog().events) + len(first) > self._max_unlearned:
+            raise BacklogError(
+                f"events: {waiting:,} are waiting to be learned, and the limit is {self._max_unlearned:,}. Nothing "
+                "was stored; send them again once `coldrank learn` has published a version that is served"
+            )
+        new = self._new(sent, np.fromiter(first.values(), np.int64), clicked, overlay)
+        events = Events.stack([*self._upgrades(sorted(upgraded), overlay, now), new])
+        order = np.argsort(events.facts["time"], kind="stable")
+        events = events.take(order)
+        events.facts["arrived"], events.facts["position"] = now, store.head() + 1 + np.arange(len(events))
+        users = self._follow_histories(events, overlay)
+        marks = {
+            name: Mark(position if view else known[name].position, delay if click else None)
+            for name, (_, view, click, delay, _, position) in zip(events.ids, events.facts.tolist(), strict=True)
+        }
+        batch = Batch(store.head() + len(events), len(events), now, events.pack())
+        store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, marks)
         within = int((new.facts["click"] & ~sent.facts["click"][list(first.values())]).sum())
         return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
-
-    def _repeated(self, count: int) -> Receipt:
-        """The first attempt may have been stored by a process that died before it could announce it."""
-        self._store.announce(self._store.head())
-        return Receipt(0, 0, count)
 
     @staticmethod
     def _new(sent: Events, rows: Array, clicked: set[str], overlay: Overlay) -> Events:

@@ -3,6 +3,7 @@
 import logging.config
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,9 @@ from coldrank_training.online.settings import Settings
 @with_options(Settings)
 def learn(
     run: Annotated[Path, typer.Argument(help="What `coldrank train` or `coldrank select` wrote.")],
-    state: Annotated[str, typer.Option(envvar="COLDRANK_STATE", help="The server's --state.")],
+    state: Annotated[
+        str, typer.Option(envvar="COLDRANK_STATE", help="The server's --state: a folder or a redis:// URL.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The MODELS folder to publish to.")],
     log: Annotated[str | None, typer.Option(metavar="FILE", help="Replay this log as feedback, then stop.")] = None,
     **options: Any,
@@ -37,5 +40,9 @@ def learn(
     from coldrank_training.online.learner import learning
 
     torch.set_num_threads(1)  # batches are small, and the server needs the other cores
-    with learning(run, store, shelf, settings) as learner:
-        follow(learner) if log is None else replay(learner, log)
+    start = partial(learning, run, store, shelf, settings)
+    if log is None:
+        follow(start, store)
+    else:
+        with start() as learner:
+            replay(learner, log)

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from hashlib import sha256
 
 import numpy as np
@@ -12,6 +14,7 @@ from coldrank.features.table import Table
 from coldrank.features.values import take
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
+from coldrank.live.store import OutageError, Store
 from coldrank.live.writer import Writer
 from coldrank_training.data.dataset import load_log
 from coldrank_training.data.log import Log
@@ -23,8 +26,30 @@ _RELEASE_SECONDS = 30
 _WRITE = 5000  # events
 
 
-def follow(learner: Learner) -> None:
-    """Any failure ends the process: what is in memory may be half a round ahead of the checkpoint."""
+def follow(start: Callable[[], AbstractContextManager[Learner]], store: Store) -> None:
+    """After an outage of the store it starts anew, since a learner may be half a round ahead of its checkpoint.
+
+    Any other failure ends the process.
+    """
+    while True:
+        try:
+            with start() as learner:
+                _rounds(learner)
+        except OutageError as error:
+            log.error("Waiting to go on from the last checkpoint: %s", error)
+        while not _takes_writers(store):
+            time.sleep(_POLL_SECONDS)
+
+
+def _takes_writers(store: Store) -> bool:
+    try:
+        with store.exclusive():
+            return True
+    except OutageError:
+        return False
+
+
+def _rounds(learner: Learner) -> None:
     released = 0.0
     while True:
         started = time.monotonic()
