@@ -79,8 +79,36 @@ services:
     ports: ["${COLDRANK_HOST:-127.0.0.1}:${COLDRANK_LIVE_PORT:-8001}:8000"]
     volumes: ["state:/state", "models:/models"]
 
+  redis:  # it syncs every write and evicts nothing; only the other services can reach it
+    <<: *confined
+    profiles: [redis]
+    image: redis:7.2
+    user: redis
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction, --save, ""]
+    healthcheck:  # while it loads its file, it answers with an error
+      test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
+      interval: 2s
+      start_period: 5m
+    restart: unless-stopped
+    volumes: ["redis:/data"]
+
+  replica:  # servers that share their live state through it
+    <<: *server
+    profiles: [redis]
+    scale: ${COLDRANK_REPLICAS:-2}
+    depends_on:
+      demo: {condition: service_completed_successfully}
+      redis: {condition: service_healthy}
+    environment:
+      <<: *environment
+      COLDRANK_BUNDLE: /bundle
+      COLDRANK_STATE: redis://redis
+    ports: ["${COLDRANK_HOST:-127.0.0.1}:${COLDRANK_REPLICA_PORTS:-8010-8019}:8000"]
+    volumes: ["${COLDRANK_BUNDLE:-demo-bundle}:/bundle:ro"]
+
 volumes:
   demo-bundle:
   demo-run:
   models:
+  redis:
   state:

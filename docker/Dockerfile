@@ -10,7 +10,8 @@ RUN pip wheel --no-deps --wheel-dir /dist . && cp constraints.txt /dist/
 # The other targets add to this one, and so share its layers.
 FROM slim AS base
 COPY --from=wheel /dist /dist
-RUN pip install --constraint /dist/constraints.txt /dist/*.whl
+# The Redis client, for --state redis://, without the rest of the cluster extra.
+RUN pip install --constraint /dist/constraints.txt /dist/*.whl redis
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home coldrank && install -d -o coldrank -g coldrank /bundle /trained /state /models
 ENV COLDRANK_BUNDLE=/bundle COLDRANK_HOST=0.0.0.0 COLDRANK_PORT=8000

@@ -8,3 +8,7 @@ services:
     build: {target: cpu}
     image: coldrank-live-cpu
     deploy: !reset {}
+  replica:
+    build: {target: cpu}
+    image: coldrank-replica-cpu
+    deploy: !reset {}

@@ -6,3 +6,6 @@ services:
   live:
     build: {target: torch}
     image: coldrank-live-torch
+  replica:
+    build: {target: torch}
+    image: coldrank-replica-torch

@@ -14,6 +14,8 @@ import typer
 
 from coldrank import cli
 from coldrank.http.settings import Settings
+from coldrank.live.store import open_store
+from live_support import RedisServer, write
 from support import serving
 
 ROOT = Path(__file__).parents[1]
@@ -69,7 +71,7 @@ def test_a_mounted_bundle_is_read_only_and_out_of_the_demos_reach(services, tmp_
 
 
 def test_the_overrides(services):
-    for name in ("server", "live"):
+    for name in ("server", "live", "replica"):
         cpu, torch = services("cpu")[name], services("torch")[name]
         assert (cpu["build"]["target"], "deploy" in cpu) == ("cpu", False)
         assert (torch["build"]["target"], "deploy" in torch) == ("torch", True)
@@ -82,7 +84,8 @@ def test_every_target_exists_and_ends_as_a_plain_user(services):
     stages = dict(re.findall(r"^FROM \S+ AS (\w+)\n(.*?)(?=^FROM|\Z)", DOCKERFILE, re.M | re.S))
     for overrides in ([], ["cpu"], ["torch"]):
         for service in services(*overrides).values():
-            assert re.findall(r"^USER (\w+)", stages[service["build"]["target"]], re.M) == ["10001"]
+            if "build" in service:
+                assert re.findall(r"^USER (\w+)", stages[service["build"]["target"]], re.M) == ["10001"]
 
 
 def test_the_services_use_real_flags_and_settings(services):
@@ -93,6 +96,19 @@ def test_the_services_use_real_flags_and_settings(services):
     used = {*re.findall(r"COLDRANK_\w+", DOCKERFILE), *found["live"]["environment"]}
     assert used <= {f"COLDRANK_{setting.upper()}" for setting in Settings.model_fields}
     assert mounts(found["live"]).items() <= mounts(found["learner"]).items()
+
+
+def test_the_redis_profile_has_a_redis_that_is_fit(services, tmp_path):
+    found = services()
+    redis, replica = found["redis"], found["replica"]
+    assert (redis["profiles"], "ports" in redis, set(mounts(redis))) == (["redis"], False, {"/data"})
+    assert (replica["environment"]["COLDRANK_STATE"], replica["scale"]) == ("redis://redis", 2)
+    unfit = ["--appendonly", "no", "--appendfsync", "no"]  # for the service's own options to overrule
+    with RedisServer(tmp_path, *unfit, *redis["command"][1:]) as server:
+        assert (write(open_store(server.url)), server.client.config_get("appendfsync")) == (
+            1,
+            {"appendfsync": "always"},
+        )
 
 
 def test_the_health_check_tells_a_server_from_none(bundle_path):
