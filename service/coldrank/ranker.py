@@ -1,7 +1,9 @@
 """Scoring one user against many items, in-process."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +12,7 @@ from pydantic import ValidationError
 
 from coldrank.bundle.assets import Assets
 from coldrank.bundle.bundle import Bundle
-from coldrank.engines.base import Device, EngineName, EngineOptions, Query, open_engine
+from coldrank.engines.base import Device, Engine, EngineName, EngineOptions, Query, open_engine
 from coldrank.errors import RequestError, SpecError, StoreError, explain
 from coldrank.features.crosses import HALVES, Half
 from coldrank.features.values import Array, Columns, take
@@ -52,18 +54,21 @@ class Ranker:
         bundle: str | Path | Bundle,
         *,
         device: Device = "auto",
-        engine: EngineName = "onnxruntime",
+        engine: EngineName | Callable[[Bundle], Engine] = "onnxruntime",
         threads: int | None = None,
         sub_batch: int | None = None,
         max_candidates: int = MAX_CANDIDATES,
     ) -> None:
-        try:
-            options = EngineOptions(device=device, engine=engine, threads=threads, sub_batch=sub_batch)
-        except ValidationError as error:
-            raise SpecError(explain(error)) from error
+        """`engine` names one, or is a function that opens one with options of its own."""
+        if not callable(engine):
+            try:
+                options = EngineOptions(device=device, engine=engine, threads=threads, sub_batch=sub_batch)
+            except ValidationError as error:
+                raise SpecError(explain(error)) from error
+            engine = partial(open_engine, options=options)
         self.bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
         self.version = self.bundle.version
-        self.engine = open_engine(self.bundle, options)
+        self.engine = engine(self.bundle)
         self._max_candidates = max_candidates
         self._assets, self._encoder = self.bundle.assets, self.bundle.assets.encoder
         inputs = self._encoder.inputs

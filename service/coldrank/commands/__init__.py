@@ -3,6 +3,7 @@
 import typer
 
 from coldrank.commands.bench import bench
+from coldrank.commands.cluster import cluster
 from coldrank.commands.doctor import doctor
 from coldrank.commands.models import models
 from coldrank.commands.score import score
@@ -10,6 +11,6 @@ from coldrank.commands.serve import serve
 
 
 def register(app: typer.Typer) -> None:
-    for command in (serve, score, bench, doctor):
+    for command in (serve, cluster, score, bench, doctor):
         app.command()(command)
     app.add_typer(models, name="models")

@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from coldrank.bundle.origin import count_gaps
-from coldrank.errors import RequestError
+from coldrank.errors import OverloadError, RequestError
 from coldrank.live.serving import Serving
 from coldrank.request import ScoreRequest
 
@@ -42,7 +42,7 @@ class Skew:
         version = self._serving.version
         try:
             scores, inputs = version.rank(request).scores, version.ranker.inputs(request, version.overlay())
-        except RequestError:  # it was meant for the model before a swap
+        except (RequestError, OverloadError):  # it was meant for the model before a swap, or the scorers are away
             return
         for score in scores.tolist():
             self._scores.observe(score)

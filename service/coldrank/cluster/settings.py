@@ -1,0 +1,26 @@
+"""The Ray application's settings."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field
+
+from coldrank.http.settings import Settings
+
+
+class ClusterSettings(Settings):
+    """A server's settings, of which `device`, `engine`, `threads` and `sub_batch` are the scorers'."""
+
+    workers: int = Field(1, ge=1, le=256, description="Fronts: the replicas that take requests, split and merge")
+    threads: int = Field(1, ge=1, le=1024, description="Scoring threads per scorer, and the CPUs that it reserves")
+    replicas: int = Field(2, ge=1, le=1024, description="Scorers, and so the most parts of a request")
+    min_part: int = Field(1000, ge=1, description="Fewest candidates that are worth a part of their own")
+    gpus: float | None = Field(None, ge=0, le=1, description="GPU share per scorer (default: 1 with --device cuda)")
+
+    def gpu_share(self) -> float:
+        return float(self.device == "cuda") if self.gpus is None else self.gpus
+
+    def anchored(self) -> Self:
+        """With paths that mean the same in another working folder."""
+        state = self.state if not self.state or "://" in self.state else str(Path(self.state).absolute())
+        return self.model_copy(update={"bundle": self.bundle.absolute(), "state": state})
