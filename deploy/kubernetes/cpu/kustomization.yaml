@@ -1,0 +1,6 @@
+# The same, with no GPU.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../base]
+patches:
+  - path: server.yaml
