@@ -39,5 +39,5 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	touch "$@"
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) ".[train,load,dev]"
+	$(INSTALL) ".[train,load,cluster,dev]"
 	touch "$@" "$(VENV)/.demo"

@@ -42,6 +42,8 @@ def compare(
         features_for(name, spec)
     dataset = load_dataset(spec, data or spec_file.parent)
     with Workshop() as workshop:
+        for note in dataset.notes:
+            workshop.console.print(note)
         comparison = comparing.compare(Recipe(spec, dataset, chosen, workshop), names, seeds, distil=distil)
     if as_json:
         typer.echo(comparison.model_dump_json())

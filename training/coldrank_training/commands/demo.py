@@ -55,11 +55,13 @@ def run_demo(simulation: "Simulation", folder: Path, *, load_test: bool) -> None
                 load = run_locust(
                     server.url, folder / name, candidates=BUDGET.candidates, users=_LOAD_USERS, seconds=_LOAD_SECONDS
                 )
-                lines[-1] += [f"{load.qps:,.0f}", f"{load.p50_ms:.2f}", f"{load.p99_ms:.2f}", str(load.failures)]
+                if load.failures:
+                    raise ColdrankError(f"{load.failures} of locust's requests to the {name} server failed")
+                lines[-1] += [f"{load.qps:,.0f}", f"{load.p50_ms:.2f}", f"{load.p99_ms:.2f}"]
 
     loaded = f", and locust with {_LOAD_USERS} users and {BUDGET.candidates:,} candidates a request" * load_test
     typer.echo(f"\nThe exported models on the simulated log's test rows{loaded}:")
-    print_table(["", "GAUC", "QPS", "RT p50 ms", "RT p99 ms", "failures"][: len(lines[0])], lines)
+    print_table(["", "GAUC", "QPS", "RT p50 ms", "RT p99 ms"][: len(lines[0])], lines)
     typer.echo(f"\nThe report: {folder / 'cold-run' / 'report.html'}")
     typer.echo(f"Next: coldrank serve {shlex.quote(str(folder / 'cold'))}")
 

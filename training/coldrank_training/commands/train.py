@@ -45,7 +45,11 @@ def train(
             where = f"{chosen}, {ranks.count()} ranks" if ranks.count() > 1 else chosen
             plan = f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {where}"
             workshop.console.print(plan, *dataset.notes, str(progress), sep="\n")
-            run = Recipe(spec, dataset, chosen, workshop).train(model, quick=quick)
+            try:
+                run = Recipe(spec, dataset, chosen, workshop).train(model, quick=quick)
+            finally:
+                if not ranks.rank():
+                    progress.tidy()
         if ranks.rank():
             return
     run.save(output, {REPORT: render(run)})

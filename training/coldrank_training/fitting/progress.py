@@ -89,7 +89,10 @@ class Progress:
 
     def forget(self, kind: str) -> None:
         shutil.rmtree(self.path / kind, ignore_errors=True)
-        if [entry.name for entry in self.path.iterdir()] == [_MARKER]:
+
+    def tidy(self) -> None:
+        """Leave no folder behind that holds no step."""
+        if self.path.exists() and [entry.name for entry in self.path.iterdir()] == [_MARKER]:
             self.remove()
 
     def remove(self) -> None:

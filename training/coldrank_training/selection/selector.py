@@ -63,6 +63,8 @@ def select(
     except BudgetError:
         progress.forget("timings")  # the machine may have been busy; the fits serve any budget
         raise
+    finally:
+        progress.tidy()
     files = {SELECTION: outcome.selection.model_dump_json(indent=1), REPORT: render(outcome.run, outcome.selection)}
     outcome.run.save(output, files)
     progress.remove()
