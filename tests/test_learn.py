@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from coldrank.errors import DataError, StoreError
 from coldrank.features.values import MISSING, key_of
 from coldrank.live.bodies import read_events
 from coldrank.live.overlay import Overlay
-from coldrank_training.online.follow import replay
+from coldrank_training.online.follow import follow, replay
 from coldrank_training.online.learner import Learner, learning
 from coldrank_training.online.settings import Settings
 from coldrank_training.online.student import Examples, Student
@@ -117,6 +118,23 @@ def test_events_wait_out_the_label_window(live, start):
     assert not start(label_window=3600).round()
     assert not start(min_events=301).round()
     assert start().round()
+
+
+def test_a_full_round_starts_even_below_min_events(live, start):
+    for prefix in "abc":
+        live.send(*unpublishable(100, prefix))
+    assert start(min_events=200, max_events=100).round()
+
+
+def test_rounds_keep_their_interval_while_nothing_is_published(live, start):
+    for prefix in "abc":
+        live.send(*unpublishable(100, prefix))
+    learner = start(min_events=100, max_events=100, every=3600)
+    with mock.patch("coldrank_training.online.follow.time", **{"monotonic.return_value": 0}) as clock:
+        clock.sleep.side_effect = [None, None, KeyboardInterrupt]
+        with pytest.raises(KeyboardInterrupt):
+            follow(lambda: nullcontext(learner), live.store)
+    assert [call.args for call in clock.sleep.call_args_list] == [(0,), (3600,), (3600,)]
 
 
 @pytest.mark.parametrize(("window", "expected"), [(0, [(True, False), (False, True)]), (1e6, [(True, True)])])

@@ -54,8 +54,7 @@ def _rounds(learner: Learner) -> None:
     while True:
         started = time.monotonic()
         if learner.round():
-            behind = learner.store.backlog().events > learner.settings.max_events
-            time.sleep(0 if behind else max(started + learner.settings.every - time.monotonic(), 0))
+            time.sleep(0 if learner.is_behind() else max(started + learner.settings.every - time.monotonic(), 0))
             continue
         if started > released + _RELEASE_SECONDS:  # time passes, and pins change, with no feedback too
             learner.release()

@@ -71,6 +71,10 @@ class Learner:
                 return
             yield batch
 
+    def is_behind(self) -> bool:
+        """Whether more than a round's worth of writes is unread. What the served version lacks does not count."""
+        return self.store.head() - self._seen > self.settings.max_events
+
     def round(self, least: int | None = None) -> bool:
         """One round, if at least `least` new events have waited out the label window."""
         settings = self.settings
@@ -81,7 +85,7 @@ class Learner:
             end, fresh = batch.end, fresh + batch.size
             if fresh >= settings.max_events:
                 break
-        if fresh < (least or settings.min_events):
+        if fresh < min(least or settings.min_events, settings.max_events):
             return False
         position, parts = self.overlay.position, []
         for batch in self.store.batches(position):
