@@ -9,6 +9,9 @@ from coldrank import Ranker
 from coldrank.features.values import take
 from coldrank.spec import Spec, load_spec
 from coldrank_export.checks import encoded
+from coldrank_training.data.dataset import load_dataset
+from coldrank_training.fitting.recipe import Recipe
+from coldrank_training.fitting.workshop import Workshop
 from coldrank_training.run import Run
 from support import train_quickly
 
@@ -87,6 +90,16 @@ def test_the_default_recipe_distils(spec_path, model, teacher):
     assert summary.recall > (0.9 if model == "cold" else 0.5)  # chance is 0.1
     assert summary.quality["valid"].gauc > summary.popularity["valid"].gauc + 0.03
     assert summary.quality["valid"].calibration == pytest.approx(1, abs=0.03)
+
+
+def test_a_run_takes_no_fit_off_its_device(spec_path, monkeypatch):
+    """A fit may be part of the teacher, which the recipe's next model reads on the GPU."""
+    spec, fits, moved = changed(spec_path, train={"epochs": 1}), [], []
+    run = (workshop := Workshop(quiet=True)).run
+    monkeypatch.setattr(workshop, "run", lambda jobs: fits.extend(run(jobs)) or fits)
+    monkeypatch.setattr(torch.nn.Module, "cpu", lambda model: moved.append(model) or model)
+    Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), workshop).train("lr", quick=True)
+    assert (len(moved), fits[0].model in moved) == (1, False)
 
 
 def test_a_rankers_own_scores_teach(spec_path, run_path):

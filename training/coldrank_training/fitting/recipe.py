@@ -161,10 +161,11 @@ class Recipe:
             undistilled_recall=teacher and recall(problem, single.model, teacher),
             seconds=time.monotonic() - started,
         )
-        return Run(summary, best.model.cpu(), problem.assets, self.dataset.sample, held, single.optimizer)
+        kept = copy.deepcopy(best.model).cpu()  # the original may be in the teacher, which stays on the device
+        return Run(summary, kept, problem.assets, self.dataset.sample, held, single.optimizer)
 
     def quality(self, problem: Problem, models: Sequence[Network]) -> dict[str, Quality]:
-        """Of the mean of the models' calibrated logits, by split. Test rows are read here, and only to report."""
+        """Of the mean of the models' calibrated logits, by split. Test labels are read only to report."""
         figures = {}
         for split, log in (("valid", self.dataset.valid), ("test", self.dataset.test)):
             if log is not None:
