@@ -7,8 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+from coldrank.errors import DataError
+from coldrank_training.fitting import ranks
 from coldrank_training.run import Run
-from support import coldrank
+from support import coldrank, train_quickly
 
 # Each step covers every row and nothing is random, so any number of ranks must find the same weights.
 EXACT = """
@@ -82,6 +84,13 @@ def test_two_ranks_run_the_whole_recipe_and_write_one_run(spec_path, run_path, t
     assert two.quality["valid"].auc == pytest.approx(one.quality["valid"].auc, abs=0.03)
 
 
-def test_select_refuses_several_ranks(spec_path, tmp_path):
-    done = coldrank("select", spec_path, "-o", tmp_path / "run", env={"WORLD_SIZE": "2"})
+@pytest.mark.parametrize("command", ["select -o run", "compare"])
+def test_only_train_takes_several_ranks(spec_path, tmp_path, command):
+    done = coldrank(*command.split(), spec_path, env={"WORLD_SIZE": "2"}, cwd=tmp_path)
     assert (done.returncode, "without torchrun" in done.stderr) == (1, True)
+
+
+def test_every_rank_needs_a_row_of_each_split(spec_path, monkeypatch):
+    monkeypatch.setattr(ranks, "count", lambda: 2001)
+    with pytest.raises(DataError, match="2000 rows is too short for 2001 ranks"):
+        train_quickly(spec_path)

@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from rich.table import Table
 
 from coldrank.bundle.card import Quality
 from coldrank.engines.base import Device
+from coldrank.errors import SpecError
 from coldrank.spec import Spec, load_spec
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec; `coldrank init` drafts one.")]
@@ -21,6 +23,12 @@ Seed = Annotated[int | None, typer.Option(help="In place of train.seed.")]
 def seeded_spec(path: Path, seed: int | None) -> Spec:
     spec = load_spec(path)
     return spec if seed is None else spec.with_settings("train", seed=seed)
+
+
+def refuse_ranks(command: str) -> None:
+    """Each rank would do all the work, and on the first GPU."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise SpecError(f"{command} runs in one process, so run it without torchrun")
 
 
 def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:

@@ -8,7 +8,7 @@ import yaml
 
 from coldrank.errors import SpecError, shown
 from coldrank.spec import Spec
-from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, seeded_spec
+from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, refuse_ranks, seeded_spec
 from coldrank_training.report.rows import print_table
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def compare(
     seed: Seed = None,
 ) -> None:
     """Compare models on a spec: AUC, GAUC and logloss, with paired bootstrap intervals."""
+    refuse_ranks("compare")
     spec = changed(seeded_spec(spec_file, seed), changes or ())
     from coldrank_training import compare as comparing
     from coldrank_training.data.dataset import load_dataset

@@ -1,14 +1,12 @@
 """`coldrank select`."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from coldrank.errors import SpecError
-from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, seeded_spec
+from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, refuse_ranks, seeded_spec
 from coldrank_training.report.rows import PAPER_HEAD, paper_cells, print_table, reported_split
 from coldrank_training.selection.record import Budget, Selection
 
@@ -25,8 +23,7 @@ def select(
     seed: Seed = None,
 ) -> None:
     """Train the most accurate COLD that meets a latency budget on this machine. Run it again to resume."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise SpecError("select times its models on one machine, so run it without torchrun")
+    refuse_ranks("select")
     budget, spec = Budget(candidates=candidates, p99_ms=p99_ms, qps=qps), seeded_spec(spec_file, seed)
     from coldrank_training.data.dataset import load_dataset
     from coldrank_training.report.page import REPORT

@@ -9,7 +9,7 @@ import torch
 
 from coldrank.bundle.assets import Assets
 from coldrank.bundle.origin import Origin
-from coldrank.errors import DeviceError, SpecError
+from coldrank.errors import DataError, DeviceError, SpecError
 from coldrank.features.encoder import Encoder, Tensors
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch, to_torch
@@ -67,6 +67,8 @@ class Problem:
     def of(
         cls, spec: Spec, dataset: Dataset, past: Timeline, features: Sequence[str], device: torch.device
     ) -> "Problem":
+        if (rows := min(len(dataset.train), len(dataset.valid))) < ranks.count():
+            raise DataError(f"a split of {rows} rows is too short for {ranks.count()} ranks; run it without torchrun")
         encoder = fit_encoder(spec, past.log, features)
         counts = {name: c for name, c in past.counts.items() if name in features}
         ends = [int(part.times.max()) for part in past.log.only(()) if part.times is not None]
