@@ -88,8 +88,7 @@ class Assets:
             name: Counts(_load_index(folder, f"counts/{position}"), totals)
             for position, (name, totals) in enumerate(load_columns(folder, "counts").items())
         }
-        origin = folder.document("origin", Origin) if "origin.json" in folder.files else Origin()
-        return cls(encoder, users, items, counts, origin)
+        return cls(encoder, users, items, counts, folder.document("origin", Origin))
 
 
 _Names = RootModel[list[str]]
