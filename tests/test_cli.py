@@ -48,6 +48,7 @@ def test_doctor(bundle_path, tmp_path):
     healthy = coldrank("doctor", bundle_path)
     assert healthy.returncode == 0
     assert "in fp16, scored on the" in healthy.stdout
+    assert all(word in healthy.stdout for word in ("matplotlib", "[cluster]"))
     broken = coldrank("doctor", tmp_path)
     assert broken.returncode == 1
     assert "FAULT" in broken.stdout

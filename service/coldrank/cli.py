@@ -8,8 +8,7 @@ from pydantic import ValidationError
 
 from coldrank import commands
 from coldrank.errors import ColdrankError, explain
-
-_EXTRAS = dict.fromkeys(("torch", "duckdb", "onnxscript", "scipy", "matplotlib"), "train") | {"locust": "load"}
+from coldrank.extras import EXTRAS
 
 
 def build() -> typer.Typer:
@@ -37,6 +36,7 @@ def main() -> None:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if package not in _EXTRAS:
+        extra = next((name for name, packages in EXTRAS.items() if package in packages), None)
+        if extra is None:
             raise
-        sys.exit(f"error: this command needs {package}; install coldrank with its [{_EXTRAS[package]}] extra")
+        sys.exit(f"error: this command needs {package}; install coldrank with its [{extra}] extra")

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from coldrank.engines.base import Device, usable_cores
 from coldrank.errors import ColdrankError
-
-_EXTRAS = {"train": ("torch", "duckdb", "onnxscript", "scipy"), "load": ("locust",)}
+from coldrank.extras import EXTRAS
 
 
 class Finding(NamedTuple):
@@ -38,7 +37,7 @@ def diagnose(bundle: Path | None, device: Device) -> Iterator[Finding]:
     yield Finding("ONNX Runtime", " and ".join(builds) or "not installed", repair if broken else "", broken)
     if builds:
         yield _cuda(device)
-    for extra, packages in _EXTRAS.items():
+    for extra, packages in EXTRAS.items():
         absent = [package for package in packages if not _version(package)]
         state = f"lacks {', '.join(absent)}" if absent else ", ".join(f"{each} {_version(each)}" for each in packages)
         yield Finding(f"[{extra}]", state, f"install coldrank with its [{extra}] extra" if absent else "")

@@ -1,0 +1,8 @@
+"""The optional parts of an installation."""
+
+# By extra: the packages that it adds, named as they are imported.
+EXTRAS = {
+    "train": ("torch", "duckdb", "onnxscript", "scipy", "matplotlib"),
+    "load": ("locust",),
+    "cluster": ("ray", "redis"),
+}
