@@ -14,6 +14,7 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.shelf import Shelf
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.errors import ColdrankError, SpecError
+from coldrank.http.address import listen, url
 from coldrank.http.logs import LOGGING
 from coldrank.live.store import open_store
 
@@ -44,7 +45,7 @@ def launch(settings: ClusterSettings, address: str | None, route: str) -> None:
         for stop in (signal.SIGINT, signal.SIGTERM):  # after Ray has set its own, which would not let requests finish
             signal.signal(stop, lambda *_: sys.exit(0))
         name = f"coldrank{route.rstrip('/').replace('/', '-')}"
-        origin = f"http://{f'[{settings.host}]' if ':' in settings.host else settings.host}:{port}"
+        origin = url(settings.host, port)
         try:
             if address and serve.status().proxies:
                 origin = "Serve's own address, and not --host and --port, under "
@@ -69,12 +70,8 @@ def _check(settings: ClusterSettings, route: str) -> None:
 
 
 def _free_port(settings: ClusterSettings) -> int:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        with socket.create_server((settings.host, settings.port), family=family) as listener:
-            return int(listener.getsockname()[1])
-    except OSError as error:
-        raise ColdrankError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from error
+    with listen(settings.host, settings.port) as listener:
+        return int(listener.getsockname()[1])
 
 
 def _start(settings: ClusterSettings, stack: ExitStack) -> None:

@@ -5,7 +5,6 @@ import logging.config
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -21,6 +20,7 @@ from uvicorn.supervisors import Multiprocess
 
 from coldrank.engines.base import usable_cores
 from coldrank.errors import ColdrankError, StateError
+from coldrank.http.address import listen, url
 from coldrank.http.logs import LOGGING
 from coldrank.http.protocol import Protocol
 from coldrank.http.settings import Settings
@@ -86,17 +86,6 @@ def _stop_with_parent() -> None:
         signal.raise_signal(signal.SIGTERM)
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
-    except OSError as error:
-        raise ColdrankError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.set_inheritable(True)
-    return listener
-
-
 def _config(settings: Settings, serving: Serving | None = None, meeting: Path | None = None) -> uvicorn.Config:
     return uvicorn.Config(
         _Factory(settings, serving, meeting),
@@ -123,9 +112,8 @@ def serve(settings: Settings) -> None:
     if (settings.state is None) == bool(settings.token):
         log.warning("Writes are off: they need both --state and COLDRANK_TOKEN")
     settings = settings.model_copy(update={"device": device})
-    with _listen(settings) as listener:
-        host, port = listener.getsockname()[:2]
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    with listen(settings.host, settings.port) as listener:
+        address = url(*listener.getsockname()[:2])
         log.info("Serving model %s at %s, device %s%s", version, address, device, f" ({note})" if note else "")
         if settings.workers == 1:
             for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has drained
