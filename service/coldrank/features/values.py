@@ -216,6 +216,12 @@ def with_width(keys: Array, width: int) -> Array:
     return padded
 
 
+def stack(parts: Sequence[Array]) -> Array:
+    """The batches of one column, end to end. A lone one is not copied."""
+    width = max(part.shape[1] for part in parts)
+    return parts[0] if len(parts) == 1 else np.concatenate([with_width(part, width) for part in parts])
+
+
 def choose(use_first: Array, first: Array, second: Array) -> Array:
     """Row by row, one of two columns of the same kind."""
     width = max(first.shape[1], second.shape[1])

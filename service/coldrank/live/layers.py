@@ -7,7 +7,7 @@ import numpy as np
 
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, take, with_width
+from coldrank.features.values import Array, Columns, stack, take, with_width
 
 _RATIO = 8  # of the sizes of neighbouring layers
 _SMALL = 512
@@ -15,8 +15,7 @@ _SMALL = 512
 
 def stacked(parts: Sequence[Columns]) -> Columns:
     """Rows end to end. The last part says which columns there are."""
-    widths = {name: max(part[name].shape[1] for part in parts) for name in parts[-1]}
-    return {name: np.concatenate([with_width(part[name], width) for part in parts]) for name, width in widths.items()}
+    return {name: stack([part[name] for part in parts]) for name in parts[-1]}
 
 
 def merged(old: Table, new: Table) -> Table:

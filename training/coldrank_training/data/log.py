@@ -7,7 +7,7 @@ import numpy as np
 
 from coldrank.bundle.sample import Sample
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, take, with_width
+from coldrank.features.values import Array, Columns, stack, take
 from coldrank_training.data.spool import Spool, Spooled
 
 
@@ -17,7 +17,7 @@ class Log:
 
     columns: Columns  # the spec's raw user, context and item columns, ids included
     labels: Array  # float32 [n], 0 or 1
-    times: Array | None = None  # int64 [n]; only their order matters
+    times: Array | None = None  # int64 [n]: microseconds since 1970
     teacher: Array | None = None  # float32 [n]: the probabilities in `train.teacher_column`
 
     def __len__(self) -> int:
@@ -26,12 +26,6 @@ class Log:
     def take(self, rows: Array | slice) -> "Log":
         times, teacher = (None if array is None else array[rows] for array in (self.times, self.teacher))
         return Log(take(self.columns, rows), self.labels[rows], times, teacher)
-
-
-def stack(parts: Sequence[Array]) -> Array:
-    """The batches of one column, end to end."""
-    width = max(part.shape[1] for part in parts)
-    return parts[0] if len(parts) == 1 else np.concatenate([with_width(part, width) for part in parts])
 
 
 def stack_logs(logs: Sequence[Log]) -> Log:

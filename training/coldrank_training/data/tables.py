@@ -8,10 +8,10 @@ import numpy as np
 from coldrank.errors import DataError, shown
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
-from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, with_width
+from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, stack, with_width
 from coldrank.spec import Column
 from coldrank_training.data.files import Source
-from coldrank_training.data.log import StoredLog, stack
+from coldrank_training.data.log import StoredLog
 from coldrank_training.data.reading import table_batches
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.tally import Tally

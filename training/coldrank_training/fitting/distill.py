@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from coldrank.bundle.card import Quality
-from coldrank.features.values import Array, Columns
-from coldrank_training.data.log import stack
+from coldrank.features.values import Array, Columns, stack
 from coldrank_training.fitting import ranks
 from coldrank_training.fitting.blur import Blur
 from coldrank_training.fitting.candidates import POOL, POOL_PARTS, Pairs, asking_rows, catalog_rows
