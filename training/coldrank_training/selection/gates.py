@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from coldrank.features.encoder import Encoder
-from coldrank.spec import Spec
 from coldrank_export.staged import Batch
 from coldrank_training.fitting.fit import Fit, Job, logits_of
 from coldrank_training.fitting.problem import Problem
@@ -109,7 +107,6 @@ def mean_gates(problem: Problem, l2: float, run: Callable[[Sequence[Job]], list[
     """Each feature's mean gate on the validation rows, over fits that hold different rows back. Highest first."""
     per_epoch = problem.steps_per_epoch
     epochs = max(_EPOCHS, math.ceil(_STEPS / per_epoch))
-    problem = with_spec(problem, problem.spec.with_settings("train", epochs=epochs))
     models, jobs = [], []
     for at in range(_FITS):
         seed = problem.spec.train.seed * 1000 + 500 + at
@@ -118,7 +115,7 @@ def mean_gates(problem: Problem, l2: float, run: Callable[[Sequence[Job]], list[
         objective = _TwoLevels(problem, model, seed % _FOLDS, int(_WARM_UP * epochs * per_epoch))
         models.append(model)
         name = f"cold with the SE block, fit {at + 1}"
-        jobs.append(Job(name, problem, _just(model), l2, seed, objective, resumable=False))
+        jobs.append(Job(name, problem, _just(model), l2, seed, objective, epochs, resumable=False))
     run(jobs)
 
     def gates(x: Batch) -> Tensor:
@@ -130,9 +127,3 @@ def mean_gates(problem: Problem, l2: float, run: Callable[[Sequence[Job]], list[
 
 def _just(model: GatedCold) -> Callable[[], GatedCold]:
     return lambda: model
-
-
-def with_spec(problem: Problem, spec: Spec) -> Problem:
-    """The same encoded rows under a spec that differs only in its widths or in how long it trains."""
-    encoder = Encoder(spec, problem.encoder.statistics, problem.encoder.vocabularies)
-    return replace(problem, assets=replace(problem.assets, encoder=encoder))
