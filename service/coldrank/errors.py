@@ -37,7 +37,7 @@ class DeviceError(ColdrankError):
 
 
 class RequestError(ColdrankError):
-    """A scoring request is wrong at `field`."""
+    """A request is wrong at `field`."""
 
     status = 422
 

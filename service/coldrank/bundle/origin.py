@@ -19,7 +19,7 @@ class Gaps(Strict):
 
 class Origin(Strict):
     last_time: int | None = None  # of the training log, in microseconds
-    trained_at: float | None = None  # when that log was read; by default, when the run or bundle was written
+    trained_at: float | None = None  # when the run that a learner began from was written; else the folder's own time
     store: str | None = None  # the live state that online learning followed
     position: int = 0  # the last write of that store that the tables and counters include
     gaps: dict[str, Gaps] = {}  # noqa: RUF012  # as shares of the training rows
