@@ -5,6 +5,9 @@
 
 Events go through the store, the learner and its gate. Each is scored before it is sent, by the bundle that is being
 served, with the live counters and histories as of the last write. The frozen model is the run's own bundle.
+
+A request's candidates share the user's counters, but a user's rows in a log do not, and GAUC compares those rows. So
+`days` also scores each event with the user's own counters held as the run has them.
 """
 
 import argparse
@@ -39,7 +42,7 @@ def in_order(log: Log) -> Log:
 
 
 def replay(run: Path, folder: Path, log: Log, round_events: int):
-    """The frozen bundle, and the online scores of a log that is in order of time."""
+    """The frozen bundle, and the online scores of a time-ordered log: live, and with users' counters held."""
     store, shelf = open_store(folder / "state"), Shelf.create(folder / "models")
     settings = Settings(label_window=0, min_events=round_events, keep=1000)
     events, scores, rounds, overlay = as_events(log), [], 0, None
@@ -53,24 +56,26 @@ def replay(run: Path, folder: Path, log: Log, round_events: int):
             columns = overlay.completed(part.columns, len(part))
             for side in ("user", "item", "pair"):
                 columns |= overlay.counted(side, columns)
-            scores.append(score_rows(bundle, columns, len(part)))
+            held = columns | frozen.assets.counted("user", columns)
+            scores.append([score_rows(bundle, each, len(part)) for each in (columns, held)])
             feeder.send(part)
             if start + WRITE < len(events) and learner.round():
                 rounds, overlay = rounds + 1, None
     print(f"{len(shelf.numbers()) - 1} of {rounds} rounds of {round_events:,} events passed the gate.\n")
-    return frozen, np.concatenate(scores)
+    return frozen, *np.concatenate(scores, axis=1)
 
 
 def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset: float) -> None:
     spec = load_spec(spec_path)
     dataset = load_dataset(spec, spec_path.parent)
     test = in_order(dataset.test)
-    frozen, online = replay(run, folder, stack_logs([in_order(dataset.valid), test]), round_events)
-    both = score_rows(frozen, test.columns, len(test)), online[-len(test) :]
+    frozen, *online = replay(run, folder, stack_logs([in_order(dataset.valid), test]), round_events)
+    each_way = score_rows(frozen, test.columns, len(test)), *(scores[-len(test) :] for scores in online)
     dates = ((test.times + int(utc_offset / 24 * DAY)) // DAY).astype("datetime64[D]")
-    print("| Day | Rows | AUC frozen | online | GAUC frozen | online | Logloss frozen | online |\n" + "|---" * 8 + "|")
+    heads = " | ".join(f"{name} frozen | online | held" for name in ("AUC", "GAUC", "Logloss"))
+    print(f"| Day | Rows | {heads} |\n" + "|---" * 11 + "|")
     for name, rows in [*((day, dates == day) for day in np.unique(dates)), ("All", slice(None))]:
-        figures = [Judge.of(test.take(rows), spec)(scores[rows]) for scores in both]
+        figures = [Judge.of(test.take(rows), spec)(scores[rows]) for scores in each_way]
         cells = " | ".join(f"{getattr(each, key):.4f}" for key in ("auc", "gauc", "logloss") for each in figures)
         print(f"| {name} | {figures[0].rows:,} | {cells} |")
 
@@ -98,7 +103,7 @@ def shift(simulation: Simulation, folder: Path, round_events: int) -> None:
     spec, before, after = halves(simulation, folder / "shifted")
     *_, twin = halves(replace(simulation, shift_at=None), folder / "twin")
     train(spec, before, folder / "run")
-    bundle, online = replay(folder / "run", folder, after, round_events)
+    bundle, online, _ = replay(folder / "run", folder, after, round_events)
     frozen, edges = score_rows(bundle, after.columns, len(after)), np.linspace(0, len(after), 5).astype(int)
     print("| Events after the shift | GAUC frozen, no shift | frozen | online | Won back |\n" + "|---" * 5 + "|")
     for rows in [*map(slice, edges, edges[1:]), slice(0, len(after))]:
