@@ -151,6 +151,11 @@ def test_refusals_are_those_of_one_process(many, one, request_, status, field):
     assert (ours.status_code, ours.json().get("field"), ours.text) == (status, field, theirs.text)
 
 
+def test_a_refusal_is_logged_with_its_fields(many):
+    many.post("/score", json={"items": None}, headers={"x-request-id": "logged"})
+    eventually(lambda: '"request_id":"logged","method":"POST","route":"/score","status":422' in many.log())
+
+
 def test_the_other_endpoints_and_the_token(many, one):
     for path in ("/healthz", "/readyz", "/model"):
         assert many.get(path).json() == one.get(path).json()

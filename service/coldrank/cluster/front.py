@@ -13,6 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from coldrank.cluster.engine import LOAD_SECONDS, SplitEngine
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.http.app import Service
+from coldrank.http.logs import log_as_json
 from coldrank.http.scheduler import DEADLINE
 from coldrank.live.serving import Serving
 from coldrank.live.store import open_store
@@ -36,6 +37,7 @@ class Front:
 
     def __init__(self, settings: ClusterSettings, scorers: DeploymentHandle[Any]) -> None:
         self._settings, self._scorers = settings, scorers
+        log_as_json()
 
     async def __serve_build_asgi_app__(self) -> Service:
         return await asyncio.to_thread(self._service)  # a handle refuses to block on an event loop

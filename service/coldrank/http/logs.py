@@ -47,6 +47,14 @@ LOGGING: dict[str, Any] = {
 }
 
 
+def log_as_json() -> None:
+    """For a process whose root logger belongs to another program."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
 class RequestLog:
     """Gives every reply an `X-Request-ID`, and logs it. An endpoint leaves its refusal in `scope["error"]`."""
 

@@ -1,7 +1,8 @@
 """Options and output that several commands share."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,15 @@ def refuse_ranks(command: str) -> None:
     """Each rank would do all the work, and on the first GPU."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise SpecError(f"{command} runs in one process, so run it without torchrun")
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. Run the same command to resume.", err=True)
+        raise
 
 
 def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:

@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, refuse_ranks, seeded_spec
+from coldrank_training.commands.common import (
+    DataFolder,
+    DeviceOption,
+    Seed,
+    SpecFile,
+    refuse_ranks,
+    resumable,
+    seeded_spec,
+)
 from coldrank_training.report.rows import PAPER_HEAD, paper_cells, print_table, reported_split
 from coldrank_training.selection.record import Budget, Selection
 
@@ -31,11 +39,8 @@ def select(
     from coldrank_training.selection.search import QUICK, Effort
 
     dataset = load_dataset(spec, data or spec_file.parent)
-    try:
+    with resumable():
         outcome = selector.select(spec, dataset, budget, output, device, QUICK if quick else Effort())
-    except KeyboardInterrupt:
-        typer.echo("Interrupted. Run the same command to resume.", err=True)
-        raise
     print_selection(outcome.selection)
     typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
 

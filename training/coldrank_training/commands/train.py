@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from coldrank.errors import DataError
-from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, print_quality, seeded_spec
+from coldrank_training.commands.common import (
+    DataFolder,
+    DeviceOption,
+    Seed,
+    SpecFile,
+    print_quality,
+    resumable,
+    seeded_spec,
+)
 
 if TYPE_CHECKING:
     from coldrank_training.run import Summary
@@ -41,7 +49,7 @@ def train(
         if len(set(keys)) > 1:
             raise DataError("the ranks read different rows or settings; give every machine the same files and command")
         progress = ranks.from_first(lambda: Progress(output, keys[0]))
-        with Workshop(progress) as workshop:
+        with resumable(), Workshop(progress) as workshop:
             where = f"{chosen}, {ranks.count()} ranks" if ranks.count() > 1 else chosen
             plan = f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {where}"
             workshop.console.print(plan, *dataset.notes, str(progress), sep="\n")

@@ -47,7 +47,12 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
         where = str(root / data.train)
         parts = split(train, (0.8, 0.9) if test is None else (0.9,), where)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
-            _check_labels(part, data.label, f"the {name} split of {where}", "Give data.valid, or a longer log")
+            _check_labels(
+                part,
+                data.label,
+                f"the {name} split of {where}",
+                "Use a longer log, or split it yourself and give data.valid",
+            )
         train, valid = parts[:2]
         test = parts[2] if test is None else test
     notes = []
