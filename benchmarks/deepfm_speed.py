@@ -81,10 +81,8 @@ def main() -> None:
     for batch in (256, 1024, 4096):
         own = spec.with_settings("train", epochs=1, batch_size=batch)
         (seconds, auc), (peer_seconds, peer_auc) = ours(own, dataset), theirs(own, dataset)
-        rates = (f"{len(dataset.train) / each:,.0f}" for each in (seconds, peer_seconds))
-        print(
-            f"| {batch:,} | {next(rates)} | {auc:.4f} | {next(rates)} | {peer_auc:.4f} | {peer_seconds / seconds:.1f}x |"
-        )
+        rate, peer_rate = (len(dataset.train) / each for each in (seconds, peer_seconds))
+        print(f"| {batch:,} | {rate:,.0f} | {auc:.4f} | {peer_rate:,.0f} | {peer_auc:.4f} | {rate / peer_rate:.1f}x |")
 
 
 if __name__ == "__main__":
