@@ -1,7 +1,7 @@
 # Every target installs what it needs into $(VENV), at the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_ARGS ?= -n 2
+PYTEST_ARGS ?= -n 2 --dist worksteal
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --no-compile --disable-pip-version-check --constraint constraints.txt --editable
 export PATH := $(BIN):$(PATH)

@@ -1,6 +1,6 @@
 """Rows a second in one fit of DeepFM, ours beside deepctr-torch's: python benchmarks/deepfm_speed.py FOLDER
 
-Both get the same simulated rows, features, widths, batches and cores, for one epoch, on the same torch. The peer is
+Both get the same simulated rows, features, widths, batches and machine, for one epoch, on the same torch. The peer is
 installed into FOLDER. Neither's time includes reading or encoding; ours includes its two checks on validation rows.
 """
 

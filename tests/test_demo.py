@@ -30,7 +30,7 @@ def test_the_demo_replaces_its_own_output_and_finds_the_planted_crosses(tmp_path
         words[0]: words[1:] for line in said.rpartition("simulated log")[2].splitlines() if (words := line.split())
     }
     for name, summary in (("cold", cold), ("two-tower", tower)):
-        gauc, qps, p50, p99, _ = (float(figure.replace(",", "")) for figure in lines[name])
+        gauc, qps, p50, p99 = (float(figure.replace(",", "")) for figure in lines[name])
         assert gauc == pytest.approx(summary.quality["test"].gauc, abs=0.002)
         assert qps > 0
         assert 0 < p50 <= p99

@@ -145,7 +145,7 @@ def tiny_spec(tmp_path):
 
 def test_select_resumes_after_an_interruption_and_serves_what_it_selected(tiny_spec, tmp_path):
     run = tmp_path / "run"
-    arguments = ["select", tiny_spec, "--candidates", 20, "--p99-ms", 900, "--qps", 5, "--quick", "-o", run]
+    arguments = ["select", tiny_spec, "--candidates", 20, "--p99-ms", 400, "--qps", 5, "--quick", "-o", run]
     with subprocess.Popen([*COLDRANK, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("Mean gates") for line in process.stderr)
         process.send_signal(signal.SIGINT)

@@ -132,6 +132,7 @@ class Fitting:
         return self._step / self.job.problem.steps_per_epoch
 
     @flushing_denormals()
+    @torch.enable_grad()
     def run(self, report: Callable[[float], None] = lambda epoch: None) -> Fit:
         """Returns the average of the recent weights at the best check."""
         job, problem, per_epoch = self.job, self.job.problem, self.job.problem.steps_per_epoch
