@@ -33,9 +33,9 @@ def launch(settings: ClusterSettings, address: str | None, route: str) -> None:
         raise ColdrankError("this command needs ray; install coldrank with its [cluster] extra")
     logging.config.dictConfig(LOGGING)
     _check(settings, route)
-    port = settings.port if address and settings.port else _free_port(settings)
     os.environ.update(_NO_REPORTS)
     with ExitStack() as stack:
+        port = settings.port if address and settings.port else _free_port(settings, stack)
         _join(address, stack) if address else _start(settings, stack)
         from ray import serve
         from ray.serve.exceptions import RayServeException
@@ -69,9 +69,15 @@ def _check(settings: ClusterSettings, route: str) -> None:
         Bundle(settings.bundle)
 
 
-def _free_port(settings: ClusterSettings) -> int:
+def _free_port(settings: ClusterSettings, stack: ExitStack) -> int:
     with listen(settings.host, settings.port) as listener:
-        return int(listener.getsockname()[1])
+        if settings.port:
+            return settings.port
+        # Held without listening, or one of Ray's many sockets may take it first. Serve's proxy can share it.
+        held = stack.enter_context(socket.socket(listener.family))
+    held.bind((settings.host, 0))
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return int(held.getsockname()[1])
 
 
 def _start(settings: ClusterSettings, stack: ExitStack) -> None:
