@@ -91,10 +91,10 @@ class _Selector:
         gates = self._gates(whole, setting)
         search = Search(spec, gates, lambda shapes: self._assess(shapes, setting), self._budget.enforced, self._effort)
         while shape := search.choose():
-            self._say(f"Refitting the choice ({shape}) with the default recipe")
-            run = recipe.train("cold", self._problem(shape), teacher)
-            timing = self._stopwatch.time("cold", run.model, run.assets, final=True)
-            self._say(f"The refitted model: {timing}")
+            problem = self._problem(shape)
+            # Before the refit, which a miss would waste. Weights do not change the cost.
+            timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.assets, final=True)
+            self._say(f"The choice ({shape}), timed for longer: {timing}")
             if timing.fits or not self._budget.enforced:
                 break
             search.tried[shape] = search.tried[shape].model_copy(update={"timing": timing})
@@ -102,6 +102,8 @@ class _Selector:
             nearest = min(search.tried.values(), key=lambda each: each.timing.excess(self._budget))
             raise BudgetError(self._budget, nearest.shape, nearest.timing)
 
+        self._say("Refitting it with the default recipe")
+        run = recipe.train("cold", problem, teacher)
         self._say("Training the two-tower with the same recipe, and the table's other models")
         tower = recipe.train("two-tower", teacher=teacher)
         names = {without_crosses(spec): "COLD without crosses", everything(spec): "COLD with everything"}
