@@ -1,0 +1,83 @@
+/* The scoring core's interface.
+ *
+ * cffi reads this file too, without the lines that start with `#`, so it holds plain declarations only.
+ * No function trusts its caller: each checks every index against the sizes that it is given.
+ */
+#pragma once
+#include <stdint.h>
+#pragma GCC visibility push(default)
+
+/* ---- Running a plan ---- */
+
+/* What a tensor has one row for: nothing in particular, the user, each item of a table, or each candidate. */
+enum cr_side { CR_CONSTANT, CR_USER, CR_ITEM, CR_PAIR };
+enum cr_type { CR_FLOAT32, CR_FLOAT16, CR_INT32 };
+
+/* A row-major matrix. Only a constant has `data` here, which must outlive the model. The others come with each run. */
+typedef struct {
+    int32_t side, type, width;
+    const void *data;
+    int64_t bytes;
+} cr_tensor;
+
+/* A step computes `width` float32 columns per candidate. Beside each operation are its arguments, where a capital
+ * letter is the number of a tensor and a, b, ... are the numbers of earlier steps. bundle/plan.py has the meanings. */
+enum cr_operation {
+    CR_READ,    /* T */
+    CR_LOOKUP,  /* USER_CODES, ITEM_CODES, SLOTS, TABLE */
+    CR_OVERLAP, /* USER_KEYS, start, count, ITEM_KEYS, start, count */
+    CR_PRESENT, /* USER_KEYS, start, count */
+    CR_COLUMNS, /* any number of: a, first column in a, first column in the result, count */
+    CR_DENSE,   /* a, WEIGHTS, 1 for a ReLU or else 0, then any number of steps to add before the ReLU */
+    CR_DOT,     /* a, b */
+    CR_ADD, CR_SUB, CR_MUL, CR_DIV, CR_MIN, CR_MAX, /* a, b */
+    CR_ABS, CR_LOG, CR_RELU, CR_SIGMOID             /* a */
+};
+
+typedef struct {
+    int32_t operation, width, count;
+    const int32_t *arguments;
+} cr_step;
+
+typedef struct cr_model cr_model;
+
+/* The name of a path that this CPU can run, fastest first, or NULL past the last one. */
+const char *cr_path(int32_t number);
+
+/* Check a plan and pack its weights for a path. Returns NULL, or what is wrong. */
+const char *cr_load(const char *path, const cr_tensor *tensors, int32_t tensor_count, const cr_step *steps,
+                    int32_t step_count, const int32_t *outputs, int32_t output_count, cr_model **model);
+void cr_free(cr_model *model);
+
+/* How many layers are large enough to run in the path's own precision. The others run in fp32. */
+int32_t cr_large_layers(const cr_model *model);
+
+/* Score `count` candidates, whose item tensors lie at `rows`. Returns NULL, or what is wrong.
+ *
+ * `inputs` and `input_bytes` describe the tensors that are not constant, in their order. `result` gets one row per
+ * candidate, with the outputs' columns side by side. The work is shared among up to `wanted` threads, as long as the
+ * process then has no more than `threads` at work. A thread takes at most `sub_batch` candidates at a time. */
+const char *cr_run(cr_model *model, void **inputs, const int64_t *input_bytes, int32_t input_count,
+                   const int32_t *rows, int64_t count, float *result, int64_t result_size, int32_t wanted,
+                   int32_t threads, int64_t sub_batch);
+
+/* ---- The request around it ---- */
+
+/* Find a request's list of item ids, and write each id's key and where its text starts and ends in the body.
+ * `list` gets the start and the end of the whole list. Returns the number of ids, or -1 if the list is anything but
+ * up to `capacity` plain ids. The rest of the body is not checked. */
+int64_t cr_scan_ids(const char *body, int64_t size, int64_t *keys, int32_t *spans, int64_t capacity, int32_t *list);
+
+/* Write the spans at `positions` as a JSON list. Returns its length, or -1 if an index or the capacity is wrong.
+ * With no `text`, only the length is worked out. */
+int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t span_count,
+                    const int64_t *positions, int64_t count, char *text, int64_t capacity);
+
+/* features/index.py's lookup: each wanted key's position, or -1. Returns 0, or -1 if the table is damaged. */
+int32_t cr_find(const int64_t *keys, int64_t key_count, const int32_t *slots, int64_t slot_count, int32_t bits,
+                const int64_t *wanted, int64_t count, int32_t *found);
+
+/* The positions of the `best` largest values, largest first, and equal ones in their order. Returns 0, or -1. */
+int32_t cr_top_k(const double *values, int64_t count, int64_t *positions, int64_t best);
+
+#pragma GCC visibility pop
