@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from coldrank.bundle.assets import Assets
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.card import Precision
+from coldrank.bundle.card import TOLERANCE, Precision
 from coldrank.bundle.sample import Row, Sample
 from coldrank.errors import ExportError, StoreError
 from coldrank.features.respell import Respeller
 from coldrank.features.values import Array, Columns, choose, is_missing, to_column
+from coldrank.native import library
 from coldrank.ranker import Ranker
 from coldrank.spec import Column, Spec
 from coldrank_export.graphs import in_precision
 from coldrank_export.staged import Batch, Staged, to_torch
 
-TOLERANCE: dict[Precision, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 0.1}  # of a probability
 FP16_LIMIT = 65504 / 4  # a GPU may add in another order, and live requests may go further than ours
 _MANY = 1500
 _ODD_VALUES: dict[str, dict[str, Any]] = {
@@ -90,13 +92,21 @@ def compare(what: str, expected: Array, actual: Array, precision: Precision) -> 
 
 @torch.no_grad()
 def check_requests(model: Staged, bundle: Bundle, sample: Sample) -> float:
-    """The largest error of the server's own path, at one candidate and at many."""
+    """The largest error of the server's own path, at one candidate and at many, through the graphs and the plan.
+
+    The plan is run in fp32. Whether a narrower precision is close enough is for the serving machine to find out.
+    """
+    rankers = [Ranker(bundle, device="cpu", engine="onnxruntime")]
+    if library.core and bundle.plan():
+        rankers.append(Ranker(bundle, engine="native", native_path="fp32"))
     errors = []
-    with Ranker(bundle, device="cpu") as ranker:
+    with ExitStack() as stack:
+        for ranker in rankers:
+            stack.enter_context(ranker)
         for case in cases(bundle.spec, sample):
             what, user, context, items = case
             expected = model.probabilities(_flat(bundle.assets, case)).numpy()
-            for count in {1, len(items)}:
+            for ranker, count in product(rankers, {1, len(items)}):
                 try:
                     actual = ranker.score(user=user, context=context, items=items[:count]).scores
                 except StoreError as error:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from coldrank.bundle.bundle import BUNDLE, Bundle
 from coldrank.bundle.card import Card, Precision, Quality, Signature
 from coldrank.bundle.folder import Draft, writing
 from coldrank.bundle.sample import Sample
+from coldrank.engines.native.constants import constants_of
+from coldrank.engines.native.lowering import NoPlan, lower
 from coldrank.engines.session import Session
 from coldrank.errors import ExportError
 from coldrank.features.values import Array, Columns, take
@@ -63,6 +66,7 @@ def write_bundle(
             calls = pair_calls(assets, _session(draft, "user"), _session(draft, "item"), valid.columns, valid.count)
             graphs["pair"] = quantize(graphs["pair"], (call for _, call in calls))
         stages["pair"] = save_graph(graphs["pair"], draft.file("pair.onnx"))
+        _write_plan(draft)
         _write_catalog(draft, assets, stages["pair"])
         assets.save(draft)
         draft.document("sample", sample)
@@ -84,6 +88,13 @@ def write_bundle(
 
 def _session(draft: Draft, stage: str) -> Session:
     return Session(onnx.load(draft.file(f"{stage}.onnx"), load_external_data=False), draft.path, "cpu")
+
+
+def _write_plan(draft: Draft) -> None:
+    """A model that the native engine cannot run gets none."""
+    model = onnx.load(draft.file("pair.onnx"), load_external_data=False)
+    with suppress(NoPlan):
+        draft.document("plan", lower(model.graph, constants_of(model, draft.path)), indent=1)
 
 
 def _write_catalog(draft: Draft, assets: Assets, pair: Signature) -> None:

@@ -9,9 +9,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
-from coldrank.engines.base import Device, usable_cores
+from coldrank.engines.base import Device, described, usable_cores
 from coldrank.errors import ColdrankError
 from coldrank.extras import EXTRAS
+from coldrank.native import library
 
 
 class Finding(NamedTuple):
@@ -31,6 +32,10 @@ def _version(package: str) -> str | None:
 def diagnose(bundle: Path | None, device: Device) -> Iterator[Finding]:
     yield Finding("coldrank", f"{version('coldrank')}, Python {platform.python_version()}, {platform.platform()}")
     yield Finding("cores", f"{usable_cores()} usable")
+    if library.core is None:
+        yield Finding("native engine", f"{library.problem}, so a CPU scores on ONNX Runtime", library.REMEDY, True)
+    else:
+        yield Finding("native engine", f"paths on this CPU, fastest first: {', '.join(library.paths())}")
     builds = [f"{name} {found}" for name in ("onnxruntime", "onnxruntime-gpu") if (found := _version(name))]
     repair = "pip uninstall onnxruntime onnxruntime-gpu, then install coldrank again"
     broken = len(builds) != 1
@@ -79,4 +84,4 @@ def _bundle(path: Path, device: Device) -> Finding:
     except ColdrankError as error:
         return Finding("bundle", str(error), fault=True)
     card = ranker.bundle.card
-    return Finding("bundle", f"{card.model} {ranker.version} in {card.precision}, scored on the {ranker.engine.device}")
+    return Finding("bundle", f"{card.model} {ranker.version} in {card.precision}, scored with {described(ranker.engine)}")

@@ -1,6 +1,7 @@
 """A scoring request: its shape, and its raw values as columns."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Annotated, Any, Self
@@ -12,13 +13,15 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 from coldrank.errors import RequestError, problems, shown, suggest
 from coldrank.features.bags import BagEncoder
 from coldrank.features.respell import Respeller
-from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, to_column
+from coldrank.features.values import MAX_TEXT, MISSING, Array, BadValue, Columns, choose, is_missing, key_of, to_column
+from coldrank.native.ids import Ids, scan_ids
 from coldrank.spec import Column, Section, Spec
 
 MAX_CANDIDATES = 100_000
 Id = int | str
 Items = list[Id] | list[dict[str, Any]] | dict[str, list[Any]]
 _SECTIONS: tuple[Section, ...] = ("user", "context", "item")
+_NO_ID = np.full(1, MISSING)
 _FIELDS = {"user": "user", "context": "context", "item": "items"}
 
 
@@ -48,10 +51,20 @@ class ScoreRequest(Body):
     bids: list[Annotated[float, Field(ge=0)]] | None = Field(None, description="One per item; ranks by score x bid")
     timeout_ms: float | None = Field(None, gt=0, description="Refuse the request if it cannot be answered in time")
 
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """A list of plain ids becomes `Ids`. A request with a fault is read again whole, for the exact message."""
+        if scanned := scan_ids(body, MAX_CANDIDATES):
+            with suppress(RequestError):
+                request = super().parse(scanned[1])
+                request.items = scanned[0]  # type: ignore[assignment]
+                return request
+        return super().parse(body)
+
     def size(self) -> int:
         """The number of candidates, as far as it shows before the items are checked."""
         items: Any = next(iter(self.items.values()), None) if isinstance(self.items, dict) else self.items
-        return len(items) if isinstance(items, list) else 0
+        return len(items) if isinstance(items, list | Ids) else 0
 
 
 def parse_json(body: bytes) -> Any:
@@ -92,20 +105,46 @@ class Reader:
         self._columns = {section: spec.inputs(section) for section in _SECTIONS}
         self._ids = {"user": data.user_id, "context": None, "item": data.item_id}
         self._wanted, self._digits = set(wanted), digits
+        self._kinds = {
+            section: {name: column.kind for name, column in columns.items() if name in self._wanted - digits.keys()}
+            | ({id_column: "category"} if (id_column := self._ids[section]) else {})
+            for section, columns in self._columns.items()
+        }
         self._ignored = {*data.ignore, data.label, data.time, spec.train.teacher_column}
 
     def user(self, user: dict[str, Any] | None, context: dict[str, Any] | None) -> Given:
-        given = self._read("user", {name: [value] for name, value in (user or {}).items()}, 1, "user.{name}")
+        given = self._one_row("user", user or {})
         if context:
-            more = self._read("context", {name: [value] for name, value in context.items()}, 1, "context.{name}")
-            given.columns |= more.columns
+            given.columns |= self._one_row("context", context).columns
+        return given
+
+    def _one_row(self, section: Section, row: dict[str, Any]) -> Given:
+        """Plain values share two arrays, which costs a tenth of an array each. `_read` gets all the others."""
+        kinds, id_column = self._kinds[section], self._ids[section]
+        keys: dict[str, int] = {}
+        numbers: dict[str, float] = {}
+        others = {}
+        for name, value in row.items():
+            kind, form = kinds.get(name), type(value)
+            if kind == "category" and _is_plain_category(value) and self._respell.keeps(name, value):
+                keys[name] = value if form is int else key_of(value)
+            elif kind == "number" and (form is float or _is_int64(value)) and self._respell.keeps(name, value):
+                numbers[name] = value
+            else:
+                others[name] = [value]
+        given = self._read(section, others, 1, section + ".{name}") if others else Given(range(1), _NO_ID, {}, {})
+        for values, dtype in ((keys, np.int64), (numbers, np.float64)):
+            if values:
+                given.columns.update(zip(values, np.array([*values.values()], dtype).reshape(-1, 1, 1), strict=True))
+        if id_column in keys:
+            given.keys = given.columns[id_column][0]
         return given
 
     def items(self, items: Any, limit: int = MAX_CANDIDATES) -> Given:
         id_column = self._ids["item"]
         if isinstance(items, dict):
             count = _common_length(items)
-        elif isinstance(items, list):
+        elif isinstance(items, list | Ids):
             count = len(items)
         else:
             raise RequestError("items", f"expected a list or an object of columns, got {shown(items)}")
@@ -113,10 +152,12 @@ class Reader:
             raise RequestError("items", f"{count:,} candidates are past the limit of {limit:,}")
         if isinstance(items, dict):
             return self._identified("item", items, count, "items.{name}[{at}]")
-        if not items or isinstance(items[0], dict):
+        if isinstance(items, list) and (not items or isinstance(items[0], dict)):
             return self.rows("item", items, "items")
         if not id_column:
             raise RequestError("items", "the spec has no item id, so send a list of objects or an object of columns")
+        if isinstance(items, Ids):
+            return Given(items, items.keys, {}, {})
         return self._identified("item", {id_column: items}, count, "items[{at}]")
 
     def rows(self, section: Section, rows: list[Any], field: str) -> Given:
@@ -170,6 +211,14 @@ class Reader:
         hint = suggest(str(name), self._columns[section])
         problem = f"this column belongs under {_FIELDS[home]!r}" if home else f"the spec has no such column{hint}"
         return RequestError(where.format(name=str(name)[:200], at=at), problem)
+
+
+def _is_int64(value: Any) -> bool:
+    return type(value) is int and MISSING < value < 2**63
+
+
+def _is_plain_category(value: Any) -> bool:
+    return len(value) <= MAX_TEXT if type(value) is str else _is_int64(value)
 
 
 def read_column(raw: list[Any], column: Column, digits: int) -> Array:

@@ -8,7 +8,8 @@ from google.protobuf.message import DecodeError
 from coldrank.bundle.assets import Assets
 from coldrank.bundle.card import Card, Stage
 from coldrank.bundle.folder import Folder, Format
-from coldrank.bundle.sample import Sample
+from coldrank.bundle.plan import Plan
+from coldrank.bundle.sample import Sample, SampleRows
 from coldrank.errors import StoreError
 from coldrank.features.encoder import Tensors
 
@@ -26,6 +27,13 @@ class Bundle:
 
     def sample(self) -> Sample:
         return self.folder.document("sample", Sample)
+
+    def sample_rows(self) -> SampleRows:
+        """The sample without the catalog's ids, which may be millions."""
+        return self.folder.document("sample", SampleRows)
+
+    def plan(self) -> Plan | None:
+        return self.folder.document("plan", Plan) if "plan.json" in self.folder.files else None
 
     def catalog(self) -> Tensors:
         """The pair stage's `item_` tensors for every item, memory-mapped."""

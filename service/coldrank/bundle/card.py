@@ -7,6 +7,7 @@ from coldrank.spec import Strict
 Stage = Literal["user", "item", "pair"]
 STAGES: tuple[Stage, ...] = ("user", "item", "pair")
 Precision = Literal["fp16", "fp32", "int8"]
+TOLERANCE: dict[Precision, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 0.1}  # of a probability
 
 
 class Signature(Strict):

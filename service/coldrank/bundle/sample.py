@@ -2,15 +2,22 @@
 
 from typing import Any
 
+from pydantic import ConfigDict
+
 from coldrank.spec import Strict
 
 Row = dict[str, Any]
 
 
-class Sample(Strict):
+class SampleRows(Strict):
     """Rows hold the spec's raw columns of their section, id included, and leave out what is missing."""
+
+    model_config = ConfigDict(extra="ignore")
 
     users: list[Row]  # up to 1,000
     contexts: list[Row]  # up to 1,000, from the log
     items: list[Row]  # up to 2,000
+
+
+class Sample(SampleRows):
     item_ids: list[int | str]  # the whole catalog, in its order

@@ -13,6 +13,7 @@ from coldrank.cluster.parts import join, part, pieces
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.engines.base import Query, Scored
 from coldrank.errors import ColdrankError, OverloadError, StoreError
+from coldrank.features.encoder import Tensors
 from coldrank.http.scheduler import DEADLINE
 
 LOAD_SECONDS = 600  # the longest wait for the scorers, whatever the deadline
@@ -25,15 +26,17 @@ class SplitEngine:
     """It belongs to one version, which every part names. Making it loads that version on all the running scorers."""
 
     note = ""
+    seconds_per_candidate: float | None = None
 
     def __init__(self, scorers: DeploymentHandle[Any], settings: ClusterSettings, bundle: Bundle) -> None:
         self._scorers, self._settings = scorers, settings
         self._score = scorers.options(method_name="score")
         self._model = bundle.version, bundle.folder.path
         self.concurrency = _IN_FLIGHT * settings.replicas * settings.threads
-        self.device = self._prepare()
+        self.name, self.device, paths = ("+".join(sorted(set(filter(None, each)))) for each in zip(*self._prepare(), strict=True))
+        self.native_path = paths or None
 
-    def _prepare(self) -> str:
+    def _prepare(self) -> list[tuple[str, str, str | None]]:
         """A scorer that has died is passed over, since its replacement loads what it is asked for."""
         deadline = time.monotonic() + LOAD_SECONDS
         while (left := deadline - time.monotonic()) > 0:
@@ -43,10 +46,14 @@ class SplitEngine:
                 for answer in answers:
                     if isinstance(answer, RayTaskError):
                         raise StoreError(f"a scorer cannot load it: {answer.cause}")
-                if devices := {answer for answer in answers if isinstance(answer, str)}:
-                    return "+".join(sorted(devices))
+                if ready := [answer for answer in answers if isinstance(answer, tuple)]:
+                    return ready
             time.sleep(_POLL_SECONDS)
         raise StoreError(f"no scorer was ready within {LOAD_SECONDS} s; `serve status` says why")
+
+    def prepare_items(self, encoded: Tensors) -> Tensors:
+        """The scorers run the item stage, since a front has no engine of its own."""
+        return encoded
 
     def score(self, query: Query) -> Scored:
         settings = self._settings

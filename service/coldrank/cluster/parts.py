@@ -7,7 +7,7 @@ import numpy as np
 
 from coldrank.engines.base import Query, Scored
 from coldrank.features.values import take
-from coldrank.ranker import best_first
+from coldrank.top_k import best_first
 
 
 def pieces(count: int, most: int, least: int) -> list[slice]:

@@ -5,6 +5,7 @@ import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from coldrank.bundle.bundle import Bundle
@@ -25,6 +26,7 @@ class _Model:
             bundle,
             device=settings.device,
             engine=settings.engine,
+            native_path=settings.native_path,
             threads=settings.threads,
             sub_batch=settings.sub_batch,
         )
@@ -34,6 +36,8 @@ class _Model:
         self.threads = ThreadPoolExecutor(self.engine.concurrency, "coldrank-score")
 
     def score(self, query: Query) -> Scored:
+        if query.items is not None:
+            query = replace(query, items=self.engine.prepare_items(query.items))
         return shortlist(query, self.engine.score(query))
 
 
@@ -47,9 +51,10 @@ class Scorer:
         if bundle := _current(settings.bundle):  # so that a replacement is warm before it is sent anything
             self._models[bundle.version] = _Model(bundle, settings)
 
-    async def prepare(self, version: str, path: Path) -> str:
-        """Have a version ready. Returns the device in use."""
-        return (await self._model(version, path)).engine.device
+    async def prepare(self, version: str, path: Path) -> tuple[str, str, str | None]:
+        """Have a version ready. Returns the engine, the device and the native path in use."""
+        engine = (await self._model(version, path)).engine
+        return engine.name, engine.device, engine.native_path
 
     async def score(self, version: str, path: Path, query: Query) -> Scored:
         try:

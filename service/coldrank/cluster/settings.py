@@ -9,7 +9,7 @@ from coldrank.http.settings import Settings
 
 
 class ClusterSettings(Settings):
-    """A server's settings, of which `device`, `engine`, `threads` and `sub_batch` are the scorers'."""
+    """A server's settings, of which `device`, `engine`, `native_path`, `threads` and `sub_batch` are the scorers'."""
 
     workers: int = Field(1, ge=1, le=256, description="Fronts: the replicas that take requests, split and merge")
     threads: int = Field(1, ge=1, le=1024, description="Scoring threads per scorer, and the CPUs that it reserves")

@@ -33,6 +33,7 @@ def bench(
     threads: Annotated[int | None, typer.Option(help="As for `serve`")] = None,
     device: Annotated[Device | None, typer.Option(help="As for `serve`")] = None,
     engine: Annotated[EngineName | None, typer.Option(help="As for `serve`")] = None,
+    native_path: Annotated[str | None, typer.Option(help="As for `serve`")] = None,
 ) -> None:
     """Start a server for each bundle, and find its QPS and RT."""
     from coldrank.bench import show
@@ -44,7 +45,7 @@ def bench(
         raise SpecError("--plot draws many loads and --qps offers one; leave one of them out")
     if plot:
         show.check_plot(plot)
-    flags = {"workers": workers, "threads": threads, "device": device, "engine": engine}
+    flags = {"workers": workers, "threads": threads, "device": device, "engine": engine, "native-path": native_path}
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the server is stopped too
     results = compare(
         bundles,

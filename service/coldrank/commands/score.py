@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from coldrank.engines.base import Device, EngineName
+from coldrank.engines.base import ENGINE_HELP, PATH_HELP, Device, EngineName
 from coldrank.errors import ColdrankError, RequestError
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ def score(
         typer.Argument(encoding="utf-8-sig", help="JSON Lines: one body of POST /score a line. - is standard input."),
     ] = "-",  # type: ignore[assignment]
     device: Annotated[Device, typer.Option(help="cuda fails unless CUDA is really in use.")] = "auto",
-    engine: Annotated[EngineName, typer.Option(help="What runs the graphs.")] = "onnxruntime",
+    engine: Annotated[EngineName, typer.Option(help=ENGINE_HELP)] = "auto",
+    native_path: Annotated[str | None, typer.Option(help=PATH_HELP)] = None,
 ) -> None:
     """Rank a file of requests offline, and print one reply a line.
 
@@ -32,7 +33,7 @@ def score(
     from coldrank.ranker import Ranker
 
     failures = []
-    with Ranker(bundle, device=device, engine=engine) as ranker:
+    with Ranker(bundle, device=device, engine=engine, native_path=native_path) as ranker:
         try:
             for reply in _replies(ranker, requests):
                 sys.stdout.buffer.write(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n")

@@ -9,21 +9,22 @@ from typing import Literal, Protocol
 
 from pydantic import Field
 
-from coldrank.bundle.bundle import Bundle
-from coldrank.errors import DeviceError
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import Array
 from coldrank.spec import Strict
 
 Device = Literal["auto", "cpu", "cuda"]
-EngineName = Literal["onnxruntime", "torch"]
+EngineName = Literal["auto", "native", "onnxruntime", "torch"]
+ENGINE_HELP = "auto is native on a CPU, and onnxruntime on a GPU or for a model that has no plan"
+PATH_HELP = "Limit the native engine to an instruction set or a precision, such as avx2 or fp32"
 
 
 class EngineOptions(Strict):
     device: Device = "auto"
-    engine: EngineName = "onnxruntime"
+    engine: EngineName = "auto"
+    native_path: str | None = Field(None, description=PATH_HELP)
     threads: int | None = Field(None, ge=1, le=1024, description="By default, the cores that the process may use")
-    sub_batch: int | None = Field(None, ge=1, description="Most candidates per graph call; by default, by device")
+    sub_batch: int | None = Field(None, ge=1, description="Most candidates that a thread scores at a time")
 
 
 @dataclass(slots=True)
@@ -32,7 +33,7 @@ class Query:
 
     user: Tensors  # one row each
     rows: Array  # int32 [N]: the candidates' rows in the catalog, or in `items` if that is given
-    items: Tensors | None = None  # items that the catalog does not hold as they are
+    items: Tensors | None = None  # from `prepare_items`, for items that the catalog does not hold as they are
     pair: Tensors | None = None  # N rows each
     top_k: int | None = None
     bids: Array | None = None  # float64 [N]
@@ -47,14 +48,25 @@ class Scored:
 
 
 class Engine(Protocol):
+    name: str
     device: str  # what is really in use: "cpu" or "cuda"
-    note: str  # why `auto` chose the CPU, if it did
+    native_path: str | None  # the native engine's instruction set and precision
+    note: str  # why `auto` chose the CPU, or not the native engine
     concurrency: int  # calls of `score` that are worth running at once
+    seconds_per_candidate: float | None  # if a call only computes, on the caller's own core, and so can be foreseen
+
+    def prepare_items(self, encoded: Tensors) -> Tensors:
+        """What `score` needs of some items, a row each. An engine does here what it can do ahead of any request."""
 
     def score(self, query: Query) -> Scored:
         """Safe to call from several threads."""
 
     def close(self) -> None: ...
+
+
+def described(engine: Engine) -> str:
+    path, note = f", path {engine.native_path}" if engine.native_path else "", f" ({engine.note})" if engine.note else ""
+    return f"engine {engine.name}{path}, device {engine.device}{note}"
 
 
 def usable_cores() -> int:
@@ -66,15 +78,3 @@ def usable_cores() -> int:
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
-
-
-def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
-    if options.engine == "torch":
-        try:
-            from coldrank.engines.torch.engine import TorchEngine
-        except ModuleNotFoundError as error:
-            raise DeviceError(f"--engine torch needs {error.name}: pip install torch") from error
-        return TorchEngine(bundle, options)
-    from coldrank.engines.ort import OrtEngine
-
-    return OrtEngine(bundle, options)

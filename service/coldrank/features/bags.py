@@ -18,7 +18,7 @@ from coldrank.features.hashing import mix, salt, unmix
 from coldrank.features.index import KeyIndex
 from coldrank.features.state import Statistics
 from coldrank.features.values import MISSING, Array, Columns
-from coldrank.spec import Column, Combine, Counter, Feature, Match, operands
+from coldrank.spec import Column, Counter, Feature, Match, operands
 
 MATCH_WIDTH = 3
 CONSTANT = ""  # the feature of a side that has no other, so that no tensor is ever empty
@@ -34,6 +34,11 @@ class BagEncoder:
         self._dense = [name for name, feature in features.items() if isinstance(feature, Counter | Match)]
         self._keyed = [name for name in features if name not in self._numbers + self._dense]
         self._sources = {name: operands(features[name]) or (name,) for name in self._keyed}
+        self._hashed = [
+            (at, name, feature.hash_buckets)
+            for at, name in enumerate(self._keyed)
+            if isinstance(feature := features[name], Column) and feature.hash_buckets
+        ]
 
         widths = [math.prod(statistics.widths[source] for source in self._sources[name]) for name in self._keyed]
         self._keyed_owner = np.repeat(np.arange(len(widths)), widths).astype(np.int32)
@@ -45,13 +50,13 @@ class BagEncoder:
         self._edges = [np.array(statistics.edges[name]) for name in self._numbers]
         self._steps = [np.arange(len(edges), dtype=np.float64) for edges in self._edges]
         sizes = np.array([len(edges) for edges in self._edges], np.int32)
-        self._spans = np.maximum(sizes - 1, 1)
+        self._rank_steps = 3 / np.maximum(sizes - 1, 1)
         # Per number: a row for its rank, one for a missing value, then its buckets.
         self._rank_rows = (2 * len(widths) + np.cumsum(sizes + 2) - (sizes + 2)).astype(np.int32)
         first_fixed = 2 * len(widths) + int((sizes + 2).sum())
 
         fixed = [name for name in self._dense for _ in range(self._dense_width(name))] if features else [CONSTANT]
-        self._fixed_rows = np.arange(first_fixed, first_fixed + len(fixed))
+        self._fixed_rows = np.append(self._rank_rows, np.arange(first_fixed, first_fixed + len(fixed))).astype(np.int32)
         self.reserved = first_fixed + len(fixed)
         tokens = [self._keyed[owner] for owner in self._keyed_owner] + self._numbers * 2 + fixed
         self.owners = np.array([self.names.index(name) for name in tokens])  # per token: its feature
@@ -68,16 +73,9 @@ class BagEncoder:
         return COUNTER_WIDTH if isinstance(self._features[name], Counter) else MATCH_WIDTH
 
     def _keys(self, columns: Columns) -> Array:
-        parts = []
-        for name in self._keyed:
-            feature = self._features[name]
-            if isinstance(feature, Combine):
-                keys = self._statistics.tuples(feature.combine, columns)
-            else:
-                keys = self._statistics.keys(name, columns)
-            if isinstance(feature, Column) and feature.hash_buckets:
-                keys = np.where(keys == MISSING, MISSING, (mix(keys, salt(name)) >> 16) % feature.hash_buckets)
-            parts.append(keys)
+        parts = [self._statistics.tuples(sources, columns) for sources in self._sources.values()]
+        for at, name, buckets in self._hashed:
+            parts[at] = np.where(parts[at] == MISSING, MISSING, (mix(parts[at], salt(name)) >> 16) % buckets)
         return np.concatenate(parts, axis=1)
 
     def words(self, columns: Columns) -> Array:
@@ -103,7 +101,7 @@ class BagEncoder:
             self._encode_keys(columns, ids[:, self.keyed_tokens], weights[:, self.keyed_tokens])
         if self._numbers:
             self._encode_numbers(columns, ids, weights)
-        ids[:, self._rank_tokens.stop :] = self._fixed_rows
+        ids[:, self._rank_tokens.start :] = self._fixed_rows
         if self._dense:
             values = [self._dense_values(name, columns) for name in self._dense]
             weights[:, self._rank_tokens.stop :] = np.concatenate(values, axis=1)
@@ -126,8 +124,7 @@ class BagEncoder:
             places[:, position] = np.interp(numbers[:, position], edges, steps)
         present = numbers == numbers
         ids[:, self.bucket_tokens] = np.where(present, places + 1, 0).astype(np.int32) + self.missing_number_rows
-        ids[:, self._rank_tokens] = self._rank_rows
-        weights[:, self._rank_tokens] = np.where(present, places * (3 / self._spans) - 1.5, 0)
+        weights[:, self._rank_tokens] = np.where(present, places * self._rank_steps - 1.5, 0)
 
     def _dense_values(self, name: str, columns: Columns) -> Array:
         feature = self._features[name]

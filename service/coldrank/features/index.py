@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from coldrank.errors import StoreError
 from coldrank.features.values import MISSING, Array
+from coldrank.native.library import core, ffi
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _WINDOW = 8
@@ -15,7 +17,7 @@ class KeyIndex:
     """
 
     def __init__(self, keys: Array, slots: Array | None = None) -> None:
-        self.keys = keys
+        self.keys = np.ascontiguousarray(keys)
         self._bits = max(4 * len(keys) - 1, 1).bit_length()
         self._shift = np.uint64(64 - self._bits)
         self.slots = self._build() if slots is None else slots
@@ -39,6 +41,16 @@ class KeyIndex:
         """int32, shaped like `keys`: each key's position, or -1."""
         if not len(self.keys):
             return np.full(keys.shape, -1, np.int32)
+        if core is None:
+            return self._find_in_numpy(keys)
+        found = np.empty(keys.shape, np.int32)
+        own, slots = ffi.from_buffer("int64_t[]", self.keys), ffi.from_buffer("int32_t[]", self.slots)
+        wanted, result = ffi.from_buffer("int64_t[]", np.ascontiguousarray(keys, np.int64)), ffi.from_buffer("int32_t[]", found)
+        if core.cr_find(own, len(own), slots, len(slots), self._bits, wanted, found.size, result):
+            raise StoreError("an index of ids or values is damaged; export the bundle again")
+        return found
+
+    def _find_in_numpy(self, keys: Array) -> Array:
         wanted = keys.ravel()
         homes = self._home(wanted)
         found = self.slots.take(homes)

@@ -24,7 +24,7 @@ class Statistics(Strict):
         return np.where(np.isnan(numbers), MISSING, np.searchsorted(self.edges[name], numbers, side="right"))
 
     def tuples(self, names: tuple[str, ...], columns: Columns) -> Array:
-        return tuples([self.keys(name, columns) for name in names])
+        return self.keys(names[0], columns) if len(names) == 1 else tuples([self.keys(name, columns) for name in names])
 
 
 def _no_keys() -> KeyIndex:

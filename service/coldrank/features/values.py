@@ -210,7 +210,7 @@ def is_missing(column: Array) -> Array:
 def with_width(keys: Array, width: int) -> Array:
     """A list column cut or padded to `width` values."""
     if keys.shape[1] >= width:
-        return keys[:, :width]
+        return keys if keys.shape[1] == width else keys[:, :width]
     padded = np.full((len(keys), width), MISSING)
     padded[:, : keys.shape[1]] = keys
     return padded

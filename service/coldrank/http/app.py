@@ -64,7 +64,7 @@ class Service(FastAPI):
         async def model(request: Request) -> ModelInfo:
             if self._guarded:
                 require_token(request.scope, settings.score_token, "COLDRANK_SCORE_TOKEN")
-            return ModelInfo.of(serving.version.ranker, settings.engine)
+            return ModelInfo.of(serving.version.ranker)
 
         @self.get("/metrics", summary="Prometheus metrics", response_class=Response)
         def exposition() -> Response:

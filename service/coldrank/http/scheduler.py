@@ -1,4 +1,4 @@
-"""Scoring threads behind a bounded queue, which refuses at once the work that it could not finish in time."""
+"""A bounded queue in front of scoring, which refuses at once the work that it could not finish in time."""
 
 import asyncio
 import threading
@@ -23,6 +23,7 @@ class Scheduler:
     def __init__(self, threads: int, max_queue: int) -> None:
         self._count, self._max_queue = threads, max_queue
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._loop_turn = asyncio.Lock()
         self._admitted = self._backlog = 0  # requests, and their cost
         self._recent_seconds, self._recent_cost = 0.0, 1.0
         self._threads = [
@@ -41,40 +42,62 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
-    async def run(self, work: Callable[[], Result], candidates: int, deadline: float) -> Result:
-        """`deadline` is on `time.perf_counter`. With a thread free, only a past deadline refuses a request."""
-        cost = candidates + _FIXED_COST
-        if self._admitted >= self._count:
-            expected = (self._backlog / self._count + cost) * self._recent_seconds / self._recent_cost
+    async def run(self, work: Callable[[], Result], candidates: int, deadline: float, brief: bool = False) -> Result:
+        """`deadline` is on `time.perf_counter`. With a thread free, only a past deadline refuses a request.
+
+        `brief` work runs on the event loop itself, since handing it to a thread would cost a good part of it.
+        """
+        cost, threads = candidates + _FIXED_COST, 1 if brief else self._count
+        if self._admitted >= threads:
+            expected = (self._backlog / threads + cost) * self._recent_seconds / self._recent_cost
             if self._admitted >= self._count + self._max_queue:
                 raise OverloadError("the queue is full")
             if expected > _HEADROOM * (deadline - time.perf_counter()):
                 raise OverloadError("the queue is too long to answer within the deadline")
+        self._admitted += 1
+        self._backlog += cost
+        if not brief:
+            return await self._on_a_thread(work, cost, deadline)
+        seconds = None
+        try:
+            async with self._loop_turn:
+                await asyncio.sleep(0)  # so that requests which have arrived join the queue, or are refused, first
+                result, seconds = _timed(work, deadline)
+                return result
+        finally:
+            self._finished(cost, seconds)
+
+    def _finished(self, cost: int, seconds: float | None) -> None:
+        self._admitted -= 1
+        self._backlog -= cost
+        if seconds is not None:
+            self._recent_seconds = self._recent_seconds * _MEMORY + seconds
+            self._recent_cost = self._recent_cost * _MEMORY + cost
+
+    def _on_a_thread(self, work: Callable[[], Result], cost: int, deadline: float) -> asyncio.Future[Result]:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Result] = loop.create_future()
 
         def finish(settle: Callable[[Any], None], outcome: Any, seconds: float | None) -> None:
-            self._admitted -= 1
-            self._backlog -= cost
-            if seconds is not None:
-                self._recent_seconds = self._recent_seconds * _MEMORY + seconds
-                self._recent_cost = self._recent_cost * _MEMORY + cost
+            self._finished(cost, seconds)
             if not future.done():
                 settle(outcome)
 
         def job() -> None:
-            started = time.perf_counter()
             try:
-                if started > deadline:
-                    raise OverloadError("the deadline passed before scoring could start")
-                DEADLINE.set(deadline)
-                result = work()
+                result, seconds = _timed(work, deadline)
             except Exception as error:
                 loop.call_soon_threadsafe(finish, future.set_exception, error, None)
             else:
-                loop.call_soon_threadsafe(finish, future.set_result, result, time.perf_counter() - started)
+                loop.call_soon_threadsafe(finish, future.set_result, result, seconds)
 
-        self._admitted += 1
-        self._backlog += cost
         self._jobs.put(job)
-        return await future
+        return future
+
+
+def _timed(work: Callable[[], Result], deadline: float) -> tuple[Result, float]:
+    started = time.perf_counter()
+    if started > deadline:
+        raise OverloadError("the deadline passed before scoring could start")
+    DEADLINE.set(deadline)
+    return work(), time.perf_counter() - started

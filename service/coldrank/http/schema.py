@@ -40,14 +40,16 @@ class ModelInfo(BaseModel):
     hidden: list[int]
     precision: Precision
     device: str
-    engine: str
+    engine: str = Field(description="What is really in use: native, onnxruntime or torch")
+    native_path: str | None = Field(description="The native engine's instruction set and precision")
+    note: str = Field(description="Why the GPU or the native engine is not in use")
     items: int
     users: int
     columns: dict[str, dict[str, str]] = Field(description="By section, the kind of each column that the spec knows")
     quality: dict[str, Quality]
 
     @classmethod
-    def of(cls, ranker: Ranker, engine: str) -> "ModelInfo":
+    def of(cls, ranker: Ranker) -> "ModelInfo":
         card, assets = ranker.bundle.card, ranker.bundle.assets
         return cls(
             version=ranker.version,
@@ -56,7 +58,9 @@ class ModelInfo(BaseModel):
             hidden=list(card.hidden),
             precision=card.precision,
             device=ranker.engine.device,
-            engine=engine,
+            engine=ranker.engine.name,
+            native_path=ranker.engine.native_path,
+            note=ranker.engine.note,
             items=len(assets.items),
             users=len(assets.users),
             columns={

@@ -12,10 +12,13 @@ from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
 from coldrank.http.wire import read_body, refusal, require_token, send_json, to_json
 from coldrank.live.serving import Serving
+from coldrank.native.ids import Ids
 from coldrank.ranker import Ranking
 from coldrank.request import ScoreRequest
 
 _LARGE_BODY = 1 << 18  # bytes; a smaller one is parsed in less time than a hand-over to a thread is worth
+_BRIEF, _BRIEF_ON_ONE_THREAD = 0.0006, 0.003  # seconds for which a request may hold up the event loop
+_SECONDS_PER_ID = 1e-7  # to look it up and rank it
 
 
 class ScoreEndpoint:
@@ -40,6 +43,14 @@ class ScoreEndpoint:
         else:
             await send_json(send, reply)
 
+    def _is_brief(self, request: ScoreRequest) -> bool:
+        """Threads only pay where the network, which runs without the GIL, takes longer than the Python around it."""
+        engine = self._serving.version.ranker.engine
+        if engine.seconds_per_candidate is None or not isinstance(request.items, Ids):
+            return False
+        limit = _BRIEF_ON_ONE_THREAD if engine.concurrency == 1 else _BRIEF
+        return len(request.items) * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
+
     async def _answer(self, body: bytes) -> bytes:
         arrived = time.perf_counter()
         large = len(body) > _LARGE_BODY
@@ -59,7 +70,7 @@ class ScoreEndpoint:
             return reply, ranking
 
         size, timeout = request.size(), (request.timeout_ms or self._settings.timeout_ms) / 1000
-        reply, ranking = await self.scheduler.run(work, size, arrived + timeout)
+        reply, ranking = await self.scheduler.run(work, size, arrived + timeout, self._is_brief(request))
         self._metrics.answered(time.perf_counter() - arrived, ranking.seconds, size, ranking.unknown_items)
         self._metrics.skew.offer(request)
         return reply

@@ -18,7 +18,7 @@ import uvicorn
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
-from coldrank.engines.base import usable_cores
+from coldrank.engines.base import described, usable_cores
 from coldrank.errors import ColdrankError, StateError
 from coldrank.http.address import listen, url
 from coldrank.http.logs import LOGGING
@@ -37,6 +37,7 @@ def _warm_ranker(settings: Settings, bundle: Path) -> Ranker:
         bundle,
         device=settings.device,
         engine=settings.engine,
+        native_path=settings.native_path,
         threads=settings.threads or max(usable_cores() // settings.workers, 1),
         sub_batch=settings.sub_batch,
         max_candidates=settings.max_candidates,
@@ -108,13 +109,14 @@ def serve(settings: Settings) -> None:
     """Load and warm the model here first, so that a bad bundle or device stops the command before any worker starts."""
     logging.config.dictConfig(LOGGING)
     serving = _serving(settings)
-    version, device, note = attrgetter("version", "engine.device", "engine.note")(serving.version.ranker)
+    version, device = attrgetter("version", "engine.device")(serving.version.ranker)
+    running = described(serving.version.ranker.engine)
     if (settings.state is None) == bool(settings.token):
         log.warning("Writes are off: they need both --state and COLDRANK_TOKEN")
     settings = settings.model_copy(update={"device": device})
     with listen(settings.host, settings.port) as listener:
         address = url(*listener.getsockname()[:2])
-        log.info("Serving model %s at %s, device %s%s", version, address, device, f" ({note})" if note else "")
+        log.info("Serving model %s at %s, %s", version, address, running)
         if settings.workers == 1:
             for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has drained
                 signal.signal(stop, lambda *_: sys.exit(0))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field, SecretStr
 
-from coldrank.engines.base import Device, EngineName
+from coldrank.engines.base import ENGINE_HELP, PATH_HELP, Device, EngineName
 from coldrank.live.writer import MAX_UNLEARNED
 from coldrank.request import MAX_CANDIDATES
 from coldrank.spec import Strict
@@ -25,11 +25,12 @@ class Settings(Strict):
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on")
     workers: int = Field(1, ge=1, le=256, description="Processes; they share the catalog's memory")
     device: Device = Field("auto", description="cuda fails unless CUDA is really in use")
-    engine: EngineName = Field("onnxruntime", description="What runs the graphs")
+    engine: EngineName = Field("auto", description=ENGINE_HELP)
+    native_path: str | None = Field(None, description=PATH_HELP)
     threads: int | None = Field(
         None, ge=1, le=1024, description="Scoring threads per worker (default: cores / workers)"
     )
-    sub_batch: int | None = Field(None, ge=1, description="Most candidates per graph call (default: by device)")
+    sub_batch: int | None = Field(None, ge=1, description="Most candidates that a thread scores at a time (default: by engine)")
     max_candidates: int = Field(MAX_CANDIDATES, ge=1, description="Most candidates in a request")
     max_body_mb: float = Field(32, gt=0, description="Largest request body, in MiB")
     max_queue: int = Field(1024, ge=0, description="Most requests waiting to be scored, per worker")

@@ -41,7 +41,7 @@ class Skew:
         request = request.model_copy(update={"items": items, "top_k": None, "bids": None})
         version = self._serving.version
         try:
-            scores, inputs = version.rank(request).scores, version.ranker.inputs(request, version.overlay())
+            scores, inputs = version.rank(request).scores, version.ranker.inputs(request, version.live)
         except (RequestError, OverloadError):  # it was meant for the model before a swap, or the scorers are away
             return
         for score in scores.tolist():

@@ -39,6 +39,7 @@ class Overlay:
     position: int  # the last write that it includes
     rows: dict[Half, Layers]  # whole rows, with what the bundle had for the columns that were never written
     totals: dict[str, Layers]  # by counter: clicks and views, the bundle's included
+    changed_items: tuple[Array, ...] = ()  # keys whose row or own counters the last catch-up changed
 
     @classmethod
     def of(cls, assets: Assets, digits: dict[str, int], store: Store, written_at: float) -> "Overlay":
@@ -64,15 +65,9 @@ class Overlay:
         totals = self.totals[name].over(flat[:, 0], {"": self.assets.counts[name].read(flat)})[""]
         return totals if keys.shape[1] == 1 else np.asarray(totals.reshape(*keys.shape, 2).sum(axis=1))
 
-    def standing(self, keys: Array, rows: Array) -> tuple[Array, Array]:
-        """Per item: whether the catalog lacks it, and whether the bundle's item-stage outputs do not hold for it."""
-        unknown, items = rows < 0, self.rows["item"]
-        stale = unknown | items.holds(keys)
-        for name, operands in self.assets.encoder.counters["item"].items():
-            if self.totals[name].tables:
-                columns = self.assets.stored("item", keys, rows, list(operands))
-                stale |= self.totals[name].holds(tuples([columns[operand] for operand in operands])).any(axis=1)
-        return items.over(keys, {_GONE: unknown[:, None]})[_GONE][:, 0], stale
+    def deleted(self, keys: Array) -> Array:
+        """bool [n], for items."""
+        return self.rows["item"].over(keys, {_GONE: np.zeros((len(keys), 1), bool)})[_GONE][:, 0]
 
     def completed(self, columns: Columns, count: int, *, fill_gaps: bool = False) -> Columns:
         """Exactly the spec's raw columns and histories for some events, looked up wherever they lack one.
@@ -99,7 +94,7 @@ class Overlay:
         head, rows = store.changed(self.position)
         if head <= self.position:
             return self
-        overlay, waiting, count = self.with_rows(rows), [], 0
+        overlay, waiting, count = replace(self, changed_items=()).with_rows(rows), [], 0
         for batch in store.batches(self.position) if self.totals else ():
             if batch.end > head:
                 break
@@ -111,7 +106,8 @@ class Overlay:
 
     def with_rows(self, rows: Rows) -> "Overlay":
         changed = {half: self.rows[half].plus(self._table(half, bodies)) for half, bodies in rows.items() if bodies}
-        return replace(self, rows=self.rows | changed)
+        keys = np.fromiter(rows.get("item", ()), np.int64)
+        return replace(self, rows=self.rows | changed, changed_items=(*self.changed_items, keys))
 
     def _table(self, half: Half, bodies: Mapping[int, bytes]) -> Table:
         rows: list[Row] = list(map(orjson.loads, bodies.values()))
@@ -157,7 +153,10 @@ class Overlay:
                 added = np.stack([np.bincount(owners, facts[fact], len(distinct)) for fact in ("click", "view")], 1)
                 now = self._counts(name, distinct[:, None]) + added.astype(np.int64)
                 totals[name] = self.totals[name].plus(Table(KeyIndex(distinct), {"": now}))
-        return replace(self, totals=self.totals | totals)
+        item_id, changed = self.assets.spec.data.item_id, self.changed_items
+        if item_id and any(item_id in operands for operands in self.assets.encoder.counters["item"].values()):
+            changed = (*changed, np.unique(events.columns[item_id]))
+        return replace(self, totals=self.totals | totals, changed_items=changed)
 
     def baked(self, store: Store, position: int) -> "Overlay":
         """The same values with no layers: its assets are those of a bundle that includes the store up to `position`."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from coldrank.bundle.shelf import Shelf
 from coldrank.errors import ColdrankError, StateError, StoreError
+from coldrank.live.catalog import LiveCatalog
 from coldrank.live.overlay import Overlay
 from coldrank.live.pacing import paced
 from coldrank.live.siblings import Siblings
@@ -29,32 +30,30 @@ class Version:
         self.ranker, self._store, self._lock = ranker, store, threading.Lock()
         weakref.finalize(self, ranker.close)
         bundle = ranker.bundle
-        self._overlay: Overlay | None = None
+        # It has every write that this server has acknowledged. Reading it never waits, whatever became of the store.
+        self.live: LiveCatalog | None = None
         self.backlog, self.synced_at = Backlog(0, None), time.monotonic()  # as of the last look at the store
         if store:
-            self._overlay = Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
-            if self._overlay.position > store.head():
+            overlay = Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
+            self.live = LiveCatalog(overlay, ranker.engine.prepare_items)
+            if overlay.position > store.head():
                 raise StoreError(f"{bundle.folder.path} is ahead of --state, which must be an earlier copy")
             self.latest()
 
-    def overlay(self) -> Overlay | None:
-        """With every write that this server has acknowledged. It never waits, whatever has become of the store."""
-        return self._overlay
-
     def latest(self) -> Overlay:
         """With every write that the store has."""
-        if self._overlay is None or self._store is None:
+        if self.live is None or self._store is None:
             raise StoreError("there is no live state; start the server with --state")
         asked, (head, backlog) = time.monotonic(), self._store.standing()
         with self._lock:
-            if self._overlay.position < head:
-                self._overlay = self._overlay.caught_up(self._store)
+            if self.live.overlay.position < head:
+                self.live = self.live.caught_up(self._store)
             if asked > self.synced_at:
                 self.backlog, self.synced_at = backlog, asked
-            return self._overlay
+            return self.live.overlay
 
     def rank(self, request: ScoreRequest) -> Ranking:
-        return self.ranker.rank(request, self.overlay())
+        return self.ranker.rank(request, self.live)
 
 
 class Serving:

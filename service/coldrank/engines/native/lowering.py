@@ -31,6 +31,7 @@ from coldrank.engines.native.fusion import fused
 from coldrank.features.values import Array
 
 _STEP = 1 << 32  # an entry of a view is step * _STEP + column
+_MAX_WIDTH = 1 << 16  # the core's
 _RESHAPES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
@@ -71,6 +72,8 @@ class _Lowering:
 
     def _add(self, step: Step) -> Array:
         """The view of a step's columns. A step that is already there is not added again."""
+        if step.width > _MAX_WIDTH:
+            raise NoPlan(f"its pair stage holds {step.width:,} values at once, past the limit of {_MAX_WIDTH:,}")
         if self._numbers.setdefault(step, len(self.steps)) == len(self.steps):
             self.steps.append(step)
         return self._numbers[step] * _STEP + np.arange(step.width)

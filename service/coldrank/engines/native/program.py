@@ -40,10 +40,6 @@ class Program:
         self.instructions = [self._instruction(step) for step in plan.steps]
         self.outputs = list(plan.outputs.values())
         self.output_width = sum(plan.steps[at].width for at in self.outputs)
-        # Roughly, in the time of one fp32 product: a value that is read from a table costs about forty.
-        layers = [(plan.steps[step.source].width, step.width) for step in plan.steps if isinstance(step, Dense)]
-        read = sum(step.width for step in plan.steps if isinstance(step, Read | Lookup))
-        self.cost_per_candidate = sum(map(math.prod, layers)) + 40 * read + 500
 
     def _input(self, name: str) -> int:
         return list(self.inputs).index(name)

@@ -19,6 +19,9 @@ _WIDTH = 1024  # candidates per tile; a GPU sorts so few in one kernel
 class TorchEngine:
     """`half` (by default, on CUDA) keeps an fp16 bundle in fp16. Without `graphs`, CUDA kernels launch one by one."""
 
+    name = "torch"
+    native_path: str | None = None
+    seconds_per_candidate: float | None = None
     concurrency = 8  # one request runs while the others gather into the next batch
 
     def __init__(
@@ -45,6 +48,10 @@ class TorchEngine:
         except RuntimeError as error:  # out of memory, or a GPU that this build has no kernels for
             reason = str(error).partition("\n")[0]
             raise DeviceError(f"torch cannot load {bundle.folder.path} on the {self.device}: {reason}") from error
+
+    def prepare_items(self, encoded: Tensors) -> Tensors:
+        """The item stage is part of the captured graph."""
+        return encoded
 
     def score(self, query: Query) -> Scored:
         starts = range(0, len(query.rows), self._width)

@@ -68,10 +68,8 @@ const char *cr_run(cr_model *model, void **inputs, const int64_t *input_bytes, i
  * up to `capacity` plain ids. The rest of the body is not checked. */
 int64_t cr_scan_ids(const char *body, int64_t size, int64_t *keys, int32_t *spans, int64_t capacity, int32_t *list);
 
-/* Write the spans at `positions` as a JSON list. Returns its length, or -1 if an index or the capacity is wrong.
- * With no `text`, only the length is worked out. */
-int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t span_count,
-                    const int64_t *positions, int64_t count, char *text, int64_t capacity);
+/* Write `count` spans of the body as a JSON list. Returns its length, or -1 if a span or the capacity is wrong. */
+int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t count, char *text, int64_t capacity);
 
 /* features/index.py's lookup: each wanted key's position, or -1. Returns 0, or -1 if the table is damaged. */
 int32_t cr_find(const int64_t *keys, int64_t key_count, const int32_t *slots, int64_t slot_count, int32_t bits,

@@ -35,11 +35,30 @@ INLINE sums multiply_add(sums sum, words x, words w) {
 #if defined(WITH_VNNI)
     return (sums)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)x, (__m512i)w);
 #elif defined(ISA_avx512)
-    return sum + (sums)_mm512_madd_epi16((__m512i)x, (__m512i)w);
+    return (sums)((words)sum + (words)_mm512_madd_epi16((__m512i)x, (__m512i)w));
 #else
-    return sum + (sums)_mm256_madd_epi16((__m256i)x, (__m256i)w);
+    return (sums)((words)sum + (words)_mm256_madd_epi16((__m256i)x, (__m256i)w));
 #endif
 }
+#if defined(ISA_avx2)
+/* Only half of these CPUs' vector units multiply, and all of them add. Winograd's inner product (1968) trades half of
+ * the multiplications for additions: x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1, where the last two terms are
+ * summed once per row and once per column. Sums may wrap around on the way, and still end exact. */
+#define WINOGRAD
+#undef BLOCK_ROWS
+#define BLOCK_ROWS 4
+INLINE words add_halves(words a, words b) { return (words)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+
+/* The sum of x0 x1 over the neighbouring words of a row. */
+INLINE uint32_t products_of_neighbours(const uint32_t *row, int depth) {
+    sums sum = {0};
+    for (int at = 0; at < depth; at += LANES) {
+        words x = (words)load(row + at);
+        sum = multiply_add(sum, x, (words)_mm256_srli_epi64((__m256i)x, 32));
+    }
+    return (uint32_t)sum[0] + (uint32_t)sum[2] + (uint32_t)sum[4] + (uint32_t)sum[6];
+}
+#endif
 
 #elif defined(PRECISION_int8)
 #define GROUP 4
@@ -74,7 +93,8 @@ static double weight_step(const layer *packed, const float *column, int outputs)
         total += weight;
     }
     double room = (double)INT32_MAX / largest_input(packed->nonnegative) - packed->inputs;
-    return largest / (MASK >> 1) > total / room ? largest / (MASK >> 1) : total / room;
+    double most = GROUP == 4 ? INT8_MAX : INT16_MAX - largest_input(true); /* an input may be added to a weight */
+    return largest / most > total / room ? largest / most : total / room;
 }
 #endif
 
@@ -107,9 +127,22 @@ static bool pack(layer *packed, const float *weights, int outputs) {
             size_t word = (size_t)input / CHUNK * LANES + input % LANES;
             column[word * PANEL] |= bits << (input % CHUNK / LANES * BITS);
         }
+#ifdef WINOGRAD
+        int64_t products = 0;
+        for (size_t word = 0; word < (size_t)packed->depth; word += 2)
+            for (int shift = 0; shift < 32; shift += 16)
+                products += (int16_t)(column[word * PANEL] >> shift) * (int16_t)(column[(word + 1) * PANEL] >> shift);
+        packed->starts[output] = (int32_t)-products;
+#endif
     }
     return true;
 }
+
+/* What the integer precisions know of each row of a tile's input. */
+typedef struct {
+    float tops[TILE];        /* the largest magnitude */
+    uint32_t products[TILE]; /* Winograd's term */
+} row_facts;
 
 #if GROUP > 1
 INLINE words pack_chunk(const float *row, int column, int width, bool whole, float factor, float rounder) {
@@ -158,32 +191,50 @@ static void pack_inputs(const layer *packed, const float *input, size_t stride, 
 #define EACH_IN_BLOCK \
     UNROLLED for (int row = 0; row < BLOCK_ROWS; row++) UNROLLED for (int part = 0; part < BLOCK_VECTORS; part++)
 
+/* The word at an address, in every lane. */
+INLINE words broadcast(const char *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (words){0};
+}
+
 /* BLOCK_ROWS rows by one panel of columns, in registers from the first product to the ReLU. */
-INLINE void block(const step *dense, const worker *work, const char *input, size_t stride, const float *tops,
+INLINE void block(const step *dense, const worker *work, const char *input, size_t stride, const row_facts *facts,
                   size_t first_row, size_t column) {
     const layer *packed = &dense->layer;
     const uint32_t *weights = (const uint32_t *)packed->weights + column * packed->depth;
     sums sum[BLOCK_ROWS][BLOCK_VECTORS];
-    EACH_IN_BLOCK sum[row][part] = GROUP == 4 ? (sums)load(packed->starts + column + part * LANES) : (sums){0};
-
     input += first_row * stride;
-    for (const char *end = input + 4 * (size_t)packed->depth; input < end; input += 4, weights += PANEL) {
-        words w[BLOCK_VECTORS];
-        UNROLLED for (int part = 0; part < BLOCK_VECTORS; part++) w[part] = (words)load(weights + part * LANES);
-        UNROLLED for (int row = 0; row < BLOCK_ROWS; row++) {
-            uint32_t x;
-            memcpy(&x, input + row * stride, sizeof x);
-            UNROLLED for (int part = 0; part < BLOCK_VECTORS; part++)
-                sum[row][part] = multiply_add(sum[row][part], x + (words){0}, w[part]);
+    const char *end = input + 4 * (size_t)packed->depth;
+#ifdef WINOGRAD
+    EACH_IN_BLOCK sum[row][part] =
+        (sums)((words)load(packed->starts + column + part * LANES) - facts->products[first_row + row]);
+    for (; input < end; input += 8, weights += 2 * PANEL) {
+        words w0[BLOCK_VECTORS], w1[BLOCK_VECTORS];
+        UNROLLED for (int part = 0; part < BLOCK_VECTORS; part++) {
+            w0[part] = (words)load(weights + part * LANES);
+            w1[part] = (words)load(weights + PANEL + part * LANES);
+            __asm__("" : "+x"(w0[part]), "+x"(w1[part]));
+        }
+        EACH_IN_BLOCK {
+            words x0 = broadcast(input + row * stride), x1 = broadcast(input + row * stride + 4);
+            sum[row][part] = multiply_add(sum[row][part], add_halves(x0, w1[part]), add_halves(x1, w0[part]));
         }
     }
+#else
+    EACH_IN_BLOCK sum[row][part] = GROUP == 4 ? (sums)load(packed->starts + column + part * LANES) : (sums){0};
+    for (; input < end; input += 4, weights += PANEL) {
+        EACH_IN_BLOCK sum[row][part] =
+            multiply_add(sum[row][part], broadcast(input + row * stride), (words)load(weights + part * LANES));
+    }
+#endif
 
     floats result[BLOCK_ROWS][BLOCK_VECTORS];
 #if INTEGERS
     EACH_IN_BLOCK result[row][part] = __builtin_convertvector(sum[row][part], floats) *
-                                      (load(packed->scales + column + part * LANES) * tops[first_row + row]);
+                                      (load(packed->scales + column + part * LANES) * facts->tops[first_row + row]);
 #else
-    (void)tops;
+    (void)facts;
     EACH_IN_BLOCK result[row][part] = sum[row][part];
 #endif
     for (int argument = 3; argument < dense->count; argument++) {
@@ -202,17 +253,19 @@ static void multiply(const step *dense, worker *work, int rows) {
     const step *source = operand(work, dense, 0);
     const void *input = values_of(work, source);
     size_t stride = source->stride;
-    float tops[TILE];
-    for (int row = 0; row < TILE; row++) tops[row] = 1;
+    row_facts facts = {0};
 #if GROUP > 1
-    pack_inputs(&dense->layer, input, stride, rows, work->words, tops);
+    pack_inputs(&dense->layer, input, stride, rows, work->words, facts.tops);
     input = work->words;
     stride = dense->layer.depth;
+#endif
+#ifdef WINOGRAD
+    for (int row = 0; row < rows; row++) facts.products[row] = products_of_neighbours(work->words + row * stride, stride);
 #endif
     for (int panel = 0; panel < dense->layer.panels; panel++) {
         for (int row = 0; row < rows; row += BLOCK_ROWS) {
             prefetch_lines(work, work->lines_per_block);
-            block(dense, work, input, 4 * stride, tops, row, (size_t)panel * PANEL);
+            block(dense, work, input, 4 * stride, &facts, row, (size_t)panel * PANEL);
         }
     }
 }

@@ -107,18 +107,17 @@ int64_t cr_scan_ids(const char *body, int64_t size, int64_t *keys, int32_t *span
     return count;
 }
 
-int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t span_count,
-                    const int64_t *positions, int64_t count, char *text, int64_t capacity) {
+int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t count, char *text, int64_t capacity) {
+    if (capacity < 2) return -1;
     int64_t length = 1;
-    if (text && capacity < 2) return -1;
     for (int64_t at = 0; at < count; at++) {
-        if (positions[at] < 0 || positions[at] >= span_count) return -1;
-        int64_t start = spans[2 * positions[at]], end = spans[2 * positions[at] + 1];
-        if (start < 0 || end < start || end > size || (text && length + end - start + 1 > capacity)) return -1;
-        if (text) memcpy(text + length, body + start, end - start), text[length + end - start] = ',';
-        length += end - start + 1;
+        int64_t start = spans[2 * at], end = spans[2 * at + 1];
+        if (start < 0 || end < start || end > size || length + end - start + 1 > capacity) return -1;
+        memcpy(text + length, body + start, end - start);
+        length += end - start;
+        text[length++] = ',';
     }
     length += count <= 0;
-    if (text) text[0] = '[', text[length - 1] = ']';
+    text[0] = '[', text[length - 1] = ']';
     return length;
 }

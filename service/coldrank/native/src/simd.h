@@ -9,15 +9,23 @@
 
 #if defined(ISA_avx512)
 #include <immintrin.h>
-enum { LANES = 16, BLOCK_ROWS = 8, BLOCK_VECTORS = 2 };
+#define LANES 16
+#define BLOCK_ROWS 8
+#define BLOCK_VECTORS 2
 #elif defined(ISA_avx2)
 #include <immintrin.h>
-enum { LANES = 8, BLOCK_ROWS = 6, BLOCK_VECTORS = 2 };
+#define LANES 8
+#define BLOCK_ROWS 6
+#define BLOCK_VECTORS 2
 #elif defined(ISA_neon)
 #include <arm_neon.h>
-enum { LANES = 4, BLOCK_ROWS = 4, BLOCK_VECTORS = 4 };
+#define LANES 4
+#define BLOCK_ROWS 4
+#define BLOCK_VECTORS 4
 #else
-enum { LANES = 4, BLOCK_ROWS = 4, BLOCK_VECTORS = 2 };
+#define LANES 4
+#define BLOCK_ROWS 4
+#define BLOCK_VECTORS 2
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));

@@ -1,0 +1,82 @@
+"""The default engine on a CPU."""
+
+import math
+import time
+
+import numpy as np
+import onnx
+
+from coldrank.bundle.bundle import Bundle
+from coldrank.engines.base import EngineOptions, Query, Scored
+from coldrank.engines.native.choice import choose_kernel, sample_queries
+from coldrank.engines.native.constants import constants_of
+from coldrank.engines.native.lowering import lower
+from coldrank.engines.native.program import Kernel, Program, Sharing, Tensor
+from coldrank.engines.ort import OrtEngine
+from coldrank.errors import StoreError
+from coldrank.features.values import Array, take
+
+_WORTH_A_THREAD = 0.001  # seconds of work; waking a thread whose cache is cold costs about a tenth of that
+_TIMED_CANDIDATES = 1000
+_GRAPH_QUERIES = 2
+
+
+def load_program(bundle: Bundle) -> Program:
+    """From the bundle's plan or, where it has none, from its graph. Raises `NoPlan`."""
+    model = bundle.graph("pair")
+    constants = constants_of(model, bundle.folder.path)
+    inputs = {}
+    for value in model.graph.input:
+        kind = value.type.tensor_type
+        if value.name != "pair_rows":
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+            width = math.prod(dim.dim_value for dim in kind.shape.dim[1:])
+            inputs[value.name] = Tensor(value.name.partition("_")[0], dtype, width)
+    return Program(bundle.plan() or lower(model.graph, constants), inputs, constants)
+
+
+class NativeEngine:
+    """It takes over the pair stage from `graphs`, which goes on running the other two. Raises `NoPlan`."""
+
+    name, device = "native", "cpu"
+
+    def __init__(self, graphs: OrtEngine, bundle: Bundle, options: EngineOptions) -> None:
+        self._graphs, self._path = graphs, bundle.folder.path
+        self.note, self.concurrency = graphs.note, graphs.concurrency
+        self.prepare_items, self.close = graphs.prepare_items, graphs.close
+        self._sharing = Sharing()
+        try:
+            program, queries = load_program(bundle), sample_queries(bundle, graphs)
+            graph_scores = np.stack([graphs.score(query).scores for query in queries[:_GRAPH_QUERIES]])
+
+            def scores_of(kernel: Kernel) -> Array:
+                return np.stack([self._run(kernel, query) for query in queries])
+
+            self._kernel = choose_kernel(program, options.native_path, bundle, scores_of, graph_scores)
+        except (ValueError, LookupError, OverflowError, OSError) as error:
+            raise StoreError(f"{self._path} is damaged: its pair stage cannot be loaded ({error!r})") from error
+        self.native_path: str | None = self._kernel.path
+        self.seconds_per_candidate: float | None = (seconds := self._timed(queries[0]))
+        self._sharing = Sharing(self.concurrency, math.ceil(_WORTH_A_THREAD / seconds), options.sub_batch or 2**31)
+
+    def _timed(self, query: Query) -> float:
+        """Seconds per candidate on one thread. It decides how work is scheduled, and never changes a score."""
+        some = np.arange(_TIMED_CANDIDATES) % len(query.rows)
+        tensors = self._graphs.user_tensors(query.user) | (query.items or {}) | take(query.pair or {}, some)
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            self._kernel.run(tensors, query.rows[some], Sharing())
+            times.append(time.perf_counter() - started)
+        return min(times) / _TIMED_CANDIDATES
+
+    def _run(self, kernel: Kernel, query: Query) -> Array:
+        items = self._graphs.catalog if query.items is None else query.items
+        tensors = {**self._graphs.user_tensors(query.user), **items, **(query.pair or {})}
+        try:
+            return kernel.run(tensors, query.rows, self._sharing)[:, 0]
+        except ValueError as error:
+            raise StoreError(f"{self._path} is damaged: {error}") from error
+
+    def score(self, query: Query) -> Scored:
+        return Scored(self._run(self._kernel, query))

@@ -1,0 +1,97 @@
+"""The catalog as it is now: an overlay, and the engine's tensors for each item that it has changed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from coldrank.features.encoder import Tensors
+from coldrank.features.hashing import tuples
+from coldrank.features.index import KeyIndex
+from coldrank.features.table import Table
+from coldrank.features.values import Array
+from coldrank.live.layers import Layers
+from coldrank.live.overlay import Overlay
+from coldrank.live.store import Store
+
+_CHUNK = 4096  # items recomputed at a time
+_LEAST_ROOM = 1024  # items
+
+
+class Standing(NamedTuple):
+    """Where each candidate's tensors are."""
+
+    unknown: Array  # bool: the catalog lacks it
+    fresh: Array  # bool: it has no tensors that hold, and is encoded for this request
+    slots: Array | None = None  # int32: its row in `LiveCatalog.tensors`, or -1 if the bundle's catalog has it
+
+
+@dataclass(frozen=True)
+class LiveCatalog:
+    """An item is recomputed when it is written, and when an event moves a counter of its own.
+
+    New tensors go to rows past `used`, which no earlier version reads, so versions share the arrays and none changes.
+    Once the arrays are full, the rows that are still in use move to new ones of twice their size.
+    """
+
+    overlay: Overlay
+    prepare: Callable[[Tensors], Tensors]  # the engine's `prepare_items`
+    tensors: Tensors = field(default_factory=dict)
+    used: int = 0
+    slots: Layers = field(default_factory=Layers)  # by key: "slot", the row in `tensors`, and "deleted"
+
+    def caught_up(self, store: Store) -> "LiveCatalog":
+        overlay = self.overlay.caught_up(store)
+        if overlay is self.overlay:
+            return self
+        catalog = replace(self, overlay=overlay)
+        keys = np.unique(np.concatenate([np.empty(0, np.int64), *overlay.changed_items]))
+        rows = overlay.assets.items.index.find(keys)
+        exists = (rows >= 0) | overlay.rows["item"].holds(keys)  # an event may name any id
+        return catalog._recomputed(keys[exists], rows[exists]) if exists.any() else catalog
+
+    def _prepared(self, keys: Array, rows: Array) -> Tensors:
+        columns = self.overlay.stored("item", keys, rows)
+        columns |= self.overlay.counted("item", columns)
+        return self.prepare(self.overlay.assets.encoder.encode_half("item", columns, len(keys)))
+
+    def _recomputed(self, keys: Array, rows: Array) -> "LiveCatalog":
+        catalog = self
+        for start in range(0, len(keys), _CHUNK):
+            prepared = self._prepared(keys[start : start + _CHUNK], rows[start : start + _CHUNK])
+            if start == 0:
+                catalog = self._with_room(len(keys), prepared)
+            for name, values in prepared.items():
+                catalog.tensors[name][catalog.used + start :][: len(values)] = values
+        slots = np.arange(catalog.used, catalog.used + len(keys), dtype=np.int32)
+        table = Table(KeyIndex(keys), {"slot": slots[:, None], "deleted": self.overlay.deleted(keys)[:, None]})
+        return replace(catalog, used=catalog.used + len(keys), slots=catalog.slots.plus(table))
+
+    def _with_room(self, count: int, like: Tensors) -> "LiveCatalog":
+        if self.tensors and self.used + count <= len(next(iter(self.tensors.values()))):
+            return self
+        kept = Layers(self.slots.tables[1:]).onto(self.slots.tables[0]) if self.slots.tables else Table.empty()
+        size = max(2 * (len(kept) + count), _LEAST_ROOM)
+        tensors = {name: np.empty((size, *values.shape[1:]), values.dtype) for name, values in like.items()}
+        for name, old in self.tensors.items():
+            old.take(kept.columns["slot"][:, 0], axis=0, out=tensors[name][: len(kept)], mode="clip")
+        moved = Table(kept.index, kept.columns | {"slot": np.arange(len(kept), dtype=np.int32)[:, None]})
+        return replace(self, tensors=tensors, used=len(kept), slots=Layers().plus(moved))
+
+    def standing(self, keys: Array, rows: Array) -> Standing:
+        unknown, slots = rows < 0, None
+        fresh = unknown.copy()
+        for table in self.slots.tables:
+            found = table.index.find(keys)
+            if (held := found >= 0).any():
+                slots = np.where(held, table.columns["slot"].take(found), np.int32(-1) if slots is None else slots)
+                unknown = np.where(held, table.columns["deleted"].take(found), unknown)
+                fresh &= ~held
+        # A counter that many items share, such as their brand's, moves too often for all of them to be recomputed.
+        overlay = self.overlay
+        for name, operands in overlay.assets.encoder.counters["item"].items():
+            if overlay.assets.spec.data.item_id not in operands and overlay.totals[name].tables:
+                columns = overlay.stored("item", keys, rows, list(operands))
+                fresh |= overlay.totals[name].holds(tuples([columns[operand] for operand in operands])).any(axis=1)
+        return Standing(unknown, fresh, slots)
