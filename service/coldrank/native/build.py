@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 HOME = Path(__file__).parent
 SOURCES = HOME / "src"
-_FLAGS = "-std=gnu11 -O2 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=fast -pthread"
+_FLAGS = "-std=gnu11 -O2 -funroll-loops -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=fast -pthread"
 _AVX2 = "-mavx2 -mfma -mf16c"
 _AVX512 = f"{_AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl"
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
@@ -52,6 +52,7 @@ def units(architecture: str) -> list[Unit]:
         "x86_64": [
             *_kernels("avx2", _AVX2),
             _dense("avx2", "int16", _AVX2),
+            _dense("avx2", "int8", _AVX2),
             *_kernels("avx512", _AVX512),
             _dense("avx512", "int16", _AVX512),
             _dense("avx512", "bf16", f"{_AVX512} -mavx512bf16"),

@@ -65,7 +65,7 @@ INLINE uint32_t products_of_neighbours(const uint32_t *row, int depth) {
 #define INTEGERS 1
 typedef ints sums;
 INLINE int largest_input(bool nonnegative) { return nonnegative ? 255 : 127; }
-#if defined(ISA_neon) /* which takes signed inputs, where VNNI takes unsigned ones */
+#if defined(ISA_neon) /* which takes signed inputs, where x86 takes unsigned ones */
 INLINE int input_offset(bool nonnegative) { return nonnegative ? -128 : 0; }
 INLINE sums multiply_add(sums sum, words x, words w) {
     return (sums)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
@@ -73,7 +73,14 @@ INLINE sums multiply_add(sums sum, words x, words w) {
 #else
 INLINE int input_offset(bool nonnegative) { return nonnegative ? 0 : 128; }
 INLINE sums multiply_add(sums sum, words x, words w) {
+#if defined(WITH_VNNI)
     return (sums)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)w);
+#else
+#undef BLOCK_ROWS
+#define BLOCK_ROWS 4
+#define PAIRS_SATURATE /* two products are added in 16 bits, so the sum of their two weights has to fit in 8 */
+    return sum + (sums)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)w), _mm256_set1_epi16(1));
+#endif
 }
 #endif
 #endif
@@ -91,6 +98,10 @@ static double weight_step(const layer *packed, const float *column, int outputs)
         double weight = fabs(column[(size_t)input * outputs]);
         largest = weight > largest ? weight : largest;
         total += weight;
+#ifdef PAIRS_SATURATE
+        if (input / LANES % 2) weight = fabs(column[(size_t)input * outputs] + column[(size_t)(input - LANES) * outputs]);
+        largest = weight > largest ? weight : largest;
+#endif
     }
     double room = (double)INT32_MAX / largest_input(packed->nonnegative) - packed->inputs;
     double most = GROUP == 4 ? INT8_MAX : INT16_MAX - largest_input(true); /* an input may be added to a weight */
@@ -166,8 +177,12 @@ static void pack_inputs(const layer *packed, const float *input, size_t stride, 
         const float *from = input + row * stride;
         ints top = (ints)splat(1e-30f);
         int column = 0;
-        for (; column + LANES <= width; column += LANES) top = larger(top, (ints)magnitude(load(from + column)));
-        if (column < width) top = larger(top, (ints)magnitude(load_within(from, column, width)));
+        for (; column + 4 * LANES <= width; column += 4 * LANES) {
+            ints four[4];
+            UNROLLED for (int part = 0; part < 4; part++) four[part] = (ints)magnitude(load(from + column + part * LANES));
+            top = larger(top, larger(larger(four[0], four[1]), larger(four[2], four[3])));
+        }
+        for (; column < width; column += LANES) top = larger(top, (ints)magnitude(load_within(from, column, width)));
         int32_t bits = largest_lane(top);
         memcpy(&tops[row], &bits, sizeof bits);
     }
@@ -214,7 +229,7 @@ INLINE void block(const step *dense, const worker *work, const char *input, size
         UNROLLED for (int part = 0; part < BLOCK_VECTORS; part++) {
             w0[part] = (words)load(weights + part * LANES);
             w1[part] = (words)load(weights + PANEL + part * LANES);
-            __asm__("" : "+x"(w0[part]), "+x"(w1[part]));
+            __asm__("" : "+x"(w0[part]), "+x"(w1[part])); /* or the compiler loads them again for each row */
         }
         EACH_IN_BLOCK {
             words x0 = broadcast(input + row * stride), x1 = broadcast(input + row * stride + 4);

@@ -4,7 +4,7 @@
 enum { AVX2 = 1, AVX512 = 2, VNNI = 4, BF16 = 8, DOT_PRODUCT = 16 };
 
 extern step_kernel steps_portable, steps_avx2, steps_avx512, steps_neon;
-extern const dense_kernel portable_fp32, avx2_fp32, avx2_int16, avx512_fp32, avx512_int16, avx512_bf16;
+extern const dense_kernel portable_fp32, avx2_fp32, avx2_int16, avx2_int8, avx512_fp32, avx512_int16, avx512_bf16;
 extern const dense_kernel avx512vnni_int16, avx512vnni_int8, neon_fp32, neon_int8;
 
 /* Fastest first. The order is fixed and not measured, so that every worker of a server makes the same choice.
@@ -16,6 +16,7 @@ static const path paths[] = {
     {"avx512-bf16", AVX512 | BF16, steps_avx512, &avx512_bf16, &avx512_fp32},
     {"avx512-int16", AVX512, steps_avx512, &avx512_int16, &avx512_fp32},
     {"avx512-fp32", AVX512, steps_avx512, &avx512_fp32, &avx512_fp32},
+    {"avx2-int8", AVX2, steps_avx2, &avx2_int8, &avx2_fp32},
     {"avx2-int16", AVX2, steps_avx2, &avx2_int16, &avx2_fp32},
     {"avx2-fp32", AVX2, steps_avx2, &avx2_fp32, &avx2_fp32},
 #elif defined(__aarch64__)

@@ -48,12 +48,6 @@ static void return_worker(cr_model *model, worker *work) {
     pthread_mutex_unlock(&model->lock);
 }
 
-static inline const char **note_lines(const char **line, const char *start, size_t bytes) {
-    *line++ = start;
-    for (size_t at = LINE - (uintptr_t)start % LINE; at < bytes; at += LINE) *line++ = start + at;
-    return line;
-}
-
 /* The candidates of one tile of a sub-batch. There are none before its start or past its end. */
 typedef struct {
     const int32_t *rows;
@@ -66,11 +60,12 @@ static tile tile_at(const int32_t *rows, int64_t count, int64_t number) {
 }
 
 /* A lookup's two dependent reads, each a tile ahead of the next, so that neither waits for memory. */
-static const char **advance_lookup(const step *lookup, worker *work, tile next, tile after, const char **line) {
+static void advance_lookup(const step *lookup, worker *work, tile next, tile after) {
     const cr_tensor *tensors = work->model->tensors, *table = &tensors[lookup->arguments[3]];
     const uint32_t *user = (const uint32_t *)work->data[lookup->arguments[0]];
     const uint32_t *items = (const uint32_t *)work->data[lookup->arguments[1]];
     const uint32_t *slots = (const uint32_t *)work->data[lookup->arguments[2]];
+    const char *embeddings = table->data;
     size_t tokens = tensors[lookup->arguments[0]].width, bytes = row_bytes(table);
     uint32_t mask = (uint32_t)(tensors[lookup->arguments[2]].bytes / 4 - 1), last = (uint32_t)(table->bytes / bytes - 1);
 
@@ -79,20 +74,18 @@ static const char **advance_lookup(const step *lookup, worker *work, tile next, 
         uint32_t row = slots[ring[at] & mask] + ring[at];
         row = row >> 31 ? -row : row;
         ring[at] = row = row < last ? row : last;
-        line = note_lines(line, (const char *)table->data + row * bytes, bytes);
+        __builtin_prefetch(embeddings + row * bytes);
     }
     ring = work->rings + lookup->ring + after.turn * TILE * tokens;
     for (int row = 0; row < after.count; row++) {
         const uint32_t *item = items + after.rows[row] * tokens;
         for (size_t token = 0; token < tokens; token++) {
             uint32_t code = *ring++ = user[token] + item[token];
-            *line++ = (const char *)&slots[code & mask];
+            __builtin_prefetch(&slots[code & mask]);
         }
     }
-    return line;
 }
 
-/* Move the lookups on by one tile, and list the memory that the tiles after `number` will read. */
 static void look_ahead(worker *work, const int32_t *rows, int64_t count, int64_t number) {
     const cr_model *model = work->model;
     const char **line = work->lines;
@@ -102,11 +95,14 @@ static void look_ahead(worker *work, const int32_t *rows, int64_t count, int64_t
         if (tensor->side != CR_ITEM) continue;
         tile ahead = tensor->type == CR_INT32 ? tile_at(rows, count, number + LOOKAHEAD) : next;
         size_t bytes = row_bytes(tensor);
-        for (int row = 0; row < ahead.count; row++)
-            line = note_lines(line, work->data[at] + ahead.rows[row] * bytes, bytes);
+        for (int row = 0; row < ahead.count; row++) {
+            const char *start = work->data[at] + ahead.rows[row] * bytes;
+            __builtin_prefetch(start, 0, 2);
+            for (size_t to = LINE - (uintptr_t)start % LINE; to < bytes; to += LINE) *line++ = start + to;
+        }
     }
     for (int at = 0; at < model->step_count; at++)
-        if (model->steps[at].operation == CR_LOOKUP) line = advance_lookup(&model->steps[at], work, next, after, line);
+        if (model->steps[at].operation == CR_LOOKUP) advance_lookup(&model->steps[at], work, next, after);
     work->next_line = work->lines, work->last_line = line;
     work->lines_per_block = model->blocks ? (line - work->lines) / model->blocks + 1 : 0;
 }

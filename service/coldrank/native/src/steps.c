@@ -10,6 +10,9 @@
 INLINE void widen(float *to, const char *from, int type, int count) {
     int at = 0;
     if (type == CR_FLOAT16) {
+        for (; at + 4 * LANES <= count; at += 4 * LANES)
+            UNROLLED for (int lane = 0; lane < 4 * LANES; lane += LANES)
+                store(to + at + lane, load_halves(from + 2 * (at + lane)));
         for (; at + LANES <= count; at += LANES) store(to + at, load_halves(from + 2 * at));
         for (; at < count; at++) to[at] = half_to_float(((const uint16_t *)from)[at]);
     } else {
@@ -90,17 +93,22 @@ static void columns(const step *self, worker *work, int rows) {
     }
 }
 
+/* Four rows at a time, so that their sums do not wait for each other. It may run past `rows`, as a block does. */
 static void dot(const step *self, worker *work, int rows) {
     const step *left = operand(work, self, 0), *right = operand(work, self, 1);
-    const float *a = values_of(work, left), *b = values_of(work, right);
-    float *to = values_of(work, self);
+    size_t a_stride = left->stride, b_stride = right->stride;
     int width = left->width;
-    for (int row = 0; row < rows; row++, a += left->stride, b += right->stride) {
-        floats sum = {0};
+    for (int first = 0; first < rows; first += 4) {
+        const float *a = values_of(work, left) + first * a_stride, *b = values_of(work, right) + first * b_stride;
+        floats sum[4] = {{0}};
         int at = 0;
-        for (; at + LANES <= width; at += LANES) sum += load(a + at) * load(b + at);
-        if (at < width) sum += load_within(a, at, width) * load_within(b, at, width);
-        to[row] = sum_of_lanes(sum);
+        for (; at + LANES <= width; at += LANES)
+            UNROLLED for (int row = 0; row < 4; row++)
+                sum[row] += load(a + row * a_stride + at) * load(b + row * b_stride + at);
+        if (at < width)
+            UNROLLED for (int row = 0; row < 4; row++)
+                sum[row] += load_within(a + row * a_stride, at, width) * load_within(b + row * b_stride, at, width);
+        UNROLLED for (int row = 0; row < 4; row++) values_of(work, self)[first + row] = sum_of_lanes(sum[row]);
     }
 }
 
