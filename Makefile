@@ -8,17 +8,23 @@ export PATH := $(BIN):$(PATH)
 # The install compiles nothing, so modules have to be cached as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint pins
-help:
-	@echo "make demo   simulate a log, train both models, serve them and load-test them"
-	@echo "make test   run the tests (PYTEST_ARGS='-k name' picks some)"
-	@echo "make lint   ruff, mypy and import-linter"
-	@echo "make pins   write constraints.txt anew, after a change to the dependencies"
+CORE := $(wildcard service/coldrank/native/src/*) service/coldrank/native/build.py
 
-demo: $(VENV)/.demo
+.PHONY: help demo test test-all lint pins
+help:
+	@echo "make demo       simulate a log, train both models, serve them and load-test them"
+	@echo "make test       run all but the slow tests (PYTEST_ARGS='-k name' picks some)"
+	@echo "make test-all   run every test"
+	@echo "make lint       ruff, mypy and import-linter"
+	@echo "make pins       write constraints.txt anew, after a change to the dependencies"
+
+demo: $(VENV)/.demo $(VENV)/.core
 	"$(BIN)/coldrank" demo $(DEMO_ARGS)
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.core
+	"$(BIN)/pytest" -m "not slow" $(PYTEST_ARGS)
+
+test-all: $(VENV)/.dev $(VENV)/.core
 	"$(BIN)/pytest" $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
@@ -33,6 +39,14 @@ pins: | $(VENV)/pyvenv.cfg
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coldrank needs Python 3.11 or later; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv "$(VENV)" || { rm -f "$@"; exit 1; }
+
+# An install builds the scoring core. This builds it again after its sources change, with zig if there is no compiler.
+$(VENV)/.core: $(CORE) | $(VENV)/pyvenv.cfg
+	"$(BIN)/python" -c 'import runpy, sys; sys.exit(not runpy.run_path("$(lastword $(CORE))")["library_path"]().exists())' \
+		|| "$(BIN)/python" $(lastword $(CORE)) \
+		|| { "$(BIN)/python" -m pip install ziglang && "$(BIN)/python" $(lastword $(CORE)); } \
+		|| echo "The native engine was not built, so a CPU will score on ONNX Runtime."
+	touch "$@"
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(INSTALL) ".[train,load]"

@@ -2,6 +2,7 @@
 FROM python:3.11-slim AS slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 
+# This image has no C compiler, so the build compiles the scoring core with the ziglang package.
 FROM slim AS wheel
 WORKDIR /source
 COPY . .
@@ -12,6 +13,8 @@ FROM slim AS base
 COPY --from=wheel /dist /dist
 # The Redis client, for --state redis://, without the rest of the cluster extra.
 RUN pip install --constraint /dist/constraints.txt /dist/*.whl redis
+# An install goes on without the scoring core, and an image must not.
+RUN python -c "from coldrank.native.library import problem; exit(problem or 0)"
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home coldrank && install -d -o coldrank -g coldrank /bundle /trained /state /models
 ENV COLDRANK_BUNDLE=/bundle COLDRANK_HOST=0.0.0.0 COLDRANK_PORT=8000

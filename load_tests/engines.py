@@ -25,10 +25,12 @@ import torch
 from reference import VARIANTS, build
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.engines.base import Engine, EngineOptions, Query, open_engine, usable_cores
+from coldrank.engines.base import Engine, EngineOptions, Query, usable_cores
+from coldrank.engines.opening import open_engine
 from coldrank.engines.torch.engine import TorchEngine
 from coldrank.errors import ColdrankError, DeviceError
 from coldrank.features.values import Array
+from coldrank.native.library import paths
 
 TOP_K = 100
 TOLERANCE = 5e-3  # of a probability, against ONNX Runtime on the CPU
@@ -48,8 +50,11 @@ class Result:
 
 
 def engines(bundle: Bundle) -> Iterator[tuple[str, Callable[[], Engine]]]:
-    cpu, cuda, precision = EngineOptions(device="cpu"), EngineOptions(device="cuda"), bundle.card.precision
+    cpu, cuda = (EngineOptions(device=device, engine="onnxruntime") for device in ("cpu", "cuda"))
+    precision = bundle.card.precision
     yield f"onnxruntime cpu {'int8' if precision == 'int8' else 'fp32'}", partial(open_engine, bundle, cpu)
+    for path in paths():
+        yield f"native cpu {path}", partial(open_engine, bundle, EngineOptions(engine="native", native_path=path))
     yield f"onnxruntime cuda {precision}", partial(open_engine, bundle, cuda)
     if precision == "int8":
         return

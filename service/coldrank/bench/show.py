@@ -37,6 +37,8 @@ def notes(results: Sequence[Searched | Offered]) -> list[str]:
         else f"Missed: at {first.qps:g} QPS, the requests that failed or took over {first.limit_ms:g} ms.\n"
         "CPU is the server's, per request."
     ]
+    engines = {each.bundle: f"{each.engine} engine, {each.native_path or each.device}" for each in results}
+    lines += [f"{bundle}: {engine}." for bundle, engine in engines.items()]
     for each in results:
         which = f"{each.bundle} at {each.candidates:,} candidates"
         if each.generator_bound:

@@ -99,15 +99,17 @@ def system_compiler() -> list[str]:
     return shlex.split(os.environ.get("CC") or "cc")
 
 
-def works(compiler: Sequence[str]) -> bool:
-    """Whether a compiler is there, has the C library's headers and knows the newest instructions that the core uses."""
-    newest = [unit for unit in units(this_architecture()) if "bf16" in unit.defines or "int8" in unit.defines]
+def needs_zig() -> bool:
+    """Whether the system lacks a compiler that has the C library's headers and knows every instruction set in use."""
+    if os.name != "posix" or this_architecture() not in _ARCHITECTURES.values():
+        return False
+    newest = [unit for unit in units(this_architecture()) if "bf16" in unit.defines or "neon_int8" in unit.defines]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            compile_units(compiler, newest or [Unit("pool.c")], Path(folder, "probe"), ["-shared"])
+            compile_units(system_compiler(), [*newest, Unit("paths.c")], Path(folder, "probe"), ["-r", "-nostdlib"])
         except BuildError:
-            return False
-    return True
+            return True
+    return False
 
 
 def zig_compiler() -> list[str]:
@@ -115,11 +117,11 @@ def zig_compiler() -> list[str]:
     return [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"]
 
 
-def build() -> Path:
-    """Build the library beside this file, with the system's compiler or else with the `ziglang` package."""
+def build(folder: Path = HOME) -> Path:
+    """Build the library with the system's compiler or else with the `ziglang` package."""
     if os.name != "posix":
         raise BuildError("the core needs Linux or macOS")
-    target, problems = library_path(), []
+    target, problems = folder / library_path().name, []
     draft = target.with_name(f"{target.name}.{os.getpid()}.draft")
     for compiler in [system_compiler(), *([zig_compiler()] if importlib.util.find_spec("ziglang") else [])]:
         try:
@@ -128,7 +130,7 @@ def build() -> Path:
             problems.append(str(error))
             continue
         draft.replace(target)
-        for outdated in set(HOME.glob("core-*.so")) - {target}:
+        for outdated in set(folder.glob("core-*.so")) - {target}:
             outdated.unlink(missing_ok=True)
         return target
     raise BuildError("\n".join([*problems, "Install a C compiler, or `pip install ziglang`."]))

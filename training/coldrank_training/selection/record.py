@@ -27,6 +27,8 @@ class Timing(Strict):
     p99_ms: float
     usable_qps: float  # within the budget's p99
     capacity_qps: float  # flat out
+    cpu_ms_per_request: float | None = None  # the server's, flat out
+    native_path: str | None = None  # None on any other engine
     fits: bool  # the budget, with the margin
 
     def __str__(self) -> str:

@@ -92,18 +92,20 @@ class _Selector:
         search = Search(spec, gates, lambda shapes: self._assess(shapes, setting), self._budget.enforced, self._effort)
         while shape := search.choose():
             problem = self._problem(shape)
-            # Before the refit, which a miss would waste. Weights do not change the cost.
+            # Before the refit, which a miss would waste.
             timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.assets, final=True)
             self._say(f"The choice ({shape}), timed for longer: {timing}")
-            if timing.fits or not self._budget.enforced:
-                break
+            if self._allows(timing):
+                self._say("Refitting it with the default recipe")
+                run = recipe.train("cold", problem, teacher)
+                timing = self._stopwatch.confirm("cold", run.model, run.assets, timing)
             search.tried[shape] = search.tried[shape].model_copy(update={"timing": timing})
+            if self._allows(timing):
+                break
         else:
             nearest = min(search.tried.values(), key=lambda each: each.timing.excess(self._budget))
             raise BudgetError(self._budget, nearest.shape, nearest.timing)
 
-        self._say("Refitting it with the default recipe")
-        run = recipe.train("cold", problem, teacher)
         self._say("Training the two-tower with the same recipe, and the table's other models")
         tower = recipe.train("two-tower", teacher=teacher)
         names = {without_crosses(spec): "COLD without crosses", everything(spec): "COLD with everything"}
@@ -125,11 +127,14 @@ class _Selector:
         )
         return Outcome(selection, run, tower)
 
+    def _allows(self, timing: Timing) -> bool:
+        return timing.fits or not self._budget.enforced
+
     def _problem(self, shape: Shape) -> Problem:
         return self._recipe.problem("cold", shape.features, self._spec.with_settings("model", hidden=shape.hidden))
 
     def _check_the_smallest(self) -> None:
-        """Before any training, since weights do not change the cost."""
+        """Before any training, since weights hardly change the cost."""
         shape = smallest(self._spec, list(self._spec.all_features()))
         self._say(f"Timing the smallest model ({shape}) against {self._budget}")
         problem = self._problem(shape)
