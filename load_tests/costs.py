@@ -1,32 +1,75 @@
 """The report's sections on what one request costs."""
 
+import os
+import secrets
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from itertools import cycle
 
+import httpx
+import numpy as np
 import orjson
 import peer_servers
 from floor import matmul_floor
 from peers.flat import FlatModel
 from reference import build
-from rig import CORES, ONE_THREAD, Rig, markdown
+from rig import ONE_THREAD, Rig, engine_of, markdown
 
 from coldrank import Ranker
 from coldrank.bench.requests import Form
+from coldrank.bench.server import serving
+from coldrank.bundle.bundle import Bundle
+from coldrank.native.library import paths
 from coldrank.request import ScoreRequest
 
 
 def floor(rig: Rig) -> str:
-    """Server CPU per request against the matmul floor"""
-    bodies, (_, kernel) = rig.bodies(), matmul_floor(0.01)
-    bare, default = f"Matmul floor ({kernel})", "`coldrank serve`, flat out"
-    sides = {bare: lambda: matmul_floor(rig.seconds / 5)[0], default: rig.cpu_ms(rig.warmed(rig.serve("cold"), bodies))}
-    for flags in (ONE_THREAD, f"--workers={CORES}"):
-        sides[f"The same with `{flags}`"] = rig.cpu_ms(rig.warmed(rig.serve("cold", flags), bodies))
+    """Server CPU per request, flat out, against the matmul floor for 1,000 candidates"""
+    bounds = {100: 0.7, 1000: 1.4, 10_000: 8.5}
+    # By flags: whether the floor is held to AVX2 too, and whether the targets apply.
+    servers = {"": (False, True)}
+    if paths()[0].startswith("avx512"):
+        servers["--native-path=avx2"] = True, True
+    servers |= dict.fromkeys(("--native-path=int16", "--native-path=fp32", "--engine=onnxruntime"), (False, False))
+    floors = {avx2: f"Matmul floor ({matmul_floor(0.01, avx2=avx2)[1]})" for avx2, _ in servers.values()}
+    sides = {name: lambda avx2=avx2: matmul_floor(rig.seconds / 5, avx2=avx2)[0] for avx2, name in floors.items()}
+    used = {}
+    for flags in servers:
+        server = rig.serve("cold", flags)
+        used[flags] = engine_of(server)
+        sides |= {f"{flags} {size}": rig.cpu_ms(rig.warmed(server, rig.bodies(candidates=size))) for size in bounds}
     ms = rig.medians(sides)
-    rig.judge("Server CPU per request against the matmul floor", ms[default] / ms[bare], 1.6)
-    return markdown(("", "CPU ms", "Against the floor"), ([n, f"{ms[n]:.2f}", f"{ms[n] / ms[bare]:.2f}x"] for n in ms))
+    rows = [[name, "", "", f"{ms[name]:.2f} ms", ""] for name in floors.values()]
+    for flags, (avx2, judged) in servers.items():
+        shares = {size: ms[f"{flags} {size}"] / ms[floors[avx2]] for size in bounds}
+        figures = (f"{ms[f'{flags} {size}']:.2f} ms, {shares[size]:.2f}x" for size in bounds)
+        rows.append([f"`{f'coldrank serve {flags}'.strip()}`", used[flags], *figures])
+        for size, bound in bounds.items() if judged else ():
+            rig.judge(f"Server CPU for {size:,} candidates against the floor, on {used[flags]}", shares[size], bound)
+    return markdown(("", "Runs on", *(f"{size:,} candidates" for size in bounds)), rows)
+
+
+def rewritten(rig: Rig) -> str:
+    """Server CPU per request after writes to the catalog, at 1,000 candidates"""
+    bundle, bodies, random = build(rig.folder, "cold"), rig.bodies(), np.random.default_rng(0)
+    ids, sides, seconds = Bundle(bundle, verify=False).sample().item_ids, {}, {}
+    for name, share in (("None", 0), ("Half", 0.5), ("All", 1)):
+        state = rig.servers.enter_context(tempfile.TemporaryDirectory())
+        options, token = ["--device=cpu", f"--state={state}"], secrets.token_hex()
+        server = rig.servers.enter_context(serving(bundle, options, os.environ | {"COLDRANK_TOKEN": token}))
+        chosen, started = random.permutation(ids)[: round(share * len(ids))].tolist(), time.perf_counter()
+        with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False) as client:
+            for start in range(0, len(chosen), 1000):
+                items = [{"item_id": each, "price": random.lognormal(3, 1)} for each in chosen[start : start + 1000]]
+                client.put(f"{server.url}/items", json={"items": items}).raise_for_status()
+        seconds[name] = f"{len(chosen) / (time.perf_counter() - started):,.0f}" if chosen else ""
+        sides[name] = rig.cpu_ms(rig.warmed(server, bodies))
+    ms = rig.medians(sides)
+    rig.judge("CPU per request after every item has been rewritten", ms["All"] / ms["None"], 1.25)
+    rows = ([name, f"{ms[name]:.2f}", f"{ms[name] / ms['None']:.2f}x", seconds[name]] for name in ms)
+    return markdown(("Items rewritten", "CPU ms", "Against none", "Items written a second"), rows)
 
 
 def scale(rig: Rig) -> str:
@@ -40,7 +83,7 @@ def scale(rig: Rig) -> str:
     }
     ms = rig.medians({name: rig.latency_ms(rig.warmed(*case[3:])) for name, case in cases.items()})
     rig.judge(
-        "10,000 candidates, sub-batches on 2 cores against one thread", ms["many"] / ms["cores"], 1.6, at_least=True
+        "10,000 candidates, sub-batches on 2 cores against one thread", ms["many"] / ms["cores"], 1.7, at_least=True
     )
     rig.judge("Time for 10x the candidates", ms["many"] / ms["base"], 11)
     rig.judge("Time with a catalog of 2 million", ms["large"] / ms["base"], 1.3)
@@ -72,10 +115,12 @@ def memory(rig: Rig) -> str:
 
 
 def _networks(rig: Rig) -> dict[str, Callable[[], float]]:
-    """Median ms of the network alone, in this process: fp32, one thread and one batch on both sides."""
+    """Median ms of the network alone, in this process: ONNX Runtime in fp32, one thread and one batch on both sides."""
     flat = FlatModel(peer_servers.flat_model(rig.folder), 1)
     tensors = cycle([flat.encode(row["user"], row["items"]) for row in map(orjson.loads, rig.bodies(form="rows"))])
-    ranker = rig.servers.enter_context(Ranker(build(rig.folder, "cold-fp32"), device="cpu", threads=1, sub_batch=1000))
+    ranker = rig.servers.enter_context(
+        Ranker(build(rig.folder, "cold-fp32"), device="cpu", engine="onnxruntime", threads=1, sub_batch=1000)
+    )
     requests = cycle([ScoreRequest.parse(body) for body in rig.bodies()])
 
     def flat_seconds() -> float:
@@ -93,25 +138,18 @@ def _networks(rig: Rig) -> dict[str, Callable[[], float]]:
 
 
 def ablation(rig: Rig) -> str:
-    """What each choice buys, at 1,000 candidates unless it says otherwise"""
-    default, many = rig.serve("cold"), rig.bodies(candidates=10_000)
+    """What each choice buys, at 1,000 candidates"""
+    default = rig.serve("cold")
     forms: tuple[Form, ...] = ("ids", "columns", "rows")
     sides: dict[str, Callable[[], float]] = {f: rig.cpu_ms(rig.warmed(default, rig.bodies(form=f))) for f in forms}
-    sides |= {name: rig.cpu_ms(rig.warmed(rig.serve(f"cold-{name}"), rig.bodies())) for name in ("fp32", "int8")}
-    for name, flags in (("whole", f"{ONE_THREAD} --sub-batch=10000"), ("pieces", ONE_THREAD)):
-        sides[name] = rig.latency_ms(rig.warmed(rig.serve("cold", flags), many))
-    sides["spread"] = rig.latency_ms(rig.warmed(default, many))
+    for name in ("fp32", "int8"):
+        sides[name] = rig.cpu_ms(rig.warmed(rig.serve(f"cold-{name}", "--engine=onnxruntime"), rig.bodies()))
     ms = rig.medians(sides | _networks(rig))
-    rig.judge("CPU for items sent inline as columns, against ids", ms["columns"] / ms["ids"], 2.5)
-    cpu, latency = "Server CPU", "Latency, 10,000 candidates"
     choices = [
-        ("Columns against rows", cpu, "rows", "columns"),
-        ("The catalog against inline columns", cpu, "columns", "ids"),
-        ("Three stages against a flat graph", "Network alone", "flat", "staged"),
-        ("Sub-batches against one batch, on one thread", latency, "whole", "pieces"),
-        (f"Sub-batches on {CORES} cores against one batch", latency, "whole", "spread"),
-        ("fp16 against fp32", cpu, "fp32", "ids"),
-        ("int8 against fp32", cpu, "fp32", "int8"),
+        ("Items sent as columns against rows", "Server CPU", "rows", "columns"),
+        ("Ids against items sent as columns", "Server CPU", "columns", "ids"),
+        ("Three stages against a flat graph", "Network alone, on ONNX Runtime", "flat", "staged"),
+        ("An int8 export against fp32", "Server CPU, on ONNX Runtime", "fp32", "int8"),
     ]
     rows = ([*words, f"{ms[off]:.2f}", f"{ms[on]:.2f}", f"{ms[off] / ms[on]:.2f}x"] for *words, off, on in choices)
     return markdown(("Choice", "Measured as", "Without, ms", "With, ms", "Gain"), rows)

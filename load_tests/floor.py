@@ -15,9 +15,10 @@ PRODUCTS = [*pairwise((8 * 16, 256, 128, 64, 1)), (32, 1)]
 CANDIDATES = 1000
 
 
-def matmul_floor(seconds: float) -> tuple[float, str]:
+def matmul_floor(seconds: float, *, avx2: bool = False) -> tuple[float, str]:
     """Median ms, and the BLAS kernel. It runs in a new process, free of variables that pin OpenBLAS to a slower one."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    env |= {"OPENBLAS_CORETYPE": "Haswell"} if avx2 else {}
     env |= dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
     ms, kernel = json.loads(subprocess.check_output([sys.executable, __file__, str(seconds)], env=env))
     return ms, kernel

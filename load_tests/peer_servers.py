@@ -1,8 +1,9 @@
-"""The two peers: their environments, their servers, and requests in the form that each takes."""
+"""The peers: their environments, their servers, and requests in the form that each takes."""
 
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import venv
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import orjson
 from peers.flat import FlatModel
+from reference import build
 
 from coldrank.bench.generator import LOOPBACK
 from coldrank.bench.server import Server, running
@@ -20,17 +22,29 @@ SOURCES = Path(__file__).resolve().with_name("peers")
 INFER = "/v2/models/flat/infer"
 
 
-def environment(folder: Path, name: str) -> Path:
-    """The `bin` folder of a virtual environment with exactly the packages of `peers/<name>.txt`."""
-    home, requirements = folder / "envs" / name, SOURCES / f"{name}.txt"
+def _install(home: Path, requirements: Path, pip: list[str | Path]) -> None:
     installed = home / "installed.txt"
     if not installed.exists() or installed.read_text() != requirements.read_text():
-        venv.create(home, with_pip=True, symlinks=True)
-        done = subprocess.run([home / "bin/python", "-m", "pip", "install", "-r", requirements], capture_output=True)
+        done = subprocess.run([*pip, "-r", requirements], capture_output=True)
         if done.returncode:
             raise ColdrankError(f"cannot install {requirements}:\n{done.stderr.decode(errors='replace')[-1000:]}")
         installed.write_text(requirements.read_text())
+
+
+def environment(folder: Path, name: str) -> Path:
+    """The `bin` folder of a virtual environment with exactly the packages of `peers/<name>.txt`."""
+    home = folder / "envs" / name
+    if not (home / "bin/pip").exists():
+        venv.create(home, with_pip=True, symlinks=True)
+    _install(home, SOURCES / f"{name}.txt", [home / "bin/python", "-m", "pip", "install"])
     return home / "bin"
+
+
+def openvino_packages(folder: Path) -> Path:
+    """A folder to add to this environment's path, since OpenVINO runs behind our own front."""
+    home, requirements = folder / "envs/openvino", SOURCES / "openvino.txt"
+    _install(home, requirements, [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", home])
+    return home
 
 
 def flat_model(folder: Path, *, rebuild: bool = False) -> Path:
@@ -75,6 +89,12 @@ def mlserver(folder: Path, workers: int, threads: int) -> Iterator[Server]:
         command = [str(environment(folder, "mlserver") / "mlserver"), "start", home]
         with running(command, "/v2/models/flat/ready", _variables(folder, threads)) as server:
             yield server
+
+
+def openvino(folder: Path, flags: str) -> AbstractContextManager[Server]:
+    command = [sys.executable, str(SOURCES / "openvino_server.py"), "serve", str(build(folder, "cold")), *flags.split()]
+    variables = {"PYTHONPATH": str(openvino_packages(folder))}
+    return running([*command, "--device=cpu", f"--host={LOOPBACK}", "--port=0"], env=os.environ | variables)
 
 
 def as_tensors(model: FlatModel, body: bytes) -> bytes:

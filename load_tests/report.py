@@ -28,6 +28,7 @@ SECTIONS = {
         throughput.peers,
         throughput.models,
         costs.scale,
+        costs.rewritten,
         costs.memory,
         costs.ablation,
         throughput.locust,
@@ -38,7 +39,9 @@ SECTIONS = {
 def hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     name = re.search(r"model name\s*: (.*)", info)
-    features = ", ".join(flag for flag in ("avx2", "avx512f", "avx512_vnni", "amx_int8") if f" {flag} " in info)
+    features = ", ".join(
+        flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8") if f" {flag} " in info
+    )
     return (
         f"{name[1] if name else platform.machine()}{f' ({features})' if features else ''}, {CORES} cores shared with "
         f"the load generator, Python {platform.python_version()}, ONNX Runtime {onnxruntime.__version__}, "
@@ -52,6 +55,7 @@ def prepare(folder: Path, rebuild: bool) -> None:
     print(peer_servers.flat_model(folder, rebuild=rebuild), file=sys.stderr)
     for name in ("plain", "mlserver"):
         print(peer_servers.environment(folder, name), file=sys.stderr)
+    print(peer_servers.openvino_packages(folder), file=sys.stderr)
 
 
 def report(rig: Rig, names: list[str]) -> bool:

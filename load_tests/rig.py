@@ -1,5 +1,6 @@
 """What the report's sections share: servers, taking turns, and Markdown."""
 
+import json
 import math
 import statistics
 import sys
@@ -30,6 +31,11 @@ SETTINGS = list(
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def engine_of(server: Server) -> str:
+    served = json.loads(server.call("/model")[1])
+    return served["native_path"] or served["engine"]
 
 
 def in_turns(sides: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, list[Result]]:
@@ -95,10 +101,20 @@ class Rig:
         return self.tuned({flags: self.start(name, flags) for flags in SETTINGS}, self.bodies(name))
 
     def usable(self, targets: Mapping[str, Target], limit_ms: float, rounds: int = 2) -> dict[str, Measurement]:
-        """Each side's best search, since noise only ever lowers the figure."""
+        """Each side's best search, since noise only ever lowers the figure.
+
+        Its flat-out QPS and its CPU are both those of one further turn: the median one of five, by CPU.
+        """
         plan = Plan(limit_ms=limit_ms, seconds=self.seconds)
-        runs = in_turns({name: partial(target.measure, plan) for name, target in targets.items()}, rounds)
-        return {name: max(found, key=lambda each: each.usable_qps) for name, found in runs.items()}
+        searches = in_turns({name: partial(target.measure, plan) for name, target in targets.items()}, rounds)
+        found = {}
+        for name, points in in_turns(
+            {name: partial(self.burst, target) for name, target in targets.items()}, 5
+        ).items():
+            median = sorted(points, key=lambda point: point.cpu_ms_per_request)[2]
+            flat_out = {"capacity_qps": median.qps, "cpu_ms_per_request": median.cpu_ms_per_request}
+            found[name] = max(searches[name], key=lambda each: each.usable_qps).model_copy(update=flat_out)
+        return found
 
     def judge(self, what: str, value: float, bound: float, *, at_least: bool = False, form: str = "{:.2f}x") -> None:
         """Add a row to the table of targets."""

@@ -7,7 +7,7 @@ import numpy as np
 import peer_servers
 from peers.flat import FlatModel
 from reference import build
-from rig import CORES, MEASURED, Rig, cells, markdown, ratio
+from rig import CORES, MEASURED, SETTINGS, Rig, cells, engine_of, markdown, ratio
 
 from coldrank import Ranker
 from coldrank.bench.locust import run_locust
@@ -17,7 +17,8 @@ from coldrank.errors import ColdrankError
 from coldrank.request import ScoreRequest
 
 _OURS, _PLAIN, _MLSERVER = "coldrank, ids", "(a) FastAPI + ONNX Runtime, rows", "(b) MLServer, tensors"
-_TOLERANCE = {_OURS: 5e-3, _PLAIN: 1e-5, _MLSERVER: 1e-5}  # ours is the default export, in fp16
+_OPENVINO = "(c) OpenVINO behind our front, ids"
+_TOLERANCE = {_OURS: 5e-3, _PLAIN: 1e-5, _MLSERVER: 1e-5, _OPENVINO: 5e-3}  # the first and last run the fp16 export
 
 
 def sizes(rig: Rig) -> str:
@@ -25,6 +26,7 @@ def sizes(rig: Rig) -> str:
     server = rig.serve("cold")
     targets = {f"{size:,}": rig.warmed(server, rig.bodies(candidates=size)) for size in (100, 1000, 10_000)}
     found = rig.usable(targets, 20, rounds=1)
+    rig.judge("Usable QPS for 10,000 candidates at 20 ms", found["10,000"].usable_qps, 1, at_least=True, form="{:.0f}")
     return markdown(("Candidates", *MEASURED), ([name, *cells(each)] for name, each in found.items()))
 
 
@@ -37,12 +39,13 @@ def models(rig: Rig) -> str:
     for group, rounds in ((("two-tower", "cold-64-32"), 2), (("cold",), 1), (("cold-paper",), 1)):
         targets = {}
         for name in group:
-            settings[name], targets[name] = rig.ours_tuned(name)
+            flags, targets[name] = rig.ours_tuned(name)
+            settings[name] = f"`{flags}`, {engine_of(targets[name].server)}"
         found |= rig.usable(targets, 20, rounds)
         rig.servers.close()
     share = ratio(found["cold-64-32"].usable_qps, found["two-tower"].usable_qps)
-    rig.judge("Usable QPS of COLD 64-32 against the two-tower", share, 0.4, at_least=True)
-    rows = ([names[name], f"`{settings[name]}`", *cells(each)] for name, each in found.items())
+    rig.judge("Usable QPS of COLD 64-32 against the two-tower", share, 0.7, at_least=True)
+    rows = ([names[name], settings[name], *cells(each)] for name, each in found.items())
     return markdown(("Model", "Best setting", *MEASURED), rows)
 
 
@@ -55,6 +58,7 @@ def _score_errors(rig: Rig, targets: dict[str, Target], flat: FlatModel) -> dict
             ids = [item["item_id"] for item in request["items"]]
             calls = {
                 _OURS: ("/score", json.dumps(request | {"items": ids}).encode()),
+                _OPENVINO: ("/score", json.dumps(request | {"items": ids}).encode()),
                 _PLAIN: ("/score", body),
                 _MLSERVER: (peer_servers.INFER, peer_servers.as_tensors(flat, body)),
             }
@@ -80,27 +84,23 @@ def peers(rig: Rig) -> str:
     plain = {f"workers {w}, threads {t}": partial(peer_servers.plain, rig.folder, w, t) for w, t in shapes}
     shapes = [(0, 1), (0, CORES), (CORES, 1)]
     general = {f"workers {w}, threads {t}": partial(peer_servers.mlserver, rig.folder, w, t) for w, t in shapes}
+    fronted = {
+        f"{flags} --sub-batch={size}": partial(peer_servers.openvino, rig.folder, f"{flags} --sub-batch={size}")
+        for flags in SETTINGS
+        for size in (250, 1000)
+    }
     sides = {
         _OURS: rig.ours_tuned("cold"),
         _PLAIN: rig.tuned(plain, rows),
         _MLSERVER: rig.tuned(general, [peer_servers.as_tensors(flat, body) for body in rows], peer_servers.INFER),
+        _OPENVINO: rig.tuned(fronted, rig.bodies()),
     }
     targets = {name: target for name, (_, target) in sides.items()}
     errors, found = _score_errors(rig, targets, flat), rig.usable(targets, 100)
-    cpu = rig.medians({name: rig.cpu_ms(target) for name, target in targets.items()})
-    for name, bound in ((_PLAIN, 4), (_MLSERVER, 2)):
-        faster = ratio(found[_OURS].usable_qps, found[name].usable_qps)
-        rig.judge(f"Usable QPS at 100 ms against peer {name[:3]}", faster, bound, at_least=True)
-        rig.judge(f"Requests per CPU second against peer {name[:3]}", cpu[name] / cpu[_OURS], bound, at_least=True)
-    table = (
-        [
-            name,
-            f"`{sides[name][0]}`",
-            *cells(each.model_copy(update={"cpu_ms_per_request": cpu[name]})),
-            f"{errors[name]:.0e}",
-        ]
-        for name, each in found.items()
-    )
+    for name, bound in ((_PLAIN, 8), (_MLSERVER, 5), (_OPENVINO, 1.5)):
+        cheaper = found[name].cpu_ms_per_request / found[_OURS].cpu_ms_per_request
+        rig.judge(f"Requests per CPU second against peer {name[:3]}", cheaper, bound, at_least=True)
+    table = ([name, f"`{sides[name][0]}`", *cells(each), f"{errors[name]:.0e}"] for name, each in found.items())
     return markdown(("Server", "Best setting", *MEASURED, "Score error"), table)
 
 

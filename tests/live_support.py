@@ -29,9 +29,9 @@ LATER = 1_800_000_000  # seconds; after the simulated log
 class Live:
     """What one worker of `serve --state` holds, in this process."""
 
-    def __init__(self, bundle, state, **options):
+    def __init__(self, bundle, state, engine="auto", **options):
         self.store = open_store(state)
-        self.version = Version(Ranker(bundle, device="cpu", threads=1), self.store)
+        self.version = Version(Ranker(bundle, device="cpu", engine=engine, threads=1), self.store)
         self.writer = Writer(self.store, self.version.latest, **options)
         self.bundle = self.version.ranker.bundle
 
@@ -46,7 +46,8 @@ class Live:
     def inputs(self, user=1):
         """The user's values, counters and histories, as the encoder gets them."""
         request = ScoreRequest.of({"user": {"user_id": user}, "items": [1]})
-        columns = self.version.ranker.inputs(request, self.version.latest())["user"]
+        self.version.latest()
+        columns = self.version.ranker.inputs(request, self.version.live)["user"]
         return {name: [value for value in column[0].tolist() if value > -(2**63)] for name, column in columns.items()}
 
 

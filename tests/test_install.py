@@ -1,5 +1,6 @@
 """The wheel, installed outside the checkout with no extras."""
 
+import os
 import re
 import subprocess
 import sys
@@ -16,14 +17,18 @@ from support import serving
 ROOT = Path(__file__).parents[1]
 
 
-def run(*command, cwd):
-    return subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=900)
+def run(*command, cwd, env=None):
+    return subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
 
 
+@pytest.mark.slow
 def test_the_wheel_serves_without_torch_and_names_the_extra_for_training(tmp_path, bundle_path, spec_path):
-    """One test, since every worker that was handed a part of it would install the wheel again."""
+    """One test, since every worker that was handed a part of it would install the wheel again.
+
+    It is built as in the images, with no C compiler, so zig compiles the core.
+    """
     pip, python = [sys.executable, "-m", "pip"], tmp_path / "venv/bin/python"
-    built = run(*pip, "wheel", "--no-deps", ROOT, cwd=tmp_path)
+    built = run(*pip, "wheel", "--no-deps", ROOT, cwd=tmp_path, env=os.environ | {"CC": "false"})
     assert built.returncode == 0, built.stderr
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path).check_returncode()
     wheel, pins = next(tmp_path.glob("*.whl")), ROOT / "constraints.txt"
@@ -40,6 +45,7 @@ def test_the_wheel_serves_without_torch_and_names_the_extra_for_training(tmp_pat
         Ranker(bundle_path, device="cpu") as ranker,
         serving(bundle_path, "--device", "cpu", command=[command]) as http,
     ):
+        assert http.get("/model").json()["native_path"] == ranker.engine.native_path is not None
         sample = ranker.bundle.sample()
         request = {"user": sample.users[0], "items": sample.item_ids[:50]}
         assert http.post("/score", json=request).json()["scores"] == pytest.approx(ranker.score(**request).scores)

@@ -11,7 +11,10 @@ from coldrank import Ranker
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.live.layers import Layers
-from live_support import Live, altered, writable
+from coldrank.request import ScoreRequest
+from coldrank.spec import Spec, load_spec
+from live_support import Live, altered, event, writable
+from support import train_quickly
 
 BLANK = {"brand": "", "price": "", "genres": [], "noise_colour": "", "noise_weight": ""}
 
@@ -165,3 +168,47 @@ def test_limits_on_writes(server):
     assert server.put("/users", json={"users": []}).json() == {"written": 0}
     assert [server.put("/users", content=body).status_code for body in (b"", b"[]", b"{")] == [422] * 3
     assert server.delete("/users/").status_code == 422
+
+
+def test_rewritten_items_are_not_encoded_again_for_a_request(live, plain, monkeypatch):
+    """Through many rewrites, which move the items' tensors to new arrays while an older snapshot is still read."""
+    random, prices, ids = np.random.default_rng(0), {}, list(range(1200))
+    snapshots = []
+    for size in (1, 700, 3, 1200, 900, 1200, 40):
+        written = {int(key): float(random.integers(1, 500)) for key in random.choice(1200, size, replace=False)}
+        live.writer.put("item", [{"item_id": key, "price": price} for key, price in written.items()])
+        prices |= written
+        expected = plain([{"item_id": key, "price": prices.get(key)} for key in ids])
+        assert live.rank(ids).scores == expected
+        snapshots.append((live.version.live, expected))
+    assert len(live.version.live.tensors["item_hidden"]) <= 4 * len(ids)
+    monkeypatch.delattr(live.version.ranker.engine, "prepare_items")
+    request = ScoreRequest.of({"user": {"user_id": 1}, "items": ids})
+    for snapshot, expected in snapshots:
+        assert live.version.ranker.rank(request, snapshot).scores == expected
+
+
+@pytest.mark.parametrize("engine", ["native", "onnxruntime", "torch"])
+def test_counters_reach_written_items_and_those_of_the_bundle(built, spec_path, tmp_path, engine):
+    """The answer comes from items that are encoded for the request, because it gives their price."""
+
+    def export(path):
+        spec = load_spec(spec_path).model_dump(exclude_defaults=True)
+        spec["features"]["item"]["item_rate"] = {"counter": ["item_id"]}
+        train_quickly(spec_path, spec=Spec.model_validate(spec).with_settings("train", epochs=1)).export(path)
+
+    live = Live(built("counted", export), tmp_path / "state", engine=engine)
+    ids = [1, 2, 3, 4, "new", "stranger"]
+    live.writer.put("item", [{"item_id": key, "brand": "rare"} for key in (2, "new")])
+    seen = [live.rank(ids).scores]
+    for turn, item in enumerate(ids):
+        live.send(*(event(f"{turn}-{at}", 1, user=9, item=item) for at in range(30)))
+        seen.append(live.rank(ids).scores)
+        assert seen[-1][turn] != seen[-2][turn]
+        stored = live.version.ranker.inputs(ScoreRequest.of({"items": ids}), live.version.live)["item"]["price"][:, 0]
+        inline = [
+            {"item_id": key, "price": "" if np.isnan(price) else price}
+            for key, price in zip(ids, stored.tolist(), strict=True)
+        ]
+        assert seen[-1] == pytest.approx(live.rank(inline).scores, abs=1e-4)
+    assert live.rank(ids).unknown_items == 1

@@ -84,4 +84,6 @@ def _bundle(path: Path, device: Device) -> Finding:
     except ColdrankError as error:
         return Finding("bundle", str(error), fault=True)
     card = ranker.bundle.card
-    return Finding("bundle", f"{card.model} {ranker.version} in {card.precision}, scored with {described(ranker.engine)}")
+    return Finding(
+        "bundle", f"{card.model} {ranker.version} in {card.precision}, scored with {described(ranker.engine)}"
+    )

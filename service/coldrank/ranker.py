@@ -62,7 +62,9 @@ class Ranker:
         """`engine` names one, or is a function that opens one with options of its own."""
         if not callable(engine):
             try:
-                options = EngineOptions(device=device, engine=engine, native_path=native_path, threads=threads, sub_batch=sub_batch)
+                options = EngineOptions(
+                    device=device, engine=engine, native_path=native_path, threads=threads, sub_batch=sub_batch
+                )
             except ValidationError as error:
                 raise SpecError(explain(error)) from error
             engine = partial(open_engine, options=options)

@@ -140,9 +140,14 @@ class Case:
 
         program, given = self.program(), iter(self.inputs.values())
         parts = [numbers(len(program.tensors))]
-        parts += [numbers(*each.numbers()) + array(next(given) if each.data is None else each.data) for each in program.tensors]
+        parts += [
+            numbers(*each.numbers()) + array(next(given) if each.data is None else each.data)
+            for each in program.tensors
+        ]
         parts.append(numbers(len(program.instructions)))
-        parts += [numbers(each.operation, each.width) + array(each.arguments, np.int32) for each in program.instructions]
+        parts += [
+            numbers(each.operation, each.width) + array(each.arguments, np.int32) for each in program.instructions
+        ]
         parts += [array(program.outputs, np.int32), array(self.rows), numbers(self.count * program.output_width)]
         return b"".join(parts)
 
@@ -168,7 +173,9 @@ def arithmetic(count, width):
         operands = (item, user), (user, pair), (pair, case.number(0.5)), (case.number(-2.0), item), (user, user)
         case.outputs += [case.apply(operation, *each) for each in operands]
     wide = case.apply("mul", pair, case.number(60.0))
-    case.outputs += [case.apply(name, each) for name in ("abs", "relu", "sigmoid", "log") for each in (user, item, wide)]
+    case.outputs += [
+        case.apply(name, each) for name in ("abs", "relu", "sigmoid", "log") for each in (user, item, wide)
+    ]
     logs = case.apply("log", case.apply("abs", item))  # its padding holds infinities
     case.outputs += [case.apply("dot", *each) for each in ((logs, user), (logs, pair), (user, user))]
     case.outputs += [case.columns(width + 2, (item, 0, 2, width), (user, width - 1, 0, 1), (pair, 0, 1, width))]
@@ -180,7 +187,9 @@ def arithmetic(count, width):
 def extreme(inputs):
     """The largest sums that integer products can meet, then a layer of the user's alone, and a row of zeros."""
     case = Case(5, np.random.default_rng(inputs))
-    ones = case.read("pair", inputs, np.float32, lambda shape: np.array([[1e4], [-1e4], [1e-6], [0], [1]]) * np.ones(shape))
+    ones = case.read(
+        "pair", inputs, np.float32, lambda shape: np.array([[1e4], [-1e4], [1e-6], [0], [1]]) * np.ones(shape)
+    )
     weights = np.ones((inputs, 34)) * (-1.0) ** np.arange(34)
     weights[:, 0] = 0
     case.outputs = [case.dense(each, 34, weights=weights) for each in (ones, case.apply("relu", ones))]

@@ -25,7 +25,12 @@ def require(*programs):
 
 def run_with_sanitizers(parts, library, *arguments):
     """What pytest prints."""
-    compile_units(SANITIZED, [unit._replace(instructions=f"{unit.instructions} -O1 -fno-unroll-loops") for unit in parts], library, ["-shared"])
+    compile_units(
+        SANITIZED,
+        [unit._replace(instructions=f"{unit.instructions} -O1 -fno-unroll-loops") for unit in parts],
+        library,
+        ["-shared"],
+    )
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     env = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     command = [sys.executable, HERE / "with_core.py", library, "-q", "-s", "-p", "no:cacheprovider", *arguments]

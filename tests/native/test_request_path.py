@@ -16,8 +16,41 @@ from coldrank.request import ScoreRequest, parse_json
 from coldrank.top_k import best_first
 
 many = settings(max_examples=300, deadline=None, database=None)
-EDGES = [0, 1, -1, 2**63 - 1, 2**63, -(2**63) + 1, -(2**63), -(2**63) - 1, 2**64 - 1, 2**64, 10**19, 10**8, 10**16, 10**40]
-SPELLINGS = ["", " ", "7 ", " 7", "007", "-0", "-", "7.0", "7.00", "7.5", "7.", "true", "False", "TRUE", "tRue", "é", 'a"b']
+EDGES = [
+    0,
+    1,
+    -1,
+    2**63 - 1,
+    2**63,
+    -(2**63) + 1,
+    -(2**63),
+    -(2**63) - 1,
+    2**64 - 1,
+    2**64,
+    10**19,
+    10**8,
+    10**16,
+    10**40,
+]
+SPELLINGS = [
+    "",
+    " ",
+    "7 ",
+    " 7",
+    "007",
+    "-0",
+    "-",
+    "7.0",
+    "7.00",
+    "7.5",
+    "7.",
+    "true",
+    "False",
+    "TRUE",
+    "tRue",
+    "é",
+    'a"b',
+]
 ids = st.one_of(
     st.integers(-(2**65), 2**65),
     st.sampled_from([*EDGES, *map(str, EDGES), *SPELLINGS, True, None, 1.0, 2.5, [], {}]),
@@ -47,7 +80,10 @@ def test_plain_ids_of_every_length_are_read_by_the_core():
     texts = ["x" + "".join(random.choice(list("abcXYZ019-_/:. "), size)) + "y" for size in range(127)] + ["q"]
     numbers = [sign * int("1234567890123456789"[:size]) for size in range(1, 20) for sign in (1, -1)] + [0, 2**64 - 1]
     items = [*texts, *numbers, *map(str, numbers), "007"]
-    for body in (orjson.dumps({"items": items}), json.dumps({"user": {"items": [1]}, "items": items}, indent=2).encode()):
+    for body in (
+        orjson.dumps({"items": items}),
+        json.dumps({"user": {"items": [1]}, "items": items}, indent=2).encode(),
+    ):
         found = ScoreRequest.parse(body).items
         assert isinstance(found, Ids)
         assert (found.keys.tolist(), list(found), found[-2]) == (list(map(key_of, items)), items, items[-2])
@@ -92,7 +128,9 @@ def test_a_body_that_is_cut_or_has_one_byte_changed_is_read_as_the_general_parse
 @pytest.mark.parametrize("size", [1, 2, 31, 33, 5000])
 def test_the_lookup_agrees_with_a_dictionary(size):
     random = np.random.default_rng(size)
-    keys = random.permutation(np.unique(np.append(random.integers(-(2**62), 2**62, size // 2), np.arange(size - size // 2))))
+    keys = random.permutation(
+        np.unique(np.append(random.integers(-(2**62), 2**62, size // 2), np.arange(size - size // 2)))
+    )
     index, places = KeyIndex(keys), {key: at for at, key in enumerate(keys.tolist())}
     wanted = np.concatenate([keys, keys + 1, [MISSING, 2**63 - 1]])
     for some in (wanted, wanted[:0], wanted[:1], wanted[::2], wanted.reshape(2, -1)):
@@ -111,7 +149,9 @@ def test_a_damaged_index_is_an_error():
 @many
 @given(st.lists(st.floats(allow_nan=False) | st.sampled_from([0.0, 0.5, -1.0]), max_size=40), st.integers(1, 45))
 def test_the_top_k_of_any_values_is_that_of_a_stable_sort(values, count):
-    assert best_first(np.array(values), count).tolist() == sorted(range(len(values)), key=lambda at: -values[at])[:count]
+    assert (
+        best_first(np.array(values), count).tolist() == sorted(range(len(values)), key=lambda at: -values[at])[:count]
+    )
 
 
 @pytest.mark.parametrize("count", [1, 100, 9999, 10_000])

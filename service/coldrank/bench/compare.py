@@ -48,7 +48,9 @@ def compare(
         progress(f"Starting {bundle}")
         with serving(bundle, serve_options) as server:
             served = json.loads(server.call("/model")[1])
-            about = {"bundle": str(bundle)} | {key: served[key] for key in ("model", "version", "device", "engine", "native_path")}
+            about = {"bundle": str(bundle)} | {
+                key: served[key] for key in ("model", "version", "device", "engine", "native_path")
+            }
             for size in sizes:
                 progress(f"Measuring {bundle} at {size:,} candidates")
                 target, case = Target(server, bodies[bundle, size]), about | {"candidates": size}

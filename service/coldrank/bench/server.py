@@ -112,7 +112,9 @@ def running(command: Sequence[str], ready: str = "/readyz", env: Mapping[str, st
                 child.wait()
 
 
-def serving(bundle: Path, options: Sequence[str] = ()) -> AbstractContextManager[Server]:
+def serving(
+    bundle: Path, options: Sequence[str] = (), env: Mapping[str, str] | None = None
+) -> AbstractContextManager[Server]:
     """`coldrank serve` with these flags, on a free port."""
     flags = [*options, "--host", LOOPBACK, "--port", "0"]
-    return running([sys.executable, "-m", "coldrank", "serve", *flags, "--", str(bundle)])
+    return running([sys.executable, "-m", "coldrank", "serve", *flags, "--", str(bundle)], env=env)

@@ -38,7 +38,10 @@ class Bundle:
     def catalog(self) -> Tensors:
         """The pair stage's `item_` tensors for every item, memory-mapped."""
         names = [name for name in self.card.stages["pair"].inputs if name.startswith("item_")]
-        return {name: self.folder.array(f"catalog/{name}") for name in names}
+        catalog = {name: self.folder.array(f"catalog/{name}") for name in names}
+        if any(array.shape[:1] != (len(self.assets.items),) for array in catalog.values()):
+            raise StoreError(f"{self.folder.path} is damaged: its catalog does not have a row for each item")
+        return catalog
 
     def graph(self, stage: Stage) -> onnx.ModelProto:
         """A stage's graph. Its large tables stay on disk, in the one file beside it."""

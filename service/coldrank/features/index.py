@@ -45,7 +45,10 @@ class KeyIndex:
             return self._find_in_numpy(keys)
         found = np.empty(keys.shape, np.int32)
         own, slots = ffi.from_buffer("int64_t[]", self.keys), ffi.from_buffer("int32_t[]", self.slots)
-        wanted, result = ffi.from_buffer("int64_t[]", np.ascontiguousarray(keys, np.int64)), ffi.from_buffer("int32_t[]", found)
+        wanted, result = (
+            ffi.from_buffer("int64_t[]", np.ascontiguousarray(keys, np.int64)),
+            ffi.from_buffer("int32_t[]", found),
+        )
         if core.cr_find(own, len(own), slots, len(slots), self._bits, wanted, found.size, result):
             raise StoreError("an index of ids or values is damaged; export the bundle again")
         return found

@@ -30,7 +30,9 @@ class Settings(Strict):
     threads: int | None = Field(
         None, ge=1, le=1024, description="Scoring threads per worker (default: cores / workers)"
     )
-    sub_batch: int | None = Field(None, ge=1, description="Most candidates that a thread scores at a time (default: by engine)")
+    sub_batch: int | None = Field(
+        None, ge=1, description="Most candidates that a thread scores at a time (default: by engine)"
+    )
     max_candidates: int = Field(MAX_CANDIDATES, ge=1, description="Most candidates in a request")
     max_body_mb: float = Field(32, gt=0, description="Largest request body, in MiB")
     max_queue: int = Field(1024, ge=0, description="Most requests waiting to be scored, per worker")

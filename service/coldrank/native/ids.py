@@ -29,7 +29,7 @@ class Ids(Sequence[Any]):
         return orjson.loads(self.body[slice(*self.spans[at])])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(orjson.loads(self.json()))
+        yield from orjson.loads(self.json())
 
     def json(self) -> bytes:
         """The JSON list of the ids, each spelt as it was sent."""

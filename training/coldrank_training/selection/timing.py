@@ -61,7 +61,12 @@ class Stopwatch:
             yield write_bundle(Path(folder, "bundle"), kind, copy.deepcopy(model), assets, self.sample, {}).folder.path
 
     def _remembered(
-        self, kind: str, assets: Assets, final: bool, path: str | None, bundle: Callable[[], AbstractContextManager[Path]]
+        self,
+        kind: str,
+        assets: Assets,
+        final: bool,
+        path: str | None,
+        bundle: Callable[[], AbstractContextManager[Path]],
     ) -> Timing:
         seconds = self.seconds * (_FINAL if final else 1)
         shape = kind, list(assets.encoder.features), assets.spec.model.hidden, path

@@ -32,7 +32,12 @@ def matching_paths(wanted: str | None) -> list[str]:
 
 def sample_queries(bundle: Bundle, engine: Engine) -> list[Query]:
     """A few of the sample's users, each against the same items."""
-    sample, encoder, assets, item_id = bundle.sample_rows(), RequestEncoder(bundle), bundle.assets, bundle.spec.data.item_id
+    sample, encoder, assets, item_id = (
+        bundle.sample_rows(),
+        RequestEncoder(bundle),
+        bundle.assets,
+        bundle.spec.data.item_id,
+    )
     nameless = {item_id: "unknown"} if item_id else {}
     try:
         items = encoder.reader.items([nameless | row for row in _spread(sample.items, _ITEMS)])
@@ -62,7 +67,7 @@ def top_overlap(exact: Array, rough: Array) -> float:
 def choose_kernel(
     program: Program, wanted: str | None, bundle: Bundle, scores_of: Callable[[Kernel], Array], graph_scores: Array
 ) -> Kernel:
-    """`scores_of` gives [requests, candidates] for the sample, and `graph_scores` are ONNX Runtime's for its first rows.
+    """`scores_of` gives [requests, candidates] for the sample, and `graph_scores` are ONNX Runtime's for the first.
 
     An fp32 path has to agree with ONNX Runtime, and a narrower one with that fp32 path.
     """

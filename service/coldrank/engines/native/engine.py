@@ -10,10 +10,10 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.engines.base import EngineOptions, Query, Scored
 from coldrank.engines.native.choice import choose_kernel, sample_queries
 from coldrank.engines.native.constants import constants_of
-from coldrank.engines.native.lowering import lower
+from coldrank.engines.native.lowering import NoPlan, lower
 from coldrank.engines.native.program import Kernel, Program, Sharing, Tensor
 from coldrank.engines.ort import OrtEngine
-from coldrank.errors import StoreError
+from coldrank.errors import ColdrankError, StoreError
 from coldrank.features.values import Array, take
 
 _WORTH_A_THREAD = 0.001  # seconds of work; waking a thread whose cache is cold costs about a tenth of that
@@ -53,7 +53,9 @@ class NativeEngine:
                 return np.stack([self._run(kernel, query) for query in queries])
 
             self._kernel = choose_kernel(program, options.native_path, bundle, scores_of, graph_scores)
-        except (ValueError, LookupError, OverflowError, OSError) as error:
+        except (NoPlan, ColdrankError):
+            raise
+        except Exception as error:  # numpy, the core and ONNX Runtime each refuse a wrong shape in their own way
             raise StoreError(f"{self._path} is damaged: its pair stage cannot be loaded ({error!r})") from error
         self.native_path: str | None = self._kernel.path
         self.seconds_per_candidate: float | None = (seconds := self._timed(queries[0]))

@@ -19,7 +19,9 @@ def _renumbered(step: Step, new: Callable[[int], int]) -> Step:
         return step.model_copy(update={"moves": tuple((new(source), *rest) for source, *rest in step.moves)})
     if isinstance(step, Dense):
         return step.model_copy(update={"source": new(step.source), "addends": tuple(map(new, step.addends))})
-    return step.model_copy(update={"operands": tuple(map(new, step.operands))}) if isinstance(step, Arithmetic) else step
+    return (
+        step.model_copy(update={"operands": tuple(map(new, step.operands))}) if isinstance(step, Arithmetic) else step
+    )
 
 
 def _absorbed(step: Step, steps: Sequence[Step], readers: Counter[int]) -> Step:

@@ -104,7 +104,9 @@ class _Lowering:
             return self.step_of(view if is_number else np.broadcast_to(view, shape))
 
         width = int(np.prod(shape))
-        return self._add(Arithmetic(operation=operation, width=width, operands=tuple(map(operand, views)))).reshape(shape)
+        return self._add(Arithmetic(operation=operation, width=width, operands=tuple(map(operand, views)))).reshape(
+            shape
+        )
 
     def _dot(self, left: Array, right: Array) -> Array:
         operands = self.step_of(left), self.step_of(right)

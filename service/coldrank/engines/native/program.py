@@ -49,7 +49,7 @@ class Program:
 
     def _constant(self, matrix: Array) -> int:
         _, width = matrix.shape
-        self.tensors.append(Tensor("constant", matrix.dtype, width, np.require(matrix, requirements="CA")))
+        self.tensors.append(Tensor("constant", matrix.dtype, width, np.require(matrix, requirements=["C", "A"])))
         return len(self.tensors) - 1
 
     def _floats(self, values: Array, scales: Sequence[str]) -> int:
