@@ -47,7 +47,7 @@ def test_score_keeps_replies_in_step_with_requests(bundle_path, tmp_path):
 def test_doctor(bundle_path, tmp_path):
     healthy = coldrank("doctor", bundle_path)
     assert healthy.returncode == 0
-    assert "in fp16, scored on the" in healthy.stdout
+    assert "in fp16, scored with engine" in healthy.stdout
     assert all(word in healthy.stdout for word in ("matplotlib", "[cluster]"))
     broken = coldrank("doctor", tmp_path)
     assert broken.returncode == 1

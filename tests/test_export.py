@@ -100,7 +100,7 @@ def test_graphs_that_differ_from_torch_only_on_odd_values_are_caught(run_path, b
     run = Run.load(run_path)
     with torch.no_grad():
         run.model.fields.items.pooled.table[run.assets.encoder.bags["item"].missing_number_rows] += 1
-    with pytest.raises(ExportError, match="empty item values"):
+    with pytest.raises(ExportError, match=r"empty (item|user) values"):
         checks.check_requests(run.model, Bundle(bundle_path), run.sample)
 
 

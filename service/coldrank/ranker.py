@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from coldrank.bundle.bundle import Bundle
 from coldrank.encoding import RequestEncoder, Source
 from coldrank.engines.base import Device, Engine, EngineName, EngineOptions, Query
+from coldrank.engines.native.engine import NativeEngine
 from coldrank.engines.opening import open_engine
 from coldrank.errors import RequestError, SpecError, StoreError, explain
 from coldrank.features.crosses import HALVES, Half
@@ -72,6 +73,7 @@ class Ranker:
         self.version = self.bundle.version
         self.engine = engine(self.bundle)
         self._max_candidates = max_candidates
+        self._threads = self.engine.concurrency if isinstance(self.engine, NativeEngine) else 1
         self._assets, self._encoder = self.bundle.assets, RequestEncoder(self.bundle)
         self._reader = self._encoder.reader
 
@@ -110,7 +112,7 @@ class Ranker:
             return Ranking(self.version, [], np.empty(0, np.float32), 0)
 
         source = self._source(live)
-        rows = self._assets.items.index.find(items.keys)
+        rows = self._assets.items.index.find(items.keys, self._threads)
         standing = Standing(lacking := rows < 0, lacking) if live is None else live.standing(items.keys, rows)
         user_columns = self._encoder.columns(source, "user", user)
         user_tensors, pair = self._encoder.user(user_columns), self._encoder.pair(source, user_columns, items, rows)

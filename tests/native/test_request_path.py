@@ -135,7 +135,7 @@ def test_the_lookup_agrees_with_a_dictionary(size):
     wanted = np.concatenate([keys, keys + 1, [MISSING, 2**63 - 1]])
     for some in (wanted, wanted[:0], wanted[:1], wanted[::2], wanted.reshape(2, -1)):
         expected = [places.get(key, -1) for key in some.ravel().tolist()]
-        assert index.find(some).ravel().tolist() == index._find_in_numpy(some).ravel().tolist() == expected
+        assert index.find(some, 2).ravel().tolist() == index._find_in_numpy(some).ravel().tolist() == expected
 
 
 def test_a_damaged_index_is_an_error():

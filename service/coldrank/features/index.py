@@ -37,7 +37,7 @@ class KeyIndex:
         slots[places] = order
         return slots
 
-    def find(self, keys: Array) -> Array:
+    def find(self, keys: Array, threads: int = 1) -> Array:
         """int32, shaped like `keys`: each key's position, or -1."""
         if not len(self.keys):
             return np.full(keys.shape, -1, np.int32)
@@ -49,7 +49,7 @@ class KeyIndex:
             ffi.from_buffer("int64_t[]", np.ascontiguousarray(keys, np.int64)),
             ffi.from_buffer("int32_t[]", found),
         )
-        if core.cr_find(own, len(own), slots, len(slots), self._bits, wanted, found.size, result):
+        if core.cr_find(own, len(own), slots, len(slots), self._bits, wanted, found.size, result, threads):
             raise StoreError("an index of ids or values is damaged; export the bundle again")
         return found
 

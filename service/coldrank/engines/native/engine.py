@@ -16,7 +16,7 @@ from coldrank.engines.ort import OrtEngine
 from coldrank.errors import ColdrankError, StoreError
 from coldrank.features.values import Array, take
 
-_WORTH_A_THREAD = 0.001  # seconds of work; waking a thread whose cache is cold costs about a tenth of that
+_WORTH_A_THREAD = 0.0004  # seconds of work; a thread takes time to wake, and its cache is cold
 _TIMED_CANDIDATES = 1000
 _GRAPH_QUERIES = 2
 

@@ -73,7 +73,7 @@ int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_
 
 /* features/index.py's lookup: each wanted key's position, or -1. Returns 0, or -1 if the table is damaged. */
 int32_t cr_find(const int64_t *keys, int64_t key_count, const int32_t *slots, int64_t slot_count, int32_t bits,
-                const int64_t *wanted, int64_t count, int32_t *found);
+                const int64_t *wanted, int64_t count, int32_t *found, int32_t threads);
 
 /* The positions of the `best` largest values, largest first, and equal ones in their order. Returns 0, or -1. */
 int32_t cr_top_k(const double *values, int64_t count, int64_t *positions, int64_t best);

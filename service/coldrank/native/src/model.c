@@ -132,10 +132,8 @@ static void lay_out(cr_model *model, step *self) {
     self->offset = model->value_count;
     model->value_count += round_up(self->shared ? padded : TILE * self->stride, LINE / sizeof(float)) + PADDING;
     if (self->operation == CR_LOOKUP) {
-        size_t tokens = (size_t)TILE * model->tensors[self->arguments[0]].width;
         self->ring = model->ring_count;
-        model->ring_count += LOOKAHEAD * tokens;
-        model->line_count += tokens * (3 + row_bytes(&model->tensors[self->arguments[3]]) / LINE);
+        model->ring_count += (size_t)LOOKAHEAD * TILE * model->tensors[self->arguments[0]].width;
     }
 }
 
@@ -158,7 +156,7 @@ static const char *fill(cr_model *model, const cr_step *steps) {
         const cr_tensor *tensor = &model->tensors[at];
         if (!tensor_is_sound(tensor)) return "a tensor has an impossible type or size";
         model->input_count += tensor->side != CR_CONSTANT;
-        if (tensor->side == CR_ITEM) model->line_count += TILE * (2 + row_bytes(tensor) / LINE);
+        if (tensor->side == CR_ITEM) model->line_count += TILE * (1 + row_bytes(tensor) / LINE);
     }
     for (int at = 0; at < model->step_count; at++) {
         step *self = &model->steps[at];

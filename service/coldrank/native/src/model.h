@@ -85,7 +85,6 @@ struct worker {
 
 const path *find_path(const char *name);
 void free_workers(cr_model *);
-void share_work(void (*work)(void *), void *argument, int wanted, int threads);
 
 static inline size_t round_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
 

@@ -1,7 +1,10 @@
 /* Helper threads that join a request while cores are idle. They start on demand and are shared by all models. */
-#include <signal.h>
+#include "pool.h"
 
-#include "model.h"
+#include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stddef.h>
 
 typedef struct offer {
     void (*work)(void *);
@@ -54,8 +57,6 @@ static bool start_helper(void) {
     return started;
 }
 
-/* Call `work` on this thread and on up to `wanted - 1` helpers. Any one call must be able to do all the work, since a
- * helper that is late is not waited for. */
 void share_work(void (*work)(void *), void *argument, int wanted, int threads) {
     pthread_mutex_lock(&pool.lock);
     int idle = threads - pool.busy, extra = (wanted < idle ? wanted : idle) - 1;

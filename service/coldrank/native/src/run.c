@@ -2,6 +2,7 @@
 #include <stdatomic.h>
 
 #include "model.h"
+#include "pool.h"
 
 enum { LEAST_SUB_BATCH = 8 * TILE }; /* each sub-batch starts with a wait for memory, so few are this short */
 
@@ -59,7 +60,7 @@ static tile tile_at(const int32_t *rows, int64_t count, int64_t number) {
     return (tile){rows + number * TILE, (int)smaller(TILE, count - number * TILE), (int)(number % LOOKAHEAD)};
 }
 
-/* A lookup's two dependent reads, each a tile ahead of the next, so that neither waits for memory. */
+/* A lookup's two dependent reads, each a tile ahead of the next, so that many wait for memory at once. */
 static void advance_lookup(const step *lookup, worker *work, tile next, tile after) {
     const cr_tensor *tensors = work->model->tensors, *table = &tensors[lookup->arguments[3]];
     const uint32_t *user = (const uint32_t *)work->data[lookup->arguments[0]];
@@ -86,6 +87,10 @@ static void advance_lookup(const step *lookup, worker *work, tile next, tile aft
     }
 }
 
+/* Move the lookups on by one tile, and start on the item rows that the tiles after `number` will read.
+ *
+ * A prefetch that misses the TLB stalls whatever runs beside it, but many such misses overlap. So each row's first
+ * line is fetched here, in a burst, and its other lines are listed for the matrix products to fetch as they go. */
 static void look_ahead(worker *work, const int32_t *rows, int64_t count, int64_t number) {
     const cr_model *model = work->model;
     const char **line = work->lines;
