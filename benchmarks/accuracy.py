@@ -18,7 +18,7 @@ from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.fitting.fit import merit
 from coldrank_training.fitting.recipe import SLOW, Recipe
-from coldrank_training.fitting.workshop import Workshop
+from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.run import RUN, Summary
 
 
@@ -64,14 +64,14 @@ def main() -> None:
     spec = load_spec(draft(options.data.resolve(), options.out))
     dataset = load_dataset(spec, options.out)
     results: dict[str, list[Summary]] = {model: [] for model in options.models}
-    with Workshop() as workshop:
+    with Trainer() as trainer:
         for seed in options.seeds:
             teacher = None  # COLD's, which the two-tower learns from too
             for model, summaries in results.items():
                 path = options.out / f"{model}-{seed}"
                 if not path.exists():
                     own = spec.with_settings("train", seed=seed, **settings(spec, model, summaries))
-                    recipe, started = Recipe(own, dataset, torch.device("cpu"), workshop), time.process_time()
+                    recipe, started = Recipe(own, dataset, torch.device("cpu"), trainer), time.process_time()
                     recipe.train(model, teacher=teacher if own.train.teacher != "none" else None).save(path)
                     teacher = teacher or recipe.last_teacher
                     print(f"{path.name}: {time.process_time() - started:.0f} CPU seconds", flush=True)

@@ -20,8 +20,8 @@ from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.log import Dataset
 from coldrank_training.data.simulate import SPEC, Simulation
 from coldrank_training.fitting.recipe import DEFAULT_L2, Recipe, Setting
-from coldrank_training.fitting.workshop import Workshop
-from coldrank_training.metrics import Judge
+from coldrank_training.fitting.trainer import Trainer
+from coldrank_training.metrics import Evaluator
 
 PEER = ["deepctr-torch==0.3.0", "tqdm"]
 HIDDEN, SIZE = (256, 128, 64), 16
@@ -29,8 +29,8 @@ HIDDEN, SIZE = (256, 128, 64), 16
 
 def ours(spec: Spec, dataset: Dataset) -> tuple[float, float]:
     """Seconds, and the validation AUC."""
-    with Workshop(quiet=True) as workshop:
-        recipe = Recipe(spec, dataset, torch.device("cpu"), workshop)
+    with Trainer(quiet=True) as trainer:
+        recipe = Recipe(spec, dataset, torch.device("cpu"), trainer)
         job = recipe.job(recipe.problem("deepfm"), "deepfm", Setting(DEFAULT_L2))
         started = time.perf_counter()
         [fit] = recipe.run([job])
@@ -61,7 +61,7 @@ def theirs(spec: Spec, dataset: Dataset) -> tuple[float, float]:
         started = time.perf_counter()
         model.fit(known, train.labels, spec.train.batch_size, verbose=0)
         seconds = time.perf_counter() - started
-    return seconds, Judge.of(dataset.valid, spec).auc(model.predict(held, 4096)[:, 0])
+    return seconds, Evaluator.of(dataset.valid, spec).auc(model.predict(held, 4096)[:, 0])
 
 
 def main() -> None:

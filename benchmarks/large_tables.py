@@ -16,7 +16,7 @@ from coldrank.spec import Spec
 from coldrank_export.checks import encoded
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.fitting.recipe import Recipe
-from coldrank_training.fitting.workshop import Workshop
+from coldrank_training.fitting.trainer import Trainer
 
 ITEMS, SIZE = 1_100_000, 512
 
@@ -35,8 +35,8 @@ def main(folder: Path) -> None:
             "train": {"epochs": 1, "min_count": 1, "l2": 0, "batch_size": 100_000},
         }
     )
-    with Workshop() as workshop:
-        run = Recipe(spec, load_dataset(spec, folder), torch.device("cpu"), workshop).train("dnn", quick=True)
+    with Trainer() as trainer:
+        run = Recipe(spec, load_dataset(spec, folder), torch.device("cpu"), trainer).train("dnn", quick=True)
     run.optimizer.clear()
     run.export(folder / "bundle", "fp32")
     largest = max(file.stat().st_size for file in (folder / "bundle").glob("*.data"))
@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
     with serving(folder / "bundle") as server, torch.no_grad():
         user, item = (int(last[name][0, 0]) for name in ("user_id", "item_id"))
         _, reply = server.call("/score", orjson.dumps({"user": {"user_id": user}, "items": [item]}))
-        expected = float(run.model.probabilities(encoded(run.assets, last, 1)))
+        expected = float(run.model.probabilities(encoded(run.snapshot, last, 1)))
     print(f"A table of {largest / 1e9:.2f} GB. Served: {orjson.loads(reply)['scores'][0]:.6f}; torch: {expected:.6f}")
 
 

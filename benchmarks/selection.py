@@ -21,7 +21,7 @@ from scipy.stats import spearmanr
 from coldrank.spec import History, Spec, load_spec, operands
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.fitting.recipe import Recipe
-from coldrank_training.fitting.workshop import Workshop
+from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.selection.gates import mean_gates
 from coldrank_training.selection.permutation import permutation_importance
 
@@ -64,12 +64,12 @@ def is_noise(spec: Spec, name: str) -> bool:
 def compare_rankings(spec_path: Path, seed: int, selection: dict | None) -> None:
     """One plain fit on the top K of each ranking. Test rows are only reported."""
     spec = load_spec(spec_path).with_settings("train", seed=seed)
-    with Workshop() as workshop:
-        recipe = Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), workshop)
+    with Trainer() as trainer:
+        recipe = Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), trainer)
         problem = recipe.problem("cold")
         setting, whole = next(iter(recipe.search(problem, "cold").items()))
-        gates = selection["gates"] if selection else mean_gates(problem, setting.l2, workshop.run)
-        rises = permutation_importance(whole.model, problem.valid, torch.from_numpy(problem.judge.labels), 50_000)
+        gates = selection["gates"] if selection else mean_gates(problem, setting.l2, trainer.run)
+        rises = permutation_importance(whole.model, problem.valid, torch.from_numpy(problem.evaluator.labels), 50_000)
         count = len(selection["selected"]) if selection else max(len(gates) // 3, 1)
         random = np.random.default_rng(seed)
         rankings = {"gates": list(gates), "permutation": list(rises)}

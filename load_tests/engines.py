@@ -67,10 +67,14 @@ def engines(bundle: Bundle) -> Iterator[tuple[str, Callable[[], Engine]]]:
 
 
 def draw_queries(bundle: Bundle, candidates: int) -> list[Query]:
-    assets, random, queries = bundle.assets, np.random.default_rng(candidates), []
-    for user in random.integers(len(assets.users), size=(QUERIES, 1)):
-        tensors = assets.encoder.encode_half("user", assets.stored("user", assets.users.index.keys[user], user), 1)
-        queries.append(Query(tensors, random.integers(len(assets.items), size=candidates, dtype=np.int32), top_k=TOP_K))
+    snapshot, random, queries = bundle.snapshot, np.random.default_rng(candidates), []
+    for user in random.integers(len(snapshot.users), size=(QUERIES, 1)):
+        tensors = snapshot.encoder.encode_entity(
+            "user", snapshot.stored("user", snapshot.users.index.keys[user], user), 1
+        )
+        queries.append(
+            Query(tensors, random.integers(len(snapshot.items), size=candidates, dtype=np.int32), top_k=TOP_K)
+        )
     return queries
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from workload import CROSSES, NUMBERS, Workload, pairs_of, values_of
 
-from coldrank.features.crosses import HALVES
+from coldrank.features.crosses import ENTITIES
 from coldrank.features.values import Columns, to_keys
 from coldrank_export.graphs import OPSET
 from coldrank_export.staged import to_torch
@@ -28,9 +28,9 @@ class Flat(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.cat(list(model.first.weights), dim=1)), model.first.bias
         self.rest, self.user_factor, self.item_factor = model.rest, model.user_factor, model.item_factor
 
-    def _side(self, half: str, ids: Tensor, ranks: Tensor) -> Tensor:
+    def _side(self, entity: str, ids: Tensor, ranks: Tensor) -> Tensor:
         count = ranks.shape[1]
-        numbers = functional.embedding(ids[:, -count:], self.table) + ranks[:, :, None] * self.slopes[half]
+        numbers = functional.embedding(ids[:, -count:], self.table) + ranks[:, :, None] * self.slopes[entity]
         return torch.cat([functional.embedding(ids[:, :-count], self.table), numbers], dim=1).flatten(1)
 
     def forward(
@@ -45,7 +45,7 @@ class Flat(nn.Module):
 
 def _flatten(model: Any, workload: Workload) -> tuple[Flat, dict[str, Any]]:
     """Copy out the embedding of every value and of every pair of values, and note where each feature's block starts."""
-    encoder = workload.assets.encoder
+    encoder = workload.snapshot.encoder
     blocks: list[Tensor] = []
     layout: dict[str, Any] = {"user": {}, "item": {}, "crosses": []}
     slopes: dict[str, list[Tensor]] = {"user": [], "item": []}
@@ -58,22 +58,22 @@ def _flatten(model: Any, workload: Workload) -> tuple[Flat, dict[str, Any]]:
         blocks.append(block)
         return {"offset": sum(map(len, blocks[:-1]))}
 
-    for half, population in zip(HALVES, (workload.users, workload.items), strict=True):
-        bag, table = encoder.bags[half], getattr(model.fields, f"{half}s").pooled.table
+    for entity, population in zip(ENTITIES, (workload.users, workload.items), strict=True):
+        bag, table = encoder.bags[entity], getattr(model.fields, f"{entity}s").pooled.table
         for position, name in enumerate(bag.names):
-            if name in NUMBERS[half]:
+            if name in NUMBERS[entity]:
                 known: dict[str, Any] = {"edges": encoder.statistics.edges[name]}
                 column = np.array(known["edges"])
             else:
-                known = {"values": population.ids.tolist() if name == f"{half}_id" else values_of(name)}
+                known = {"values": population.ids.tolist() if name == f"{entity}_id" else values_of(name)}
                 column = to_keys(known["values"])
-            ids = encoded({name: column[:, None]})[f"{half}_ids"][:, bag.owners == position]
-            layout[half][name] = known | placed(table[ids[:, 0]])
-            slopes[half] += [table[row] for row in ids[0, 1:]]  # a number's second token is weighted by its rank
+            ids = encoded({name: column[:, None]})[f"{entity}_ids"][:, bag.owners == position]
+            layout[entity][name] = known | placed(table[ids[:, 0]])
+            slopes[entity] += [table[row] for row in ids[0, 1:]]  # a number's second token is weighted by its rank
     for position, (user, item) in enumerate(CROSSES):
         block = model.fields.cross(encoded(pairs_of(user, item)))[:, position]
         layout["crosses"].append({"user": user, "item": item} | placed(block))
-    return Flat(model, torch.cat(blocks), {half: torch.stack(each) for half, each in slopes.items()}), layout
+    return Flat(model, torch.cat(blocks), {entity: torch.stack(each) for entity, each in slopes.items()}), layout
 
 
 @torch.no_grad()
@@ -81,9 +81,9 @@ def write_flat(folder: Path) -> None:
     """`layout.json` comes last, so that it marks a finished folder."""
     flat, layout = _flatten(*network(VARIANTS["cold"]))
     inputs = {}
-    for half, rows in (("user", 1), ("item", 7)):
-        inputs[f"{half}_ids"] = torch.zeros(rows, len(layout[half]), dtype=torch.int32)
-        inputs[f"{half}_ranks"] = torch.zeros(rows, len(NUMBERS[half]))
+    for entity, rows in (("user", 1), ("item", 7)):
+        inputs[f"{entity}_ids"] = torch.zeros(rows, len(layout[entity]), dtype=torch.int32)
+        inputs[f"{entity}_ranks"] = torch.zeros(rows, len(NUMBERS[entity]))
     inputs["cross_ids"] = torch.zeros(7, len(CROSSES), dtype=torch.int32)
     candidates = torch.export.Dim("candidates")
     folder.mkdir(parents=True, exist_ok=True)

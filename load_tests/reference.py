@@ -48,7 +48,7 @@ def network(variant: Variant) -> tuple["Network", Workload]:
     kind = MODELS[variant.model]
     workload = Workload.draw(variant.hidden, variant.catalog, kind.reads_crosses)
     torch.manual_seed(0)
-    model = kind(workload.assets.encoder).eval().requires_grad_(False)
+    model = kind(workload.snapshot.encoder).eval().requires_grad_(False)
     for table in (pooled.table for pooled in model.pooled()):
         table[:-1].normal_(0, 0.3)  # the last row of the crosses' table stays zero
     return model, workload
@@ -59,14 +59,14 @@ def _validation(model: "Network", workload: Workload, count: int = 30_000) -> "H
     from coldrank_export.checks import encoded
     from coldrank_export.writer import Holdout
     from coldrank_training.data.log import Log
-    from coldrank_training.metrics import Judge
+    from coldrank_training.metrics import Evaluator
 
     random = np.random.default_rng(0)
     columns = take(workload.users.columns, random.integers(100, size=count))
     columns |= take(workload.items.columns, random.integers(len(workload.items.ids), size=count))
-    scores = model.probabilities(encoded(workload.assets, columns, count)).numpy()
+    scores = model.probabilities(encoded(workload.snapshot, columns, count)).numpy()
     log = Log(columns, (random.random(count) < scores).astype(np.float32))
-    return Holdout(columns, count, Judge.of(log, workload.assets.spec))
+    return Holdout(columns, count, Evaluator.of(log, workload.snapshot.spec))
 
 
 def build(folder: Path, name: str, *, rebuild: bool = False) -> Path:
@@ -77,7 +77,7 @@ def build(folder: Path, name: str, *, rebuild: bool = False) -> Path:
 
         model, workload = network(variant)
         holdouts = {"valid": _validation(model, workload)} if variant.precision == "int8" else {}
-        write_bundle(path, variant.model, model, workload.assets, workload.sample, holdouts, variant.precision)
+        write_bundle(path, variant.model, model, workload.snapshot, workload.sample, holdouts, variant.precision)
     return path
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from coldrank.bundle.assets import Assets
 from coldrank.bundle.sample import Row, Sample
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
 from coldrank.features.state import Statistics, Vocabularies
@@ -69,8 +69,9 @@ def pairs_of(user: str, item: str) -> Columns:
 
 def reference_spec(hidden: tuple[int, ...]) -> Spec:
     features: dict[str, Any] = {
-        half: dict.fromkeys([f"{half}_id", *CATEGORIES[half]], "category") | dict.fromkeys(NUMBERS[half], "number")
-        for half in ("user", "item")
+        entity: dict.fromkeys([f"{entity}_id", *CATEGORIES[entity]], "category")
+        | dict.fromkeys(NUMBERS[entity], "number")
+        for entity in ("user", "item")
     }
     features["cross"] = {f"{user}_x_{item}": {"combine": [user, item]} for user, item in CROSSES}
     data = {"train": "simulated", "label": "click", "user_id": "user_id", "item_id": "item_id"}
@@ -86,15 +87,15 @@ class Population:
     rows: list[Row]  # the first few, raw
 
     @classmethod
-    def draw(cls, half: str, count: int, shown: int) -> "Population":
-        random = np.random.default_rng(len(CATEGORIES[half]))
+    def draw(cls, entity: str, count: int, shown: int) -> "Population":
+        random = np.random.default_rng(len(CATEGORIES[entity]))
         ids = random.choice(900_000_000, count, replace=False) + 100_000_000
-        columns: Columns = {f"{half}_id": ids}
-        raw = {f"{half}_id": ids[:shown].tolist()}
-        for name, size in CATEGORIES[half].items():
+        columns: Columns = {f"{entity}_id": ids}
+        raw = {f"{entity}_id": ids[:shown].tolist()}
+        for name, size in CATEGORIES[entity].items():
             values, drawn = values_of(name), random.permutation(count) % size
             columns[name], raw[name] = to_keys(values)[drawn], [values[at] for at in drawn[:shown]]
-        for name in NUMBERS[half]:
+        for name in NUMBERS[entity]:
             columns[name] = random.lognormal(3, 1, count).round(2)
             raw[name] = columns[name][:shown].tolist()
         rows = [dict(zip(raw, row, strict=True)) for row in zip(*raw.values(), strict=True)]
@@ -108,7 +109,7 @@ class Population:
 class Workload:
     users: Population
     items: Population
-    assets: Assets
+    snapshot: FeatureSnapshot
     sample: Sample
 
     @classmethod
@@ -125,9 +126,9 @@ class Workload:
             prior=0.5,
         )
         empty = Encoder(spec, statistics, Vocabularies())
-        words = (KeyIndex(np.unique(empty.bags[half].words(columns))) for half in ("user", "item"))
+        words = (KeyIndex(np.unique(empty.bags[entity].words(columns))) for entity in ("user", "item"))
         grids = [pairs_of(*cross) for cross in CROSSES]
         pairs = [empty.crosses.pairs(empty.blank(len(next(iter(grid.values())))) | grid) for grid in grids]
         encoder = Encoder(spec, statistics, Vocabularies(next(words), next(words), np.unique(np.concatenate(pairs))))
         sample = Sample(users=users.rows, contexts=[], items=items.rows, item_ids=items.ids.tolist())
-        return cls(users, items, Assets(encoder, users.table(), items.table(), {}), sample)
+        return cls(users, items, FeatureSnapshot(encoder, users.table(), items.table(), {}), sample)

@@ -16,10 +16,11 @@ from coldrank import Ranker
 from coldrank.bundle.bundle import BUNDLE
 from coldrank.bundle.folder import Draft
 from coldrank.live.bodies import read_events
-from coldrank.live.serving import Version
-from coldrank.live.store import Batch, Mark, open_store
+from coldrank.live.opening import open_store
+from coldrank.live.store import Batch, SeenEvent
 from coldrank.live.writer import Writer
 from coldrank.request import ScoreRequest
+from coldrank.serving import Version
 from support import COLDRANK, serving
 
 TOKEN = "write-secret-1f3a"
@@ -30,7 +31,7 @@ class Live:
     """What one worker of `serve --state` holds, in this process."""
 
     def __init__(self, bundle, state, engine="auto", **options):
-        self.store = open_store(state)
+        self.folder, self.store = state, open_store(state)
         self.version = Version(Ranker(bundle, device="cpu", engine=engine, threads=1), self.store)
         self.writer = Writer(self.store, self.version.latest, **options)
         self.bundle = self.version.ranker.bundle
@@ -40,7 +41,7 @@ class Live:
         return self.version.rank(ScoreRequest.of({"user": {"user_id": user}, "items": items}))
 
     def send(self, *rows):
-        bags = self.bundle.assets.encoder.bags.values()
+        bags = self.bundle.snapshot.encoder.bags.values()
         return tuple(self.writer.record(read_events(self.bundle.spec, {}, list(rows), bags)))
 
     def inputs(self, user=1):
@@ -122,7 +123,7 @@ def write(store, rows=None, ids=(), arrived=0.0):
     with store.exclusive():
         head = store.head()
         batch = Batch(head + len(ids), len(ids), arrived, "".join(ids).encode()) if ids else None
-        return store.append(rows or {}, batch, {name: Mark(head + 1 + at, None) for at, name in enumerate(ids)})
+        return store.append(rows or {}, batch, {name: SeenEvent(head + 1 + at, None) for at, name in enumerate(ids)})
 
 
 @contextlib.contextmanager

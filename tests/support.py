@@ -43,11 +43,11 @@ def train_quickly(spec_path, model="cold", spec=None, quick=True):
     from coldrank.spec import load_spec
     from coldrank_training.data.dataset import load_dataset
     from coldrank_training.fitting.recipe import Recipe
-    from coldrank_training.fitting.workshop import Workshop
+    from coldrank_training.fitting.trainer import Trainer
 
     spec = spec or load_spec(spec_path)
-    with Workshop(quiet=True) as workshop:
-        recipe = Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), workshop)
+    with Trainer(quiet=True) as trainer:
+        recipe = Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), trainer)
         return recipe.train(model, quick=quick)
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from coldrank.bundle.assets import Assets
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import TOLERANCE, Precision
 from coldrank.bundle.sample import Row, Sample
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import ExportError, StoreError
 from coldrank.features.respell import Respeller
 from coldrank.features.values import Array, Columns, choose, is_missing, to_column
@@ -56,14 +56,14 @@ def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
         yield f"{case} user values", row, odd_contexts[case], [*odd_items.values(), *real[:50]]
 
 
-def _flat(assets: Assets, case: Case) -> Batch:
+def _flat(snapshot: FeatureSnapshot, case: Case) -> Batch:
     """A request as flat training rows, built without the server's code for requests."""
     _, user, context, items = case
-    spec, columns = assets.spec, Columns()
-    respell = Respeller(spec.data, assets.encoder.bags.values())
-    for half, rows, id_column in (("user", [user | context], spec.data.user_id), ("item", items, spec.data.item_id)):
-        table = assets.users if half == "user" else assets.items
-        inputs = spec.inputs("user", "context") if half == "user" else spec.inputs("item")
+    spec, columns = snapshot.spec, Columns()
+    respell = Respeller(spec.data, snapshot.encoder.bags.values())
+    for entity, rows, id_column in (("user", [user | context], spec.data.user_id), ("item", items, spec.data.item_id)):
+        table = snapshot.users if entity == "user" else snapshot.items
+        inputs = spec.inputs("user", "context") if entity == "user" else spec.inputs("item")
         side = {
             name: to_column(respell(name, [row.get(name) for row in rows]), column) for name, column in inputs.items()
         }
@@ -71,12 +71,12 @@ def _flat(assets: Assets, case: Case) -> Batch:
             stored = table.read(name, table.index.find(side[id_column or ""][:, 0]))
             side[name] = choose(is_missing(side[name]), stored, side[name])
         columns |= {name: column.repeat(len(items) // len(rows), axis=0) for name, column in side.items()}
-    counts = {name: c for side in assets.encoder.counters for name, c in assets.counted(side, columns).items()}
-    return to_torch(assets.encoder.encode(columns | counts, len(items)))
+    counts = {name: c for side in snapshot.encoder.counters for name, c in snapshot.counted(side, columns).items()}
+    return to_torch(snapshot.encoder.encode(columns | counts, len(items)))
 
 
-def encoded(assets: Assets, columns: Columns, count: int) -> Batch:
-    return to_torch(assets.encoder.encode(assets.completed(columns), count))
+def encoded(snapshot: FeatureSnapshot, columns: Columns, count: int) -> Batch:
+    return to_torch(snapshot.encoder.encode(snapshot.completed(columns), count))
 
 
 def compare(what: str, expected: Array, actual: Array, precision: Precision) -> float:
@@ -105,7 +105,7 @@ def check_requests(model: Staged, bundle: Bundle, sample: Sample) -> float:
             stack.enter_context(ranker)
         for case in cases(bundle.spec, sample):
             what, user, context, items = case
-            expected = model.probabilities(_flat(bundle.assets, case)).numpy()
+            expected = model.probabilities(_flat(bundle.snapshot, case)).numpy()
             for ranker, count in product(rankers, {1, len(items)}):
                 try:
                     actual = ranker.score(user=user, context=context, items=items[:count]).scores
@@ -128,9 +128,9 @@ class _Peak(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 @torch.no_grad()
-def check_fp16(model: Staged, assets: Assets, sample: Sample, real: list[Batch]) -> dict[str, float]:
+def check_fp16(model: Staged, snapshot: FeatureSnapshot, sample: Sample, real: list[Batch]) -> dict[str, float]:
     """ONNX Runtime computes in fp32 on a CPU, so overflow and rounding in fp16 are looked for here, in torch."""
-    batches = [_flat(assets, case) for case in cases(assets.spec, sample)] + real
+    batches = [_flat(snapshot, case) for case in cases(snapshot.spec, sample)] + real
     with _Peak() as peak:  # type: ignore[no-untyped-call]
         expected = [model.probabilities(batch) for batch in batches]
     largest = max(peak.value, *(float(each.abs().max()) for each in model.parameters() if each.numel()))

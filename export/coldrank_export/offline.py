@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from coldrank.bundle.assets import Assets
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import STAGES
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.engines.session import Session
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import Array, Columns, take
@@ -14,23 +14,23 @@ from coldrank.features.values import Array, Columns, take
 _CHUNK = 32768
 
 
-def catalog_chunks(assets: Assets, item: Session) -> Iterator[tuple[slice, Tensors]]:
+def catalog_chunks(snapshot: FeatureSnapshot, item: Session) -> Iterator[tuple[slice, Tensors]]:
     """The encoder's and the item stage's tensors for the catalog. An empty catalog gives one chunk of one blank row."""
-    keys = assets.items.index.keys
+    keys = snapshot.items.index.keys
     for start in range(0, max(len(keys), 1), _CHUNK):
         rows = np.arange(start, min(start + _CHUNK, len(keys)))
-        columns = assets.stored("item", keys[rows], rows) if len(keys) else assets.encoder.blank()
-        encoded = assets.encoder.encode_half("item", columns | assets.counted("item", columns), max(len(rows), 1))
+        columns = snapshot.stored("item", keys[rows], rows) if len(keys) else snapshot.encoder.blank()
+        encoded = snapshot.encoder.encode_entity("item", columns | snapshot.counted("item", columns), max(len(rows), 1))
         yield slice(start, start + len(rows)), encoded | item.run(item.typed(encoded))
 
 
 def pair_calls(
-    assets: Assets, user: Session, item: Session, columns: Columns, count: int
+    snapshot: FeatureSnapshot, user: Session, item: Session, columns: Columns, count: int
 ) -> Iterator[tuple[Array, Tensors]]:
     """The pair stage's inputs for raw log rows: one call per distinct user and context, and the rows it scores."""
     for start in range(0, count, _CHUNK):
         size = min(_CHUNK, count - start)
-        x = assets.encoder.encode(assets.completed(take(columns, slice(start, start + size))), size)
+        x = snapshot.encoder.encode(snapshot.completed(take(columns, slice(start, start + size))), size)
         sent = np.concatenate([array.view(np.int32) for name, array in x.items() if name.startswith("user_")], axis=1)
         _, groups, sizes = np.unique(sent.view(f"V{sent[0].nbytes}")[:, 0], return_inverse=True, return_counts=True)
         x |= user.run(user.typed(x)) | item.run(item.typed(x))
@@ -44,6 +44,6 @@ def score_rows(bundle: Bundle, columns: Columns, count: int) -> Array:
     """float32 [count]: what the server would answer for each raw log row."""
     user, item, pair = (Session(bundle.graph(stage), bundle.folder.path, "cpu") for stage in STAGES)
     scores = np.empty(count, np.float32)
-    for rows, call in pair_calls(bundle.assets, user, item, columns, count):
+    for rows, call in pair_calls(bundle.snapshot, user, item, columns, count):
         scores[rows] = pair.run(pair.typed(call))["pair_scores"]
     return scores

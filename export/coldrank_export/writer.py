@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import torch
 
-from coldrank.bundle.assets import Assets
 from coldrank.bundle.bundle import BUNDLE, Bundle
 from coldrank.bundle.card import Card, Precision, Quality, Signature
 from coldrank.bundle.folder import Draft, writing
 from coldrank.bundle.sample import Sample
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.engines.native.constants import constants_of
 from coldrank.engines.native.lowering import NoPlan, lower
 from coldrank.engines.session import Session
@@ -37,14 +37,14 @@ class Holdout:
 
     columns: Columns
     count: int
-    judge: Callable[[Array], Quality]
+    evaluator: Callable[[Array], Quality]
 
 
 def write_bundle(
     path: Path,
     name: str,
     model: Staged,
-    assets: Assets,
+    snapshot: FeatureSnapshot,
     sample: Sample,
     holdouts: dict[str, Holdout],
     precision: Precision = "fp16",
@@ -54,8 +54,8 @@ def write_bundle(
     figures = {}
     if precision != "fp32":
         some = [(take(held.columns, slice(_BATCH)), min(held.count, _BATCH)) for held in holdouts.values()]
-        figures = checks.check_fp16(model, assets, sample, [checks.encoded(assets, *rows) for rows in some])
-    example = to_torch(assets.encoder.encode(assets.encoder.blank(), 1))
+        figures = checks.check_fp16(model, snapshot, sample, [checks.encoded(snapshot, *rows) for rows in some])
+    example = to_torch(snapshot.encoder.encode(snapshot.encoder.blank(), 1))
     graphs = export_graphs(model, example, torch.float32 if precision == "fp32" else torch.float16)
     with writing(path, BUNDLE) as draft:
         stages = {stage: save_graph(graphs[stage], draft.file(f"{stage}.onnx")) for stage in ("user", "item")}
@@ -63,14 +63,14 @@ def write_bundle(
             if "valid" not in holdouts:
                 raise ExportError("int8 needs validation rows for its scales")
             valid = holdouts["valid"]
-            calls = pair_calls(assets, _session(draft, "user"), _session(draft, "item"), valid.columns, valid.count)
+            calls = pair_calls(snapshot, _session(draft, "user"), _session(draft, "item"), valid.columns, valid.count)
             graphs["pair"] = quantize(graphs["pair"], (call for _, call in calls))
         stages["pair"] = save_graph(graphs["pair"], draft.file("pair.onnx"))
         _write_plan(draft)
-        _write_catalog(draft, assets, stages["pair"])
-        assets.save(draft)
+        _write_catalog(draft, snapshot, stages["pair"])
+        snapshot.save(draft)
         draft.document("sample", sample)
-        spec = assets.spec
+        spec = snapshot.spec
         card = Card(
             model=name, hidden=spec.model.hidden, precision=precision, stages=stages, digits=code_digits(spec, sample)
         )
@@ -97,14 +97,14 @@ def _write_plan(draft: Draft) -> None:
         draft.document("plan", lower(model.graph, constants_of(model, draft.path)), indent=1)
 
 
-def _write_catalog(draft: Draft, assets: Assets, pair: Signature) -> None:
+def _write_catalog(draft: Draft, snapshot: FeatureSnapshot, pair: Signature) -> None:
     names = [name for name in pair.inputs if name.startswith("item_")]
     tables: dict[str, Array] = {}
-    for rows, tensors in catalog_chunks(assets, _session(draft, "item")):
+    for rows, tensors in catalog_chunks(snapshot, _session(draft, "item")):
         for name in names:
             array = tensors[name]
             if name not in tables:
-                shape = (len(assets.items), *array.shape[1:])
+                shape = (len(snapshot.items), *array.shape[1:])
                 tables[name] = np.lib.format.open_memmap(draft.file(f"catalog/{name}.npy"), "w+", array.dtype, shape)
             if not np.isfinite(array).all():
                 raise ExportError(f"the item stage overflows on the catalog ({name}); use --precision fp32")
@@ -118,13 +118,13 @@ def _judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Qu
     for start in range(0, held.count, _BATCH):
         size = min(_BATCH, held.count - start)
         parts.append(
-            model.probabilities(checks.encoded(bundle.assets, take(held.columns, slice(start, start + size)), size))
+            model.probabilities(checks.encoded(bundle.snapshot, take(held.columns, slice(start, start + size)), size))
         )
     expected = torch.cat(parts).numpy()
     error = checks.compare(f"the {split} rows", expected, scores, bundle.card.precision)
-    quality = held.judge(scores)
+    quality = held.evaluator(scores)
     if bundle.card.precision == "int8" and split == "valid":
-        loss = held.judge(expected).gauc - quality.gauc
+        loss = held.evaluator(expected).gauc - quality.gauc
         if loss > INT8_GAUC_LOSS:
             raise ExportError(
                 f"int8 loses {loss:.4f} of validation GAUC, more than {INT8_GAUC_LOSS}; use --precision fp16"

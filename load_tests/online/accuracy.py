@@ -18,17 +18,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
+from coldrank.live.opening import open_store
 from coldrank.live.overlay import Overlay
-from coldrank.live.store import open_store
 from coldrank.spec import load_spec
 from coldrank_export.offline import score_rows
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.log import Dataset, Log, StoredLog, stack_logs
 from coldrank_training.data.simulate import Simulation
 from coldrank_training.fitting.recipe import Recipe
-from coldrank_training.fitting.workshop import Workshop
-from coldrank_training.metrics import Judge
+from coldrank_training.fitting.trainer import Trainer
+from coldrank_training.metrics import Evaluator
 from coldrank_training.online.follow import Feeder, as_events
 from coldrank_training.online.learner import learning
 from coldrank_training.online.settings import Settings
@@ -43,25 +43,25 @@ def in_order(log: Log) -> Log:
 
 def replay(run: Path, folder: Path, log: Log, round_events: int):
     """The frozen bundle, and the online scores of a time-ordered log: live, and with users' counters held."""
-    store, shelf = open_store(folder / "state"), Shelf.create(folder / "models")
+    store, registry = open_store(folder / "state"), ModelRegistry.create(folder / "models")
     settings = Settings(label_window=0, min_events=round_events, keep=1000)
     events, scores, rounds, overlay = as_events(log), [], 0, None
-    with learning(run, store, shelf, settings) as learner:
-        feeder, (_, frozen) = Feeder(learner), shelf.current()
+    with learning(run, store, registry, settings) as learner:
+        feeder, (_, frozen) = Feeder(learner), registry.current()
         for start in range(0, len(events), WRITE):
             if overlay is None:
-                _, bundle = shelf.current()
-                overlay = Overlay.of(bundle.assets, bundle.card.digits, store, bundle.folder.written_at)
+                _, bundle = registry.current()
+                overlay = Overlay.of(bundle.snapshot, bundle.card.digits, store)
             overlay, part = overlay.caught_up(store), events.take(slice(start, start + WRITE))
             columns = overlay.completed(part.columns, len(part))
             for side in ("user", "item", "pair"):
                 columns |= overlay.counted(side, columns)
-            held = columns | frozen.assets.counted("user", columns)
+            held = columns | frozen.snapshot.counted("user", columns)
             scores.append([score_rows(bundle, each, len(part)) for each in (columns, held)])
             feeder.send(part)
             if start + WRITE < len(events) and learner.round():
                 rounds, overlay = rounds + 1, None
-    print(f"{len(shelf.numbers()) - 1} of {rounds} rounds of {round_events:,} events passed the gate.\n")
+    print(f"{len(registry.numbers()) - 1} of {rounds} rounds of {round_events:,} events passed the gate.\n")
     return frozen, *np.concatenate(scores, axis=1)
 
 
@@ -75,7 +75,7 @@ def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset
     heads = " | ".join(f"{name} frozen | online | held" for name in ("AUC", "GAUC", "Logloss"))
     print(f"| Day | Rows | {heads} |\n" + "|---" * 11 + "|")
     for name, rows in [*((day, dates == day) for day in np.unique(dates)), ("All", slice(None))]:
-        figures = [Judge.of(test.take(rows), spec)(scores[rows]) for scores in each_way]
+        figures = [Evaluator.of(test.take(rows), spec)(scores[rows]) for scores in each_way]
         cells = " | ".join(f"{getattr(each, key):.4f}" for key in ("auc", "gauc", "logloss") for each in figures)
         print(f"| {name} | {figures[0].rows:,} | {cells} |")
 
@@ -84,18 +84,18 @@ def halves(simulation: Simulation, folder: Path):
     """A simulated log's spec, its first half as a data set, and its second half."""
     spec = load_spec(simulation.write(folder))
     read = load_dataset(spec, folder)
-    log, half = in_order(stack_logs([read.train.read(), read.valid, read.test])), simulation.rows // 2
-    train, valid = log.take(slice(half * 9 // 10)), log.take(slice(half * 9 // 10, half))
+    log, entity = in_order(stack_logs([read.train.read(), read.valid, read.test])), simulation.rows // 2
+    train, valid = log.take(slice(entity * 9 // 10)), log.take(slice(entity * 9 // 10, entity))
     return (
         spec,
         Dataset(StoredLog.of([train]), valid, None, read.users, read.items, read.sample),
-        log.take(slice(half, None)),
+        log.take(slice(entity, None)),
     )
 
 
 def train(spec, dataset: Dataset, path: Path) -> None:
-    with Workshop(quiet=True) as workshop:
-        Recipe(spec, dataset, torch.device("cpu"), workshop).train("cold", quick=True).save(path)
+    with Trainer(quiet=True) as trainer:
+        Recipe(spec, dataset, torch.device("cpu"), trainer).train("cold", quick=True).save(path)
 
 
 def shift(simulation: Simulation, folder: Path, round_events: int) -> None:
@@ -108,7 +108,7 @@ def shift(simulation: Simulation, folder: Path, round_events: int) -> None:
     print("| Events after the shift | GAUC frozen, no shift | frozen | online | Won back |\n" + "|---" * 5 + "|")
     for rows in [*map(slice, edges, edges[1:]), slice(0, len(after))]:
         cases = (twin, frozen), (after, frozen), (after, online)
-        calm, low, now = (Judge.of(log.take(rows), spec).gauc(scores[rows]) for log, scores in cases)
+        calm, low, now = (Evaluator.of(log.take(rows), spec).gauc(scores[rows]) for log, scores in cases)
         print(
             f"| {rows.start:,}-{rows.stop:,} | {calm:.4f} | {low:.4f} | {now:.4f} | {(now - low) / (calm - low):.0%} |"
         )

@@ -6,7 +6,7 @@ import common
 import numpy as np
 import orjson
 
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
 
 parser = common.parser(__doc__)
 parser.add_argument("--trials", type=int, default=5)
@@ -34,7 +34,7 @@ def learned(client, trial: int) -> float:
 
 
 with common.scratch() as (models, state):
-    Shelf.create(models).publish(bundle)
+    ModelRegistry.create(models).publish(bundle)
     with common.live_server(models, state) as (_, client):
         with common.learner(run, state, models):
             seconds = [learned(client, trial) for trial in range(options.trials)]

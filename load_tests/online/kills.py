@@ -10,9 +10,9 @@ import httpx
 import numpy as np
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
+from coldrank.live.opening import open_store
 from coldrank.live.overlay import Overlay
-from coldrank.live.store import open_store
 from coldrank_training.online.checkpoint import Checkpoint
 
 parser = common.parser(__doc__)
@@ -42,12 +42,12 @@ def write(client: httpx.Client, stop: threading.Event) -> None:
 
 def totals(overlay: Overlay, store) -> np.ndarray:
     """Clicks and views over all users, once the rest of the store has been counted."""
-    return overlay.caught_up(store).baked(store, 0).assets.counts["user_rate"].totals.sum(axis=0)
+    return overlay.caught_up(store).baked(store, 0).snapshot.counts["user_rate"].totals.sum(axis=0)
 
 
 with common.scratch() as (models, state), ExitStack() as serving, ExitStack() as learning:
-    shelf = Shelf.create(models)
-    shelf.publish(bundle)
+    registry = ModelRegistry.create(models)
+    registry.publish(bundle)
     flags = ("--label-window", "0", "--every", "0", "--min-events", "100")
     victims = random.permutation(np.resize(["server", "learner"], options.kills)).tolist()
     server, client = serving.enter_context(common.live_server(models, state))
@@ -68,7 +68,7 @@ with common.scratch() as (models, state), ExitStack() as serving, ExitStack() as
             learning.enter_context(common.learner(run, state, models, *flags))
 
     store = open_store(state)
-    lost_events = len(events) - len(store.marks([each["event_id"] for each in events]))
+    lost_events = len(events) - len(store.seen_events([each["event_id"] for each in events]))
     probes = ({"items": items[at : at + 10_000], "timeout_ms": 1e5} for at in range(0, len(items), 10_000))
     lost_items = sum(client.post("/score", json=probe).json()["unknown_items"] for probe in probes)
     last = doubtful + common.traffic(contents, 100)
@@ -78,11 +78,11 @@ with common.scratch() as (models, state), ExitStack() as serving, ExitStack() as
     while store.backlog().since is not None and time.monotonic() < deadline:
         time.sleep(0.2)
     learning.close()
-    expected = Bundle(bundle).assets.counts["user_rate"].totals.sum(axis=0)
+    expected = Bundle(bundle).snapshot.counts["user_rate"].totals.sum(axis=0)
     expected += (sum(each["click"] for each in events), len(events))
-    number, served = shelf.current()
-    holders = served.assets, Checkpoint.latest(models / ".learner", "*").assets
-    errors = [np.abs(totals(Overlay.of(assets, {}, store, 0), store) - expected).sum() for assets in holders]
+    number, served = registry.current()
+    holders = served.snapshot, Checkpoint.latest(models / ".learner", "*").snapshot
+    errors = [np.abs(totals(Overlay.of(snapshot, {}, store), store) - expected).sum() for snapshot in holders]
 
 print("| Kills | Items acknowledged | lost | Events acknowledged | lost | Miscounted, served | learner | Versions |")
 print("|---" * 8 + "|")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import common
 import numpy as np
 
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
 
 parser = common.parser(__doc__)
 parser.add_argument("--minutes", type=float, default=15)
@@ -18,7 +18,7 @@ options = parser.parse_args()
 (run, bundle), random = common.built(options.folder), np.random.default_rng(0)
 
 with common.scratch() as (models, state):
-    Shelf.create(models).publish(bundle)
+    ModelRegistry.create(models).publish(bundle)
     with (
         common.live_server(models, state) as (server, client),
         common.learner(run, state, models, "--every", str(options.every)),

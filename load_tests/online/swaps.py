@@ -9,7 +9,7 @@ import numpy as np
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
 from coldrank.bundle.folder import Draft
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
 
 parser = common.parser(__doc__)
 common.add_load_options(parser)
@@ -19,12 +19,12 @@ options = parser.parse_args()
 bundle = options.bundle or common.built(options.folder)[1]
 
 with common.scratch() as (models, state):
-    shelf = Shelf.create(models)
-    first, second = shelf.publish(bundle), shelf.publish(bundle)
-    card = shelf.folder(second) / "card.json"
+    registry = ModelRegistry.create(models)
+    first, second = registry.publish(bundle), registry.publish(bundle)
+    card = registry.folder(second) / "card.json"
     card.write_text(json.dumps(json.loads(card.read_text())) + "\n")  # the same model under another id
     Draft(card.parent, BUNDLE).seal()
-    ids = [Bundle(shelf.folder(number)).version for number in (first, second)]
+    ids = [Bundle(registry.folder(number)).version for number in (first, second)]
     with common.live_server(models, state) as (server, client), ThreadPoolExecutor(1) as pool:
         qps = common.usable_qps(server, bundle, options) / 2
         arrivals, memory = common.steady(qps, options.swaps * options.every), []

@@ -19,8 +19,8 @@ class FlatModel:
         self.layout = json.loads((folder / "layout.json").read_text())
         self._places = {
             name: {value: at for at, value in enumerate(feature["values"])}
-            for half in ("user", "item")
-            for name, feature in self.layout[half].items()
+            for entity in ("user", "item")
+            for name, feature in self.layout[entity].items()
             if "values" in feature
         }
         options = onnxruntime.SessionOptions()
@@ -31,9 +31,9 @@ class FlatModel:
     def encode(self, user: Row, items: list[Row]) -> Tensors:
         """A column at a time. The workload has no unknown or missing values, so no time goes on them."""
         tensors, places = {}, {}
-        for half, rows in (("user", [user]), ("item", items)):
+        for entity, rows in (("user", [user]), ("item", items)):
             ranks = []
-            for name, feature in self.layout[half].items():
+            for name, feature in self.layout[entity].items():
                 if "values" in feature:
                     known = self._places[name]
                     places[name] = np.array([known[row[name]] for row in rows], np.int32)
@@ -42,8 +42,8 @@ class FlatModel:
                     place = np.interp([row[name] for row in rows], edges, np.arange(len(edges)))
                     places[name] = place.astype(np.int32)
                     ranks.append(place * (3 / (len(edges) - 1)) - 1.5)
-            ids = [places[name] + feature["offset"] for name, feature in self.layout[half].items()]
-            tensors |= {f"{half}_ids": np.stack(ids, 1), f"{half}_ranks": np.stack(ranks, 1, dtype=np.float32)}
+            ids = [places[name] + feature["offset"] for name, feature in self.layout[entity].items()]
+            tensors |= {f"{entity}_ids": np.stack(ids, 1), f"{entity}_ranks": np.stack(ranks, 1, dtype=np.float32)}
         crosses = [
             cross["offset"] + places[cross["user"]] * len(self._places[cross["item"]]) + places[cross["item"]]
             for cross in self.layout["crosses"]

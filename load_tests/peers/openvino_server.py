@@ -29,8 +29,8 @@ class OpenVinoEngine(OrtEngine):
         self._model = openvino.Core().compile_model(bundle.folder.file("pair.onnx"), "CPU", settings)
         self._own = threading.local()
         # So that the front keeps its brief requests on the event loop, as it does for the native engine.
-        encoder = bundle.assets.encoder
-        query = Query(encoder.encode_half("user", encoder.blank(), 1), np.arange(1000, dtype=np.int32))
+        encoder = bundle.snapshot.encoder
+        query = Query(encoder.encode_entity("user", encoder.blank(), 1), np.arange(1000, dtype=np.int32))
         self.seconds_per_candidate = min(self._seconds(query) for _ in range(5)) / len(query.rows)
 
     def _seconds(self, query: Query) -> float:

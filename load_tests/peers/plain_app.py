@@ -14,10 +14,12 @@ model = FlatModel(Path(os.environ["FLAT_MODEL"]), int(os.environ["FLAT_THREADS"]
 app = FastAPI()
 
 
-def _row(half: str) -> Any:
+def _row(entity: str) -> Any:
     """A typed dictionary, which pydantic checks faster than it builds a model."""
-    fields = {name: type(each["values"][0]) if "values" in each else float for name, each in model.layout[half].items()}
-    return TypedDict(half, fields)  # type: ignore[operator]
+    fields = {
+        name: type(each["values"][0]) if "values" in each else float for name, each in model.layout[entity].items()
+    }
+    return TypedDict(entity, fields)  # type: ignore[operator]
 
 
 User, Item = _row("user"), _row("item")

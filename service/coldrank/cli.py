@@ -36,7 +36,9 @@ def main() -> None:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        extra = next((name for name, packages in EXTRAS.items() if package in packages), None)
+        extra = next(
+            (name for name, packages in EXTRAS.items() for each in packages if each.split(".")[0] == package), None
+        )
         if extra is None:
             raise
         sys.exit(f"error: this command needs {package}; install coldrank with its [{extra}] extra")

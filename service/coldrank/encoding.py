@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.features.crosses import Half
+from coldrank.features.crosses import Entity
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import Array, Columns
 from coldrank.request import Given, Reader
@@ -11,9 +11,9 @@ from coldrank.spec import Side
 
 
 class Source(Protocol):
-    """What the server holds: a bundle's `Assets`, or an `Overlay` of live changes on them."""
+    """What the server holds: a bundle's `FeatureSnapshot`, or an `Overlay` of live changes on them."""
 
-    def stored(self, half: Half, keys: Array, rows: Array, names: list[str] | None = None) -> Columns: ...
+    def stored(self, entity: Entity, keys: Array, rows: Array, names: list[str] | None = None) -> Columns: ...
 
     def counted(self, side: Side, columns: Columns) -> Columns: ...
 
@@ -22,31 +22,31 @@ class RequestEncoder:
     """Throughout, `rows` are the rows of the given users or items in the bundle's table, or -1."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._assets, self._encoder = bundle.assets, bundle.assets.encoder
+        self._snapshot, self._encoder = bundle.snapshot, bundle.snapshot.encoder
         inputs = self._encoder.inputs
         wanted = [*inputs["user"], *inputs["item"]]
         self.reader = Reader(bundle.spec, wanted, bundle.card.digits, self._encoder.bags.values())
         counted = {operand for operands in self._encoder.counters["pair"].values() for operand in operands}
         self._counted_item_columns = [name for name in inputs["item"] if name in counted]
 
-    def _raw(self, source: Source, half: Half, given: Given, rows: Array | None, names: list[str]) -> Columns:
+    def _raw(self, source: Source, entity: Entity, given: Given, rows: Array | None, names: list[str]) -> Columns:
         """A value in the request beats the table's."""
         lacking = [name for name in names if name not in given.columns or name in given.gaps]
         if not lacking:
             return given.columns
-        rows = self._assets.table(half).index.find(given.keys) if rows is None else rows
-        return given.over(source.stored(half, given.keys, rows, lacking))
+        rows = self._snapshot.table(entity).index.find(given.keys) if rows is None else rows
+        return given.over(source.stored(entity, given.keys, rows, lacking))
 
-    def columns(self, source: Source, half: Half, given: Given, rows: Array | None = None) -> Columns:
+    def columns(self, source: Source, entity: Entity, given: Given, rows: Array | None = None) -> Columns:
         """All that the encoder reads of one side, counters included."""
-        columns = self._raw(source, half, given, rows, list(self._encoder.inputs[half]))
-        return columns | source.counted(half, columns)
+        columns = self._raw(source, entity, given, rows, list(self._encoder.inputs[entity]))
+        return columns | source.counted(entity, columns)
 
     def user(self, columns: Columns) -> Tensors:
-        return self._encoder.encode_half("user", columns, 1)
+        return self._encoder.encode_entity("user", columns, 1)
 
     def items(self, source: Source, given: Given, rows: Array | None = None) -> Tensors:
-        return self._encoder.encode_half("item", self.columns(source, "item", given, rows), len(given.keys))
+        return self._encoder.encode_entity("item", self.columns(source, "item", given, rows), len(given.keys))
 
     def pair(self, source: Source, user: Columns, items: Given, rows: Array | None = None) -> Tensors | None:
         """The values of the counters that read both sides, if the model has any."""

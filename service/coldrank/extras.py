@@ -2,7 +2,7 @@
 
 # By extra: the packages that it adds, named as they are imported.
 EXTRAS = {
-    "train": ("torch", "duckdb", "onnxscript", "scipy", "matplotlib"),
+    "train": ("torch", "duckdb", "onnxscript", "scipy", "matplotlib", "jinja2", "ruamel.yaml"),
     "load": ("locust",),
     "cluster": ("ray", "redis"),
 }

@@ -17,11 +17,11 @@ from coldrank.engines.base import Device, Engine, EngineName, EngineOptions, Que
 from coldrank.engines.native.engine import NativeEngine
 from coldrank.engines.opening import open_engine
 from coldrank.errors import RequestError, SpecError, StoreError, explain
-from coldrank.features.crosses import HALVES, Half
+from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import Array, Columns, take
+from coldrank.ids import Ids
 from coldrank.live.catalog import LiveCatalog, Standing
-from coldrank.native.ids import Ids
 from coldrank.request import MAX_CANDIDATES, Given, Items, ScoreRequest
 from coldrank.top_k import best_first
 
@@ -74,7 +74,7 @@ class Ranker:
         self.engine = engine(self.bundle)
         self._max_candidates = max_candidates
         self._threads = self.engine.concurrency if isinstance(self.engine, NativeEngine) else 1
-        self._assets, self._encoder = self.bundle.assets, RequestEncoder(self.bundle)
+        self._snapshot, self._encoder = self.bundle.snapshot, RequestEncoder(self.bundle)
         self._reader = self._encoder.reader
 
     def __enter__(self) -> Self:
@@ -100,7 +100,7 @@ class Ranker:
             ScoreRequest.of({"user": user, "context": context, "items": items, "top_k": top_k, "bids": bids})
         )
 
-    def rank(self, request: ScoreRequest, live: LiveCatalog | None = None) -> Ranking:
+    def rank(self, request: ScoreRequest, live: LiveCatalog | None = None, deadline: float | None = None) -> Ranking:
         """`live` holds the changes to this bundle's tables and counters."""
         started = time.perf_counter()
         user = self._reader.user(request.user, request.context)
@@ -112,12 +112,15 @@ class Ranker:
             return Ranking(self.version, [], np.empty(0, np.float32), 0)
 
         source = self._source(live)
-        rows = self._assets.items.index.find(items.keys, self._threads)
+        rows = self._snapshot.items.index.find(items.keys, self._threads)
         standing = Standing(lacking := rows < 0, lacking) if live is None else live.standing(items.keys, rows)
         user_columns = self._encoder.columns(source, "user", user)
         user_tensors, pair = self._encoder.user(user_columns), self._encoder.pair(source, user_columns, items, rows)
         queries = [
-            (at, Query(user_tensors, places, tensors, pair and take(pair, at), request.top_k, _some(bids, at)))
+            (
+                at,
+                Query(user_tensors, places, tensors, pair and take(pair, at), request.top_k, _some(bids, at), deadline),
+            )
             for at, places, tensors in self._groups(live, items, rows, standing)
         ]
         encoded = time.perf_counter()
@@ -134,14 +137,16 @@ class Ranker:
         seconds = {"features": encoded - started, "network": scored - encoded, "top_k": time.perf_counter() - scored}
         return Ranking(self.version, ids, scores, int(unknown), seconds)
 
-    def inputs(self, request: ScoreRequest, live: LiveCatalog | None = None) -> dict[Half, Columns]:
+    def inputs(self, request: ScoreRequest, live: LiveCatalog | None = None) -> dict[Entity, Columns]:
         """What the encoder reads for a request: one row for the user, and one per item."""
         sides = self._reader.user(request.user, request.context), self._reader.items(request.items)
         source = self._source(live)
-        return {half: self._encoder.columns(source, half, given) for half, given in zip(HALVES, sides, strict=True)}
+        return {
+            entity: self._encoder.columns(source, entity, given) for entity, given in zip(ENTITIES, sides, strict=True)
+        }
 
     def _source(self, live: LiveCatalog | None) -> Source:
-        return self._assets if live is None else live.overlay
+        return self._snapshot if live is None else live.overlay
 
     def _groups(
         self, live: LiveCatalog | None, items: Given, rows: Array, standing: Standing
@@ -179,12 +184,12 @@ class Ranker:
             raise StoreError(f"model {self.version} gave a score that is not a number; export it again in fp32")
         return scores
 
-    def warm_up(self) -> None:
+    def warm_up(self, deadline: float | None = None) -> None:
         """Run every path once, so that no request pays for lazy set-up."""
         spec, count = self.bundle.spec, min(2000, self._max_candidates)
-        known = self._assets.items.index.keys[:count].tolist()
+        known = self._snapshot.items.index.keys[:count].tolist()
         for items in (known, [{spec.data.item_id: "\0"} if spec.data.item_id else {}] * count):
-            self.score(items=items, top_k=10)
+            self.rank(ScoreRequest.of({"items": items, "top_k": 10}), deadline=deadline)
 
 
 def _positions(mask: Array) -> Array | slice | None:

@@ -14,7 +14,7 @@ from coldrank.errors import RequestError, problems, shown, suggest
 from coldrank.features.bags import BagEncoder
 from coldrank.features.respell import Respeller
 from coldrank.features.values import MAX_TEXT, MISSING, Array, BadValue, Columns, choose, is_missing, key_of, to_column
-from coldrank.native.ids import Ids, scan_ids
+from coldrank.ids import Ids, scan_ids
 from coldrank.spec import Column, Section, Spec
 
 MAX_CANDIDATES = 100_000

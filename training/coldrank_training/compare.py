@@ -11,7 +11,7 @@ from coldrank.spec import Strict
 from coldrank_training.fitting.fit import logits_of
 from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.recipe import Recipe
-from coldrank_training.metrics import Judge
+from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS
 from coldrank_training.models.network import Network
 from coldrank_training.selection.bootstrap import DRAWS, METRICS, Metric, interval, resampled
@@ -51,17 +51,17 @@ def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool =
         MODELS[model](problem.encoder)  # one that cannot read this spec says so before any training
     dataset, random = recipe.dataset, np.random.default_rng(0)
     split, log = ("valid", dataset.valid) if dataset.test is None else ("test", dataset.test)
-    judge = Judge.of(log, recipe.spec)
+    evaluator = Evaluator.of(log, recipe.spec)
     results: dict[str, Result] = {}
     first: dict[Metric, tuple[float, Array]] = {}
     for model, problem in problems.items():
         l2, networks = (_distilled if distil else _plain)(recipe, problem, model, seeds)
         x = problem.encoded(log)
         scores = [logits_of(network.to(problem.device).probabilities, x) for network in networks]
-        qualities, figures = [judge(each) for each in scores], {}
+        qualities, figures = [evaluator(each) for each in scores], {}
         for metric in METRICS:
             values = [getattr(quality, metric) for quality in qualities]
-            by_seed = np.array([resampled(judge, each, metric) for each in scores])
+            by_seed = np.array([resampled(evaluator, each, metric) for each in scores])
             draws = np.take_along_axis(by_seed, random.integers(seeds, size=(seeds, DRAWS)), axis=0).mean(axis=0)
             mean = float(np.mean(values))
             base, base_draws = first.setdefault(metric, (mean, draws))

@@ -7,27 +7,21 @@ import numpy as np
 from coldrank.bundle.card import Quality
 from coldrank.errors import DataError
 from coldrank.features.values import MISSING, Array
-from coldrank.spec import Spec
+from coldrank.spec import Spec, Strict
+from coldrank_training.auc import Auc
 from coldrank_training.data.log import Log
 
 
-def group_aucs(labels: Array, scores: Array, groups: Array) -> tuple[Array, Array]:
-    """The AUC and the row count of each group that has both classes. A tie counts one half."""
-    order = np.lexsort((scores, groups))
-    labels, scores, groups = labels[order].astype(np.float64), scores[order], groups[order]
-    new_group = np.r_[True, groups[1:] != groups[:-1]]
-    new_tie = new_group | np.r_[True, scores[1:] != scores[:-1]]
-    group, tie = np.cumsum(new_group) - 1, np.cumsum(new_tie) - 1
-    middle = (new_tie.nonzero()[0] + (np.bincount(tie) + 1) / 2)[tie]
-    ranks = middle - new_group.nonzero()[0][group]
-    rows, positives = np.bincount(group), np.bincount(group, labels)
-    pairs = positives * (rows - positives)
-    wins = np.bincount(group, ranks * labels) - positives * (positives + 1) / 2
-    return wins[pairs > 0] / pairs[pairs > 0], rows[pairs > 0]
+class Point(Strict):
+    """One check on a learning curve."""
+
+    epoch: float
+    train_loss: float
+    valid: Quality
 
 
 @dataclass(frozen=True)
-class Judge:
+class Evaluator:
     """The labels and users of some rows, against which any scores for them are measured."""
 
     labels: Array
@@ -35,7 +29,7 @@ class Judge:
     negative_rate: float = 1.0
 
     @classmethod
-    def of(cls, log: Log, spec: Spec) -> "Judge":
+    def of(cls, log: Log, spec: Spec) -> "Evaluator":
         users = log.columns[spec.data.user_id][:, 0] if spec.data.user_id else None
         return cls(log.labels, users, spec.data.negative_rate)
 
@@ -45,16 +39,16 @@ class Judge:
         return np.where(self.labels > 0, 1.0, 1 / self.negative_rate)
 
     def auc(self, scores: Array) -> float:
-        aucs, _ = group_aucs(self.labels, scores, np.zeros(len(scores), np.int8))
-        if not len(aucs):
+        auc = Auc(self.labels, scores).overall()
+        if np.isnan(auc):
             raise DataError("these rows have labels of one class only, so they have no AUC")
-        return float(aucs[0])
+        return auc
 
     def per_user(self, scores: Array) -> tuple[Array, Array]:
-        """`group_aucs` by user. Rows without a user id belong to nobody."""
+        """The AUC and the rows of each user who has both classes. Rows without a user id belong to nobody."""
         if self.users is None or not (named := self.users != MISSING).any():
             return np.empty(0), np.empty(0)
-        return group_aucs(self.labels[named], scores[named], self.users[named])
+        return Auc(self.labels[named], scores[named], self.users[named]).per_group()
 
     def gauc(self, scores: Array) -> float:
         """Each user's AUC, weighted by the user's rows. The AUC stands in if no user has both classes."""

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from coldrank.bundle.assets import Assets, load_columns, save_columns
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Precision, Quality
 from coldrank.bundle.folder import Folder, Format, writing
 from coldrank.bundle.sample import Sample
+from coldrank.bundle.snapshot import FeatureSnapshot, load_columns, save_columns
 from coldrank.errors import StoreError
 from coldrank.features.values import Columns
 from coldrank.spec import Strict
 from coldrank_export.writer import Holdout, write_bundle
 from coldrank_training.data.log import Log
-from coldrank_training.fitting.fit import Point
-from coldrank_training.metrics import Judge
+from coldrank_training.metrics import Evaluator, Point
 from coldrank_training.models import MODELS, Network
 
 RUN = Format("run", 1, "coldrank train")
@@ -50,7 +49,7 @@ class Summary(Strict):
 class Run:
     summary: Summary
     model: Network
-    assets: Assets
+    snapshot: FeatureSnapshot
     sample: Sample
     holdouts: dict[str, Log]  # raw rows by split
     optimizer: Columns = field(default_factory=dict)
@@ -59,7 +58,7 @@ class Run:
         with writing(path, RUN) as draft:
             draft.document("summary", self.summary, indent=1)
             draft.document("sample", self.sample)
-            self.assets.save(draft)
+            self.snapshot.save(draft)
             save_columns(draft, "weights", self.model.arrays())
             save_columns(draft, "optimizer", self.optimizer)
             for split, log in self.holdouts.items():
@@ -71,17 +70,19 @@ class Run:
     @classmethod
     def load(cls, path: Path) -> "Run":
         folder = Folder(path, RUN)
-        summary, assets = folder.document("summary", Summary), Assets.load(folder)
+        summary, snapshot = folder.document("summary", Summary), FeatureSnapshot.load(folder)
         try:
-            model = MODELS[summary.model](assets.encoder).eval().restored(load_columns(folder, "weights"))
+            model = MODELS[summary.model](snapshot.encoder).eval().restored(load_columns(folder, "weights"))
         except (KeyError, RuntimeError) as error:
             raise StoreError(f"the weights in {path} do not fit a {summary.model} model of its spec") from error
         holdouts = {s: Log(load_columns(folder, s), folder.array(f"{s}/labels")) for s in summary.quality}
         return cls(
-            summary, model, assets, folder.document("sample", Sample), holdouts, load_columns(folder, "optimizer")
+            summary, model, snapshot, folder.document("sample", Sample), holdouts, load_columns(folder, "optimizer")
         )
 
     def export(self, path: Path, precision: Precision = "fp16") -> Bundle:
-        spec = self.assets.spec
-        holdouts = {split: Holdout(log.columns, len(log), Judge.of(log, spec)) for split, log in self.holdouts.items()}
-        return write_bundle(path, self.summary.model, self.model, self.assets, self.sample, holdouts, precision)
+        spec = self.snapshot.spec
+        holdouts = {
+            split: Holdout(log.columns, len(log), Evaluator.of(log, spec)) for split, log in self.holdouts.items()
+        }
+        return write_bundle(path, self.summary.model, self.model, self.snapshot, self.sample, holdouts, precision)

@@ -5,11 +5,11 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from coldrank.bundle.assets import Assets
 from coldrank.bundle.card import Card, Stage
 from coldrank.bundle.folder import Folder, Format
 from coldrank.bundle.plan import Plan
 from coldrank.bundle.sample import Sample, SampleRows
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import StoreError
 from coldrank.features.encoder import Tensors
 
@@ -22,8 +22,8 @@ class Bundle:
         self.folder = Folder(Path(path), BUNDLE, verify=verify)
         self.version = self.folder.id
         self.card = self.folder.document("card", Card)
-        self.assets = Assets.load(self.folder)
-        self.spec = self.assets.spec
+        self.snapshot = FeatureSnapshot.load(self.folder)
+        self.spec = self.snapshot.spec
 
     def sample(self) -> Sample:
         return self.folder.document("sample", Sample)
@@ -39,7 +39,7 @@ class Bundle:
         """The pair stage's `item_` tensors for every item, memory-mapped."""
         names = [name for name in self.card.stages["pair"].inputs if name.startswith("item_")]
         catalog = {name: self.folder.array(f"catalog/{name}") for name in names}
-        if any(array.shape[:1] != (len(self.assets.items),) for array in catalog.values()):
+        if any(array.shape[:1] != (len(self.snapshot.items),) for array in catalog.values()):
             raise StoreError(f"{self.folder.path} is damaged: its catalog does not have a row for each item")
         return catalog
 

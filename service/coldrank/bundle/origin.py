@@ -19,7 +19,7 @@ class Gaps(Strict):
 
 class Origin(Strict):
     last_time: int | None = None  # of the training log, in microseconds
-    trained_at: float | None = None  # when the run that a learner began from was written; else the folder's own time
+    trained_at: float | None = None  # when the run was written. A folder that does not say has its own time
     store: str | None = None  # the live state that online learning followed
     position: int = 0  # the last write of that store that the tables and counters include
     gaps: dict[str, Gaps] = {}  # noqa: RUF012  # as shares of the training rows
@@ -34,6 +34,11 @@ class Origin(Strict):
             for name, (missing, unknown) in count_gaps(bag, bag.encode(some, count)[0]).items()
         }
         return cls(last_time=last_time, gaps=gaps)
+
+    def dated(self, moment: float) -> Self:
+        """With this as the time of training, if one is needed and none is known."""
+        known = self.trained_at is not None or self.last_time is None
+        return self if known else self.model_copy(update={"trained_at": moment})
 
     def position_in(self, store: str) -> int:
         return self.position if self.store == store else 0

@@ -15,7 +15,6 @@ from coldrank.cluster.settings import ClusterSettings
 from coldrank.engines.base import Query, Scored
 from coldrank.errors import ColdrankError, OverloadError, StoreError
 from coldrank.features.encoder import Tensors
-from coldrank.http.scheduler import DEADLINE
 
 LOAD_SECONDS = 600  # the longest wait for the scorers, whatever the deadline
 _POLL_SECONDS = 0.1
@@ -65,7 +64,7 @@ class SplitEngine:
 
     def score(self, query: Query) -> Scored:
         settings = self._settings
-        deadline = DEADLINE.get(time.perf_counter() + settings.timeout_ms / 1000)
+        deadline = query.deadline or time.perf_counter() + settings.timeout_ms / 1000
         slices = pieces(len(query.rows), settings.replicas, settings.min_part)
         waiting = {at: part(query, piece) for at, piece in enumerate(slices)}
         answers: dict[int, Scored] = {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,9 @@ from coldrank.cluster.engine import LOAD_SECONDS, SplitEngine
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.http.app import Service
 from coldrank.http.logs import log_as_json
-from coldrank.http.scheduler import DEADLINE
-from coldrank.live.serving import Serving
-from coldrank.live.store import open_store
+from coldrank.live.opening import open_store
 from coldrank.ranker import Ranker
+from coldrank.serving import Serving
 
 
 class _Proxied(Service):
@@ -49,7 +47,6 @@ class Front:
 
     def _warm_ranker(self, path: Path) -> Ranker:
         engine = partial(SplitEngine, self._scorers, self._settings)
-        ranker, patient = Ranker(path, engine=engine, max_candidates=self._settings.max_candidates), copy_context()
-        patient.run(DEADLINE.set, time.perf_counter() + LOAD_SECONDS)
-        patient.run(ranker.warm_up)
+        ranker = Ranker(path, engine=engine, max_candidates=self._settings.max_candidates)
+        ranker.warm_up(time.perf_counter() + LOAD_SECONDS)
         return ranker

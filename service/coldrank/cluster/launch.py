@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.errors import ColdrankError, SpecError
 from coldrank.http.address import listen, url
 from coldrank.http.logs import LOGGING
-from coldrank.live.store import open_store
+from coldrank.live.opening import open_store
 
 log = logging.getLogger("coldrank")
 _LOOPBACK = "127.0.0.1"
@@ -65,7 +65,7 @@ def _check(settings: ClusterSettings, route: str) -> None:
         raise SpecError(f"--route: expected a path such as / or /ads, got {route!r}")
     if settings.state is not None:
         open_store(settings.state)
-    if not Shelf.is_at(settings.bundle) and not (settings.state and Shelf.is_free(settings.bundle)):
+    if not ModelRegistry.is_at(settings.bundle) and not (settings.state and ModelRegistry.is_free(settings.bundle)):
         Bundle(settings.bundle)
 
 

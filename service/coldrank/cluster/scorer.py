@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
 from coldrank.cluster.parts import shortlist
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.engines.base import Query, Scored
@@ -90,7 +90,7 @@ class Scorer:
 
 def _current(path: Path) -> Bundle | None:
     """What a front would begin with, or None while the learner has yet to publish."""
-    if Shelf.is_at(path):
-        found = Shelf(path).current()
+    if ModelRegistry.is_at(path):
+        found = ModelRegistry(path).current()
         return found and found[1]
-    return None if Shelf.is_free(path) else Bundle(path)
+    return None if ModelRegistry.is_free(path) else Bundle(path)

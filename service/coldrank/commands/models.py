@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.shelf import KEEP, Shelf
+from coldrank.bundle.registry import KEEP, ModelRegistry
 from coldrank.errors import StoreError
 
 models = typer.Typer(help="List, publish, pin and roll back the versions in a MODELS folder.", no_args_is_help=True)
@@ -18,21 +18,21 @@ Keep = Annotated[int, typer.Option(min=2, help="Versions to keep, besides a pinn
 @models.command("list")
 def list_versions(folder: Models) -> None:
     """Show each version, oldest first."""
-    shelf = Shelf(folder)
-    served, _ = shelf.current() or (0, None)
-    for number in shelf.numbers():
+    registry = ModelRegistry(folder)
+    served, _ = registry.current() or (0, None)
+    for number in registry.numbers():
         try:
-            bundle = Bundle(shelf.folder(number))
+            bundle = Bundle(registry.folder(number))
         except StoreError as error:
             typer.echo(f"{number:>6}  refused: {error}")
             continue
-        origin, quality = bundle.assets.origin, bundle.card.quality.get("valid")
+        origin, quality = bundle.snapshot.origin, bundle.card.quality.get("valid")
         notes = [
             f"{datetime.fromtimestamp(bundle.folder.written_at, UTC):%Y-%m-%d %H:%M:%S}Z",
             bundle.card.model,
             f"online to position {origin.position}" if origin.store else "batch",
             f"logloss {quality.logloss:.4f} on {quality.rows:,} rows" if quality else "",
-            "pinned" * (number == shelf.pinned()),
+            "pinned" * (number == registry.pinned()),
             "served" * (number == served),
         ]
         typer.echo(f"{number:>6}  {bundle.version}  {'  '.join(filter(None, notes))}")
@@ -47,26 +47,26 @@ def publish(
 
     with Ranker(bundle, device="cpu", threads=1) as ranker:
         ranker.warm_up()
-    shelf = Shelf.create(folder)
-    typer.echo(f"Published {ranker.version} as version {shelf.publish(bundle, keep=keep)}")
-    if pinned := shelf.pinned():
+    registry = ModelRegistry.create(folder)
+    typer.echo(f"Published {ranker.version} as version {registry.publish(bundle, keep=keep)}")
+    if pinned := registry.pinned():
         typer.echo(f"Version {pinned} stays in service until `coldrank models unpin`")
 
 
 @models.command()
 def pin(folder: Models, version: Annotated[str, typer.Argument(help="A number or an id from `list`.")]) -> None:
     """Serve this version, whatever is published later."""
-    typer.echo(f"Pinned version {Shelf(folder).pin(version)}")
+    typer.echo(f"Pinned version {ModelRegistry(folder).pin(version)}")
 
 
 @models.command()
 def unpin(folder: Models) -> None:
     """Serve the newest version again."""
-    Shelf(folder).unpin()
+    ModelRegistry(folder).unpin()
     typer.echo("Following the newest version")
 
 
 @models.command()
 def rollback(folder: Models) -> None:
     """Pin the version before the one being served."""
-    typer.echo(f"Pinned version {Shelf(folder).roll_back()}; `coldrank models unpin` follows the newest again")
+    typer.echo(f"Pinned version {ModelRegistry(folder).roll_back()}; `coldrank models unpin` follows the newest again")

@@ -1,28 +1,37 @@
 """Command-line options made from a settings model."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel
 
-Command = TypeVar("Command", bound=Callable[..., None])
+from coldrank.environment import PREFIX, FromEnvironment
+
+Command = Callable[..., None]
 
 
-def with_options(settings: type[BaseModel], but: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Fill a command's `**options` with a flag and a `COLDRANK_*` variable for every setting."""
+def with_options(settings: type[FromEnvironment], but: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for every setting. Its `**options` are the flags that were given, and no others."""
+    fields = {name: field for name, field in settings.model_fields.items() if name not in but}
 
     def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            command(**{name: value for name, value in arguments.items() if value is not None or name not in fields})
+
         parameters = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
-        for name, field in settings.model_fields.items():
-            if name not in but:
-                option = typer.Option(envvar=f"COLDRANK_{name.upper()}", help=field.description)
-                annotation: Any = Annotated[field.annotation, option]
-                kind = inspect.Parameter.KEYWORD_ONLY
-                parameters.append(inspect.Parameter(name, kind, default=field.default, annotation=annotation))
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return command
+        for name, field in fields.items():
+            default = "" if field.default is None else f"; default: {field.default}"
+            option = typer.Option(help=f"{field.description}  [env var: {PREFIX}{name.upper()}{default}]")
+            kind: Any = field.annotation
+            annotation: Any = Annotated[kind | None, option]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
 
     return decorate

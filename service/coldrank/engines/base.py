@@ -37,6 +37,7 @@ class Query:
     pair: Tensors | None = None  # N rows each
     top_k: int | None = None
     bids: Array | None = None  # float64 [N]
+    deadline: float | None = None  # on `time.perf_counter`, for an engine that waits on other processes
 
 
 @dataclass(slots=True)

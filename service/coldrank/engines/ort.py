@@ -37,9 +37,9 @@ class OrtEngine:
             raise DeviceError(problem)
         self.device = device
         self._user, self._item, self._pair = (Session(bundle.graph(s), bundle.folder.path, device) for s in STAGES)
-        self.catalog = self._pair.place(bundle.catalog()) if len(bundle.assets.items) else {}
+        self.catalog = self._pair.place(bundle.catalog()) if len(bundle.snapshot.items) else {}
         # A missing GPU library shows only at the first call, and `auto` can still choose the CPU now.
-        encoder = bundle.assets.encoder
+        encoder = bundle.snapshot.encoder
         self._user.run(self._user.typed(encoder.encode(encoder.blank(), 1)))
 
     def user_tensors(self, encoded: Tensors) -> Tensors:

@@ -17,8 +17,8 @@ from coldrank.features.state import Statistics
 from coldrank.features.values import MISSING, Array, Columns
 from coldrank.spec import Combine, Counter, Feature, Match, Spec, operands
 
-Half = Literal["user", "item"]
-HALVES: tuple[Half, Half] = ("user", "item")
+Entity = Literal["user", "item"]
+ENTITIES: tuple[Entity, Entity] = ("user", "item")
 MAX_TUPLES = 4096
 _ABSENT = {"user": -1, "item": -2}  # the code of a missing value in a match; the two never compare equal
 
@@ -26,8 +26,8 @@ _ABSENT = {"user": -1, "item": -2}  # the code of a missing value in a match; th
 @dataclass(frozen=True)
 class Cross:
     name: str
-    operands: dict[Half, tuple[str, ...]]
-    widths: dict[Half, int]
+    operands: dict[Entity, tuple[str, ...]]
+    widths: dict[Entity, int]
 
     @property
     def tuples(self) -> int:
@@ -51,8 +51,10 @@ class CrossEncoder:
             found = []
             for name, feature in features.items():
                 if isinstance(feature, kind):
-                    split = {half: tuple(o for o in operands(feature) if spec.side(o) == half) for half in HALVES}
-                    widths = {half: math.prod(statistics.widths[o] for o in split[half]) for half in HALVES}
+                    split = {
+                        entity: tuple(o for o in operands(feature) if spec.side(o) == entity) for entity in ENTITIES
+                    }
+                    widths = {entity: math.prod(statistics.widths[o] for o in split[entity]) for entity in ENTITIES}
                     found.append(Cross(name, split, widths))
             return found
 
@@ -62,37 +64,39 @@ class CrossEncoder:
         self.names = [cross.name for cross in self.combines + self.matches] + self.counters
         widths = [cross.tuples for cross in self.combines]
         self._salts = {
-            half: np.repeat(np.array([salt(f"{half}:{cross.name}") for cross in self.combines], np.uint64), widths)
-            for half in HALVES
+            entity: np.repeat(np.array([salt(f"{entity}:{cross.name}") for cross in self.combines], np.uint64), widths)
+            for entity in ENTITIES
         }
 
-    def _combine_keys(self, half: Half, columns: Columns) -> Array:
+    def _combine_keys(self, entity: Entity, columns: Columns) -> Array:
         """A side's keys, repeated so that token t of both sides makes tuple t."""
         parts = []
         for cross in self.combines:
-            keys = self._statistics.tuples(cross.operands[half], columns)
-            if half == "user" and cross.widths["item"] > 1:
+            keys = self._statistics.tuples(cross.operands[entity], columns)
+            if entity == "user" and cross.widths["item"] > 1:
                 keys = keys.repeat(cross.widths["item"], axis=1)
-            elif half == "item" and cross.widths["user"] > 1:
+            elif entity == "item" and cross.widths["user"] > 1:
                 keys = np.tile(keys, cross.widths["user"])
             parts.append(keys)
         return np.concatenate(parts, axis=1)
 
-    def encode(self, half: Half, columns: Columns) -> dict[str, Array]:
-        """int32 `<half>_codes` for the combines and `<half>_keys` for the matches, where there are any."""
+    def encode(self, entity: Entity, columns: Columns) -> dict[str, Array]:
+        """int32 `<entity>_codes` for the combines and `<entity>_keys` for the matches, where there are any."""
         tensors = {}
         if self.combines:
-            tensors[f"{half}_codes"] = codes(self._combine_keys(half, columns), self._salts[half])
+            tensors[f"{entity}_codes"] = codes(self._combine_keys(entity, columns), self._salts[entity])
         if self.matches:
-            keys = np.concatenate([self._statistics.tuples(cross.operands[half], columns) for cross in self.matches], 1)
-            tensors[f"{half}_keys"] = np.where(keys == MISSING, _ABSENT[half], codes(keys, np.uint64(0)))
+            keys = np.concatenate(
+                [self._statistics.tuples(cross.operands[entity], columns) for cross in self.matches], 1
+            )
+            tensors[f"{entity}_keys"] = np.where(keys == MISSING, _ABSENT[entity], codes(keys, np.uint64(0)))
         return tensors
 
     def pairs(self, columns: Columns) -> Array:
         """The sum of codes of every complete tuple, to be counted."""
         if not self.combines:
             return np.empty(0, np.int32)
-        user, item = (self._combine_keys(half, columns) for half in HALVES)
+        user, item = (self._combine_keys(entity, columns) for entity in ENTITIES)
         sums = codes(user, self._salts["user"]) + codes(item, self._salts["item"])
         return np.asarray(sums[(user != MISSING) & (item != MISSING)])
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from coldrank.features.bags import BagEncoder
-from coldrank.features.crosses import HALVES, CrossEncoder, Half, check_size
+from coldrank.features.crosses import ENTITIES, CrossEncoder, Entity, check_size
 from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.values import Array, Columns, missing_column
 from coldrank.spec import Counter, Feature, Side, Spec, operands
@@ -22,7 +22,9 @@ class Encoder:
         for name, feature in self.features.items():
             check_size(name, feature, statistics)
             by_side[spec.side(name)][name] = feature
-        self.bags = {half: BagEncoder(by_side[half], statistics, getattr(vocabularies, half)) for half in HALVES}
+        self.bags = {
+            entity: BagEncoder(by_side[entity], statistics, getattr(vocabularies, entity)) for entity in ENTITIES
+        }
         self.crosses = CrossEncoder(by_side["pair"], spec, statistics)
         # Per side: the counters that it reads, each with its operands.
         self.counters = {
@@ -30,19 +32,19 @@ class Encoder:
             for side, features in by_side.items()
         }
         read = {source for name, feature in self.features.items() for source in operands(feature) or (name,)}
-        # Per half: the raw columns and histories that some feature reads.
+        # Per entity: the raw columns and histories that some feature reads.
         self.inputs = {
             "user": {name: column for name, column in spec.inputs("user", "context").items() if name in read},
             "item": {name: column for name, column in spec.inputs("item").items() if name in read},
         }
 
-    def encode_half(self, half: Half, columns: Columns, count: int) -> Tensors:
-        ids, weights = self.bags[half].encode(columns, count)
-        return {f"{half}_ids": ids, f"{half}_weights": weights, **self.crosses.encode(half, columns)}
+    def encode_entity(self, entity: Entity, columns: Columns, count: int) -> Tensors:
+        ids, weights = self.bags[entity].encode(columns, count)
+        return {f"{entity}_ids": ids, f"{entity}_weights": weights, **self.crosses.encode(entity, columns)}
 
     def encode(self, columns: Columns, count: int) -> Tensors:
         """All tensors, for rows that each have their own user and item."""
-        user, item = (self.encode_half(half, columns, count) for half in HALVES)
+        user, item = (self.encode_entity(entity, columns, count) for entity in ENTITIES)
         return user | item | self.crosses.values(columns)
 
     def blank(self, count: int = 1) -> Columns:

@@ -34,6 +34,8 @@ _WORDS = {"": MISSING, "true": 1, "True": 1, "TRUE": 1, "false": 0, "False": 0, 
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 NO_VALUE = ("NA", "N/A", "#N/A", "<NA>", "NaN", "Null", "None", "\\N", "-")  # among numbers, in any letter case
+# How a log and feedback spell a label, as patterns that Python and DuckDB both read.
+CLICK, NO_CLICK = "(?i)1([.,]0+)?|true|t|yes|y", "(?i)0([.,]0+)?|false|f|no|n"
 _ELEMENT = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,"'\[\]][^,\[\]]*+""")
 _BRACKETED = re.compile(rf"\s*+\[(?:[\s,]++|{_ELEMENT.pattern})*+\]\s*+")
 _SPACED_INTEGERS = re.compile(r"\s*+\[[\s\d-]*+\]\s*+")

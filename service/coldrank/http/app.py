@@ -8,21 +8,21 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from coldrank.bundle.bundle import Bundle
 from coldrank.errors import ColdrankError
+from coldrank.http.docs import docs_routes
 from coldrank.http.logs import RequestLog
 from coldrank.http.metrics import Metrics
-from coldrank.http.page import page
 from coldrank.http.schema import ModelInfo, Problem, own_paths
 from coldrank.http.scoring import ScoreEndpoint
 from coldrank.http.settings import Settings
 from coldrank.http.wire import refusal, require_token
 from coldrank.http.writes import Writes
-from coldrank.live.serving import Serving
+from coldrank.serving import Serving
 
 log = logging.getLogger("coldrank")
 _STATE_SECONDS, _MODELS_SECONDS, _SKEW_SECONDS = 0.02, 0.25, 1.0  # between looks
@@ -35,12 +35,13 @@ class Service(FastAPI):
         self._serving, self._guarded = serving, bool(settings.score_token)
         self._metrics = metrics = Metrics(serving)
         self._score, self._writes = ScoreEndpoint(serving, settings, metrics), Writes(serving, settings, metrics)
+        self._documents: dict[str, dict[str, Any]] = {}
         self._log = RequestLog(settings.access_log)
         super().__init__(
             title="coldrank", version=version("coldrank"), docs_url=None, redoc_url=None, lifespan=self._lifespan
         )
         self.router.redirect_slashes = False
-        self.router.routes += [Route("/score", self._score, methods=["POST"]), *self._writes.routes()]
+        self.router.routes += [Route("/score", self._score, methods=["POST"]), *self._writes.routes(), *docs_routes()]
 
         @self.exception_handler(ColdrankError)
         async def refuse(request: Request, error: ColdrankError) -> Response:
@@ -70,10 +71,6 @@ class Service(FastAPI):
         def exposition() -> Response:
             return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
-        @self.get("/docs", include_in_schema=False)
-        def docs() -> HTMLResponse:
-            return HTMLResponse(page(self.openapi()))
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await super().__call__(scope, receive, send)
@@ -81,11 +78,18 @@ class Service(FastAPI):
         await self._log.around(self._score if hot else super().__call__, scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
+        """It is made once per model version, since its examples come from a sample that is slow to read."""
+        bundle = self._serving.version.ranker.bundle
+        if bundle.version not in self._documents:
+            self._documents = {bundle.version: self._document(bundle)}
+        return self._documents[bundle.version]
+
+    def _document(self, bundle: Bundle) -> dict[str, Any]:
         document = super().openapi()
         tokens = {"scoring": "COLDRANK_SCORE_TOKEN", "writing": "COLDRANK_TOKEN"}
         schemes = {name: {"type": "http", "scheme": "bearer", "description": text} for name, text in tokens.items()}
         return document | {
-            "paths": own_paths(self._serving.version.ranker.bundle, self._guarded) | document["paths"],
+            "paths": own_paths(bundle, self._guarded) | document["paths"],
             "components": document["components"] | {"securitySchemes": schemes},
         }
 
@@ -95,7 +99,7 @@ class Service(FastAPI):
         chores: list[tuple[Callable[[], object], float]] = [(self._metrics.skew.sample, _SKEW_SECONDS)]
         if serving.store:
             chores.append((lambda: serving.version.latest(), _STATE_SECONDS))
-        if serving.shelf:
+        if serving.registry:
             chores.append((serving.follow_models, _MODELS_SECONDS))
         threads = [threading.Thread(target=_repeat, args=(*chore, stop), daemon=True) for chore in chores]
         for thread in threads:

@@ -10,7 +10,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from coldrank.http.skew import Skew
-from coldrank.live.serving import Serving
+from coldrank.serving import Serving
 
 STAGES = ("parse", "queue", "features", "network", "top_k", "reply")
 _SECONDS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
@@ -70,7 +70,7 @@ class _Standing(Collector):
         yield Gauge("coldrank_model_age_seconds", "Since it was exported", time.time() - bundle.folder.written_at)
         yield Gauge("coldrank_refused_versions", "Versions that could not be loaded", len(self._serving.refused))
         shares = Gauge("coldrank_feature_training_share", "Of the training rows", labels=["feature", "state"])
-        for feature, gaps in bundle.assets.origin.gaps.items():
+        for feature, gaps in bundle.snapshot.origin.gaps.items():
             for state, share in gaps:
                 shares.add_metric([feature, state], share)
         yield shares

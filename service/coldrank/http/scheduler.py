@@ -4,14 +4,12 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from coldrank.errors import OverloadError
 
 Result = TypeVar("Result")
-DEADLINE = ContextVar[float]("deadline")  # of the work on this thread, for work that waits on other processes
 _FIXED_COST = 200  # a request's overhead, in candidates
 _HEADROOM = 0.5  # the share of a deadline that queueing and scoring may be expected to take
 _MEMORY = 0.95  # per finished request
@@ -99,5 +97,4 @@ def _timed(work: Callable[[], Result], deadline: float) -> tuple[Result, float]:
     started = time.perf_counter()
     if started > deadline:
         raise OverloadError("the deadline passed before scoring could start")
-    DEADLINE.set(deadline)
     return work(), time.perf_counter() - started

@@ -50,21 +50,21 @@ class ModelInfo(BaseModel):
 
     @classmethod
     def of(cls, ranker: Ranker) -> "ModelInfo":
-        card, assets = ranker.bundle.card, ranker.bundle.assets
+        card, snapshot = ranker.bundle.card, ranker.bundle.snapshot
         return cls(
             version=ranker.version,
             model=card.model,
-            features=list(assets.encoder.features),
+            features=list(snapshot.encoder.features),
             hidden=list(card.hidden),
             precision=card.precision,
             device=ranker.engine.device,
             engine=ranker.engine.name,
             native_path=ranker.engine.native_path,
             note=ranker.engine.note,
-            items=len(assets.items),
-            users=len(assets.users),
+            items=len(snapshot.items),
+            users=len(snapshot.users),
             columns={
-                section: {name: column.kind for name, column in assets.spec.inputs(section).items()}
+                section: {name: column.kind for name, column in snapshot.spec.inputs(section).items()}
                 for section in ("user", "context", "item")
             },
             quality=card.quality,

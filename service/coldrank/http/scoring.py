@@ -11,10 +11,10 @@ from coldrank.http.metrics import Metrics
 from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
 from coldrank.http.wire import read_body, refusal, require_token, send_json, to_json
-from coldrank.live.serving import Serving
-from coldrank.native.ids import Ids
+from coldrank.ids import Ids
 from coldrank.ranker import Ranking
 from coldrank.request import ScoreRequest
+from coldrank.serving import Serving
 
 _LARGE_BODY = 1 << 18  # bytes; a smaller one is parsed in less time than a hand-over to a thread is worth
 _BRIEF, _BRIEF_ON_ONE_THREAD = 0.0006, 0.003  # seconds for which a request may hold up the event loop
@@ -55,11 +55,11 @@ class ScoreEndpoint:
         arrived = time.perf_counter()
         large = len(body) > _LARGE_BODY
         request = await asyncio.to_thread(ScoreRequest.parse, body) if large else ScoreRequest.parse(body)
-        parsed = time.perf_counter()
+        parsed, deadline = time.perf_counter(), arrived + (request.timeout_ms or self._settings.timeout_ms) / 1000
 
         def work() -> tuple[bytes, Ranking]:
             started = time.perf_counter()
-            ranking = self._serving.version.rank(request)
+            ranking = self._serving.rank(request, deadline)
             ranked = time.perf_counter()
             reply = to_json(ranking.reply())
             ranking.seconds |= {
@@ -69,8 +69,8 @@ class ScoreEndpoint:
             }
             return reply, ranking
 
-        size, timeout = request.size(), (request.timeout_ms or self._settings.timeout_ms) / 1000
-        reply, ranking = await self.scheduler.run(work, size, arrived + timeout, self._is_brief(request))
+        size = request.size()
+        reply, ranking = await self.scheduler.run(work, size, deadline, self._is_brief(request))
         self._metrics.answered(time.perf_counter() - arrived, ranking.seconds, size, ranking.unknown_items)
         self._metrics.skew.offer(request)
         return reply

@@ -24,9 +24,9 @@ from coldrank.http.address import listen, url
 from coldrank.http.logs import LOGGING
 from coldrank.http.protocol import Protocol
 from coldrank.http.settings import Settings
-from coldrank.live.serving import Serving
-from coldrank.live.store import open_store
+from coldrank.live.opening import open_store
 from coldrank.ranker import Ranker
+from coldrank.serving import Serving
 
 log = logging.getLogger("coldrank")
 _RESTART_SECONDS = 2

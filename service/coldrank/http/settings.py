@@ -1,23 +1,22 @@
 """A server's settings."""
 
-import os
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from coldrank.engines.base import ENGINE_HELP, PATH_HELP, Device, EngineName
+from coldrank.environment import FromEnvironment
 from coldrank.live.writer import MAX_UNLEARNED
 from coldrank.request import MAX_CANDIDATES
-from coldrank.spec import Strict
 
 SECRETS = ("token", "score_token")
 
 
-def _secret(variable: str) -> SecretStr:
-    return SecretStr(os.environ.get(variable, "").strip())
+Token = Annotated[SecretStr, AfterValidator(lambda token: SecretStr(token.get_secret_value().strip()))]
 
 
-class Settings(Strict):
+class Settings(FromEnvironment):
     """Each is a `COLDRANK_*` variable, and a flag of `coldrank serve` unless it is secret: anyone can see a flag."""
 
     bundle: Path
@@ -46,5 +45,5 @@ class Settings(Strict):
     )
     max_unlearned: int = Field(MAX_UNLEARNED, ge=1, description="Most stored events that the served model lacks")
     access_log: bool = Field(False, description="Log every request, and not only those that fail")
-    token: SecretStr = Field(default_factory=lambda: _secret("COLDRANK_TOKEN"))
-    score_token: SecretStr = Field(default_factory=lambda: _secret("COLDRANK_SCORE_TOKEN"))
+    token: Token = SecretStr("")
+    score_token: Token = SecretStr("")

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from coldrank.bundle.origin import count_gaps
 from coldrank.errors import OverloadError, RequestError
-from coldrank.live.serving import Serving
 from coldrank.request import ScoreRequest
+from coldrank.serving import Serving
 
 _CANDIDATES = 32  # of a sampled request, evenly spaced
 _SCORES = (0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
@@ -46,8 +46,8 @@ class Skew:
             return
         for score in scores.tolist():
             self._scores.observe(score)
-        for half, bag in version.ranker.bundle.assets.encoder.bags.items():
-            count = 1 if half == "user" else len(scores)
-            for feature, (missing, unknown) in count_gaps(bag, bag.encode(inputs[half], count)[0]).items():
+        for entity, bag in version.ranker.bundle.snapshot.encoder.bags.items():
+            count = 1 if entity == "user" else len(scores)
+            for feature, (missing, unknown) in count_gaps(bag, bag.encode(inputs[entity], count)[0]).items():
                 for state, rows in (("missing", missing), ("unknown", unknown), ("known", count - missing - unknown)):
                     self._values.labels(feature, state).inc(rows)

@@ -11,14 +11,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from coldrank.errors import ColdrankError, WritesOffError
-from coldrank.features.crosses import Half
+from coldrank.features.crosses import Entity
 from coldrank.http.metrics import Metrics
 from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
 from coldrank.http.wire import read_body, require_token, to_json
 from coldrank.live.bodies import Feedback, Items, Users, read_events
-from coldrank.live.serving import Serving
 from coldrank.live.writer import Writer
+from coldrank.serving import Serving
 
 MAX_WAITING = 64
 _DEADLINE_SECONDS = 60
@@ -70,18 +70,18 @@ class Writes:
 
     def _record(self, writer: Writer, rows: list[dict[str, Any]]) -> dict[str, int]:
         bundle = self._serving.version.ranker.bundle
-        events = read_events(bundle.spec, bundle.card.digits, rows, bundle.assets.encoder.bags.values())
+        events = read_events(bundle.spec, bundle.card.digits, rows, bundle.snapshot.encoder.bags.values())
         receipt = writer.record(events)._asdict()
         for outcome, count in receipt.items():
             self._metrics.events.labels(outcome).inc(count)
         return receipt
 
 
-def _put(writer: Writer, half: Half, rows: list[dict[str, Any]]) -> dict[str, int]:
-    writer.put(half, rows)
+def _put(writer: Writer, entity: Entity, rows: list[dict[str, Any]]) -> dict[str, int]:
+    writer.put(entity, rows)
     return {"written": len(rows)}
 
 
-def _delete(writer: Writer, half: Half, identifier: str) -> dict[str, int]:
-    writer.delete(half, identifier)
+def _delete(writer: Writer, entity: Entity, identifier: str) -> dict[str, int]:
+    writer.delete(entity, identifier)
     return {"written": 1}

@@ -1,5 +1,6 @@
 """The bodies of writes: their shape, and their values checked against the spec."""
 
+import re
 import time
 from collections.abc import Iterable
 from itertools import chain
@@ -10,8 +11,8 @@ from pydantic import Field
 
 from coldrank.errors import RequestError, shown, suggest
 from coldrank.features.bags import BagEncoder
-from coldrank.features.crosses import Half
-from coldrank.features.values import Columns, key_of
+from coldrank.features.crosses import Entity
+from coldrank.features.values import CLICK, NO_CLICK, Columns
 from coldrank.live.events import Events
 from coldrank.live.rows import id_column_of
 from coldrank.live.times import microseconds
@@ -21,7 +22,6 @@ from coldrank.spec import Spec
 MAX_ROWS = 10_000  # of one write
 MAX_ROW_BYTES = 1 << 16
 MAX_EVENT_ID = 256
-_LABEL_WORDS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 
 
 class Items(Body):
@@ -41,13 +41,13 @@ def _check_count(rows: list[Any], field: str) -> None:
         raise RequestError(field, f"{len(rows):,} rows are past the limit of {MAX_ROWS:,} in one write")
 
 
-def row_keys(spec: Spec, half: Half, rows: list[dict[str, Any]]) -> list[int]:
+def row_keys(spec: Spec, entity: Entity, rows: list[dict[str, Any]]) -> list[int]:
     """The keys of the rows' ids. Every column that the spec knows is checked, whether or not the model reads it."""
-    field, id_column = f"{half}s", id_column_of(spec, half)
+    field, id_column = f"{entity}s", id_column_of(spec, entity)
     if not id_column:
-        raise RequestError(field, f"the spec has no {half} id, so there is no table to write to")
+        raise RequestError(field, f"the spec has no {entity} id, so there is no table to write to")
     _check_count(rows, field)
-    keys: list[int] = Reader(spec, spec.inputs(half), {}).rows(half, rows, field).keys.tolist()
+    keys: list[int] = Reader(spec, spec.inputs(entity), {}).rows(entity, rows, field).keys.tolist()
     return keys
 
 
@@ -87,7 +87,7 @@ def _event_id(value: Any) -> str:
 
 
 def _label(value: Any) -> bool:
-    key = key_of(_LABEL_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
-    if key not in (0, 1):
+    text = str(value).strip() if isinstance(value, str | int | float) else ""
+    if not re.fullmatch(CLICK, text) and not re.fullmatch(NO_CLICK, text):
         raise ValueError(f"expected 0 or 1, got {shown(value)}")
-    return key == 1
+    return bool(re.fullmatch(CLICK, text))

@@ -47,14 +47,14 @@ class LiveCatalog:
             return self
         catalog = replace(self, overlay=overlay)
         keys = np.unique(np.concatenate([np.empty(0, np.int64), *overlay.changed_items]))
-        rows = overlay.assets.items.index.find(keys)
+        rows = overlay.snapshot.items.index.find(keys)
         exists = (rows >= 0) | overlay.rows["item"].holds(keys)  # an event may name any id
         return catalog._recomputed(keys[exists], rows[exists]) if exists.any() else catalog
 
     def _prepared(self, keys: Array, rows: Array) -> Tensors:
         columns = self.overlay.stored("item", keys, rows)
         columns |= self.overlay.counted("item", columns)
-        return self.prepare(self.overlay.assets.encoder.encode_half("item", columns, len(keys)))
+        return self.prepare(self.overlay.snapshot.encoder.encode_entity("item", columns, len(keys)))
 
     def _recomputed(self, keys: Array, rows: Array) -> "LiveCatalog":
         catalog = self
@@ -90,8 +90,8 @@ class LiveCatalog:
                 fresh &= ~held
         # A counter that many items share, such as their brand's, moves too often for all of them to be recomputed.
         overlay = self.overlay
-        for name, operands in overlay.assets.encoder.counters["item"].items():
-            if overlay.assets.spec.data.item_id not in operands and overlay.totals[name].tables:
+        for name, operands in overlay.snapshot.encoder.counters["item"].items():
+            if overlay.snapshot.spec.data.item_id not in operands and overlay.totals[name].tables:
                 columns = overlay.stored("item", keys, rows, list(operands))
                 fresh |= overlay.totals[name].holds(tuples([columns[operand] for operand in operands])).any(axis=1)
         return Standing(unknown, fresh, slots)

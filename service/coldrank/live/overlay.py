@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from coldrank.bundle.assets import Assets
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.features.counts import Counts
-from coldrank.features.crosses import HALVES, Half
+from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.respell import Respeller
@@ -30,39 +30,38 @@ _CHUNK = 20_000  # events counted at a time
 class Overlay:
     """One moment of the live state, for one model. It never changes, so a request never sees half of a write.
 
-    It answers `stored` and `counted` as `Assets` does.
+    It answers `stored` and `counted` as `FeatureSnapshot` does.
     """
 
-    assets: Assets
+    snapshot: FeatureSnapshot
     digits: dict[str, int]
     respell: Respeller
     position: int  # the last write that it includes
-    rows: dict[Half, Layers]  # whole rows, with what the bundle had for the columns that were never written
+    rows: dict[Entity, Layers]  # whole rows, with what the bundle had for the columns that were never written
     totals: dict[str, Layers]  # by counter: clicks and views, the bundle's included
     changed_items: tuple[Array, ...] = ()  # keys whose row or own counters the last catch-up changed
 
     @classmethod
-    def of(cls, assets: Assets, digits: dict[str, int], store: Store, written_at: float) -> "Overlay":
-        """With no write laid over it yet. `written_at` is the time of the run or bundle that `assets` come from."""
-        origin = assets.origin.model_copy(update={"trained_at": assets.origin.trained_at or written_at})
-        rows, totals = dict.fromkeys(HALVES, Layers()), dict.fromkeys(assets.counts, Layers())
-        users, items = (_with_every_column(assets, half) for half in HALVES)
-        assets = replace(assets, users=users, items=items, origin=origin)
-        respell = Respeller(assets.spec.data, assets.encoder.bags.values())
-        return cls(assets, digits, respell, origin.position_in(store.id), rows, totals)
+    def of(cls, snapshot: FeatureSnapshot, digits: dict[str, int], store: Store) -> "Overlay":
+        """With no write laid over it yet."""
+        rows, totals = dict.fromkeys(ENTITIES, Layers()), dict.fromkeys(snapshot.counts, Layers())
+        users, items = (_with_every_column(snapshot, entity) for entity in ENTITIES)
+        snapshot = replace(snapshot, users=users, items=items)
+        respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
+        return cls(snapshot, digits, respell, snapshot.origin.position_in(store.id), rows, totals)
 
-    def stored(self, half: Half, keys: Array, rows: Array, names: list[str] | None = None) -> Columns:
-        return self.rows[half].over(keys, self.assets.stored(half, keys, rows, names))
+    def stored(self, entity: Entity, keys: Array, rows: Array, names: list[str] | None = None) -> Columns:
+        return self.rows[entity].over(keys, self.snapshot.stored(entity, keys, rows, names))
 
     def counted(self, side: Side, columns: Columns) -> Columns:
         return {
             name: self._counts(name, tuples([columns[operand] for operand in operands]))
-            for name, operands in self.assets.encoder.counters[side].items()
+            for name, operands in self.snapshot.encoder.counters[side].items()
         }
 
     def _counts(self, name: str, keys: Array) -> Array:
         flat = keys.reshape(-1, 1)
-        totals = self.totals[name].over(flat[:, 0], {"": self.assets.counts[name].read(flat)})[""]
+        totals = self.totals[name].over(flat[:, 0], {"": self.snapshot.counts[name].read(flat)})[""]
         return totals if keys.shape[1] == 1 else np.asarray(totals.reshape(*keys.shape, 2).sum(axis=1))
 
     def deleted(self, keys: Array) -> Array:
@@ -74,7 +73,7 @@ class Overlay:
 
         A column that another model stored as another kind counts as lacking, and so with `fill_gaps` does a gap.
         """
-        spec = self.assets.spec
+        spec = self.snapshot.spec
         inputs = spec.inputs("user", "context", "item")
         own = {
             name: column
@@ -82,11 +81,11 @@ class Overlay:
             if name in inputs and (column.dtype.kind == "f") == (inputs[name].kind == "number")
         }
         whole = {name: own[name] if name in own else missing_column(column, count) for name, column in inputs.items()}
-        for half in HALVES:
-            table, id_column = self.assets.table(half), id_column_of(spec, half)
+        for entity in ENTITIES:
+            table, id_column = self.snapshot.table(entity), id_column_of(spec, entity)
             if id_column and (names := [name for name in table.columns if fill_gaps or name not in own]):
                 keys = whole[id_column][:, 0]
-                for name, stored in self.stored(half, keys, table.index.find(keys), names).items():
+                for name, stored in self.stored(entity, keys, table.index.find(keys), names).items():
                     whole[name] = choose(is_missing(whole[name]), stored, whole[name])
         return whole
 
@@ -105,15 +104,17 @@ class Overlay:
         return replace(overlay.with_events(waiting), position=head)
 
     def with_rows(self, rows: Rows) -> "Overlay":
-        changed = {half: self.rows[half].plus(self._table(half, bodies)) for half, bodies in rows.items() if bodies}
+        changed = {
+            entity: self.rows[entity].plus(self._table(entity, bodies)) for entity, bodies in rows.items() if bodies
+        }
         keys = np.fromiter(rows.get("item", ()), np.int64)
         return replace(self, rows=self.rows | changed, changed_items=(*self.changed_items, keys))
 
-    def _table(self, half: Half, bodies: Mapping[int, bytes]) -> Table:
+    def _table(self, entity: Entity, bodies: Mapping[int, bytes]) -> Table:
         rows: list[Row] = list(map(orjson.loads, bodies.values()))
-        keys, base = np.fromiter(bodies, np.int64, len(bodies)), self.assets.table(half)
+        keys, base = np.fromiter(bodies, np.int64, len(bodies)), self.snapshot.table(entity)
         under = np.where(["hides" in row for row in rows], -1, base.index.find(keys))
-        values, inputs = [row["values"] for row in rows], self.assets.spec.inputs(half)
+        values, inputs = [row["values"] for row in rows], self.snapshot.spec.inputs(entity)
         columns = {name: base.read(name, under) for name in base.columns}
         for name in columns.keys() & set().union(*values):
             written = self._column(name, self.respell(name, [each.get(name) for each in values]), inputs[name])
@@ -138,14 +139,14 @@ class Overlay:
     def news(self, parts: Iterable[Events]) -> Events:
         """Stored events in this model's columns, without those that its training log held too."""
         events = Events.stack([part.with_columns(self.completed(part.columns, len(part))) for part in parts])
-        covered = self.assets.origin.covers(events.facts["time"], events.facts["arrived"])
+        covered = self.snapshot.origin.covers(events.facts["time"], events.facts["arrived"])
         return events.take(~covered) if covered.any() else events
 
     def with_events(self, parts: list[Events]) -> "Overlay":
         if not parts:
             return self
         events, totals = self.news(parts), {}
-        for counters in self.assets.encoder.counters.values():
+        for counters in self.snapshot.encoder.counters.values():
             for name, operands in counters.items():
                 keys = tuples([events.columns[operand] for operand in operands])
                 distinct, owners = np.unique(keys[keys != MISSING], return_inverse=True)
@@ -153,31 +154,31 @@ class Overlay:
                 added = np.stack([np.bincount(owners, facts[fact], len(distinct)) for fact in ("click", "view")], 1)
                 now = self._counts(name, distinct[:, None]) + added.astype(np.int64)
                 totals[name] = self.totals[name].plus(Table(KeyIndex(distinct), {"": now}))
-        item_id, changed = self.assets.spec.data.item_id, self.changed_items
-        if item_id and any(item_id in operands for operands in self.assets.encoder.counters["item"].values()):
+        item_id, changed = self.snapshot.spec.data.item_id, self.changed_items
+        if item_id and any(item_id in operands for operands in self.snapshot.encoder.counters["item"].values()):
             changed = (*changed, np.unique(events.columns[item_id]))
         return replace(self, totals=self.totals | totals, changed_items=changed)
 
     def baked(self, store: Store, position: int) -> "Overlay":
-        """The same values with no layers: its assets are those of a bundle that includes the store up to `position`."""
-        tables, counts = [], dict(self.assets.counts)
-        for half in HALVES:
-            table = self.assets.table(half)
-            if self.rows[half].tables:
+        """The same values with no layers: its snapshot is that of a bundle that includes the store up to `position`."""
+        tables, counts = [], dict(self.snapshot.counts)
+        for entity in ENTITIES:
+            table = self.snapshot.table(entity)
+            if self.rows[entity].tables:
                 table = Table(table.index, table.columns | {_GONE: np.zeros((len(table), 1), bool)})
-                table = self.rows[half].onto(table)
+                table = self.rows[entity].onto(table)
                 kept = ~table.columns.pop(_GONE)[:, 0]
                 table = Table(KeyIndex(table.index.keys[kept]), take(table.columns, kept))
             tables.append(table)
         for name, layers in self.totals.items():
             table = layers.onto(Table(counts[name].index, {"": counts[name].totals[:-1]}))
             counts[name] = Counts(table.index, np.concatenate([table.columns[""], np.zeros((1, 2), np.int64)]))
-        origin = self.assets.origin.model_copy(update={"store": store.id, "position": position})
-        assets = replace(self.assets, users=tables[0], items=tables[1], counts=counts, origin=origin)
-        return Overlay.of(assets, self.digits, store, 0)
+        origin = self.snapshot.origin.model_copy(update={"store": store.id, "position": position})
+        snapshot = replace(self.snapshot, users=tables[0], items=tables[1], counts=counts, origin=origin)
+        return Overlay.of(snapshot, self.digits, store)
 
 
-def _with_every_column(assets: Assets, half: Half) -> Table:
-    table, inputs, id_column = assets.table(half), assets.spec.inputs(half), id_column_of(assets.spec, half)
+def _with_every_column(snapshot: FeatureSnapshot, entity: Entity) -> Table:
+    table, inputs, id_column = snapshot.table(entity), snapshot.spec.inputs(entity), id_column_of(snapshot.spec, entity)
     lacking = [name for name in inputs if id_column and name != id_column and name not in table.columns]
     return Table(table.index, table.columns | {name: missing_column(inputs[name], len(table)) for name in lacking})

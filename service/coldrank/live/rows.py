@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 import orjson
 
-from coldrank.features.crosses import Half
+from coldrank.features.crosses import Entity
 from coldrank.live.store import Store
 from coldrank.spec import Spec
 
@@ -20,13 +20,13 @@ class Row(TypedDict):
 DELETED = orjson.dumps(Row(values={}, hides=True, gone=True))
 
 
-def id_column_of(spec: Spec, half: Half) -> str | None:
-    return spec.data.user_id if half == "user" else spec.data.item_id
+def id_column_of(spec: Spec, entity: Entity) -> str | None:
+    return spec.data.user_id if entity == "user" else spec.data.item_id
 
 
-def stored_rows(store: Store, half: Half, keys: Sequence[int]) -> dict[int, Row]:
+def stored_rows(store: Store, entity: Entity, keys: Sequence[int]) -> dict[int, Row]:
     """A row for each key, ready to be changed and written again."""
-    found = store.rows(half, keys)
+    found = store.rows(entity, keys)
     rows: dict[int, Row] = {key: orjson.loads(found[key]) if key in found else Row(values={}) for key in keys}
     for row in rows.values():
         row.pop("gone", None)

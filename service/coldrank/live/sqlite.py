@@ -11,8 +11,8 @@ from typing import Any
 from filelock import FileLock
 
 from coldrank.errors import DiskError, StateError
-from coldrank.features.crosses import HALVES, Half
-from coldrank.live.store import Backlog, Batch, Mark, Rows, Store
+from coldrank.features.crosses import ENTITIES, Entity
+from coldrank.live.store import Backlog, Batch, Rows, SeenEvent, Store
 
 VERSION = 1
 _APPLICATION = 0x434F4C44  # "COLD"
@@ -97,25 +97,28 @@ class SqliteStore(Store):
         [(head, *backlog)] = self._ask(f"SELECT head, unreleased, ({oldest}) FROM state")
         return head, Backlog(*backlog)
 
-    def append(self, rows: Rows, batch: Batch | None = None, marks: Mapping[str, Mark] | None = None) -> int:
+    def append(self, rows: Rows, batch: Batch | None = None, seen: Mapping[str, SeenEvent] | None = None) -> int:
         head = batch.end if batch else self.head() + 1
         with self._database() as database:
             database.executemany(
                 "REPLACE INTO rows VALUES (?, ?, ?, ?)",
-                [(half, key, head, body) for half, bodies in rows.items() for key, body in bodies.items()],
+                [(entity, key, head, body) for entity, bodies in rows.items() for key, body in bodies.items()],
             )
             database.executemany("INSERT INTO batches VALUES (?, ?, ?, ?)", [batch] if batch else [])
-            database.executemany("REPLACE INTO marks VALUES (?, ?, ?)", [(i, *m) for i, m in (marks or {}).items()])
+            database.executemany("REPLACE INTO marks VALUES (?, ?, ?)", [(i, *m) for i, m in (seen or {}).items()])
             database.execute(
                 "UPDATE state SET head = ?, unreleased = unreleased + ?", (head, batch.size if batch else 0)
             )
         return head
 
-    def rows(self, half: Half, keys: Sequence[int]) -> dict[int, bytes]:
-        return dict(self._among("SELECT key, body FROM rows WHERE half = ? AND key", keys, half))
+    def rows(self, entity: Entity, keys: Sequence[int]) -> dict[int, bytes]:
+        return dict(self._among("SELECT key, body FROM rows WHERE half = ? AND key", keys, entity))
 
-    def marks(self, ids: Sequence[str]) -> dict[str, Mark]:
-        return {name: Mark(*mark) for name, *mark in self._among("SELECT id, position, delay FROM marks WHERE id", ids)}
+    def seen_events(self, ids: Sequence[str]) -> dict[str, SeenEvent]:
+        return {
+            name: SeenEvent(*event)
+            for name, *event in self._among("SELECT id, position, delay FROM marks WHERE id", ids)
+        }
 
     def changed(self, after: int) -> tuple[int, Rows]:
         nested = hasattr(self._local, "connection") and self._local.connection.in_transaction
@@ -123,7 +126,7 @@ class SqliteStore(Store):
             with self._transaction("DEFERRED"):
                 return self.changed(after)
         statement = "SELECT key, body FROM rows INDEXED BY rows_by_position WHERE position > ? AND half = ?"
-        return self.head(), {half: dict(self._ask(statement, after, half)) for half in HALVES}
+        return self.head(), {entity: dict(self._ask(statement, after, entity)) for entity in ENTITIES}
 
     def batches(self, after: int) -> Iterator[Batch]:
         count = 1  # many callers want only the first

@@ -3,17 +3,14 @@
 Every write advances one *position*: by the number of its events, or by one if it has none.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from coldrank.errors import SpecError, StateError
-from coldrank.features.crosses import Half
+from coldrank.errors import StateError
+from coldrank.features.crosses import Entity
 
-Rows = Mapping[Half, Mapping[int, bytes]]  # by the key of the user's or item's id
+Rows = Mapping[Entity, Mapping[int, bytes]]  # by the key of the user's or item's id
 
 
 class Batch(NamedTuple):
@@ -25,7 +22,7 @@ class Batch(NamedTuple):
     payload: bytes
 
 
-class Mark(NamedTuple):
+class SeenEvent(NamedTuple):
     """What is remembered of an `event_id`."""
 
     position: int  # of its impression
@@ -61,16 +58,16 @@ class Store(Protocol):
         If ending it fails, the `append` is either whole or void.
         """
 
-    def append(self, rows: Rows, batch: Batch | None = None, marks: Mapping[str, Mark] | None = None) -> int:
-        """Once, last in an `exclusive` block: replace these rows and marks, and add a batch that starts after the head.
+    def append(self, rows: Rows, batch: Batch | None = None, seen: Mapping[str, SeenEvent] | None = None) -> int:
+        """Once, last in an `exclusive` block: replace these rows and seen events, and add a batch.
 
-        Returns the new head.
+        The batch starts after the head. Returns the new head.
         """
 
-    def rows(self, half: Half, keys: Sequence[int]) -> dict[int, bytes]:
+    def rows(self, entity: Entity, keys: Sequence[int]) -> dict[int, bytes]:
         """Those of these rows that were ever written."""
 
-    def marks(self, ids: Sequence[str]) -> dict[str, Mark]:
+    def seen_events(self, ids: Sequence[str]) -> dict[str, SeenEvent]:
         """Those of these events that are known, and have not expired."""
 
     def changed(self, after: int) -> tuple[int, Rows]:
@@ -82,20 +79,5 @@ class Store(Protocol):
     def release(self, seen: int, released: int, arrived_before: float) -> None:
         """Note how far the learner has looked, and how far the served model goes. Neither ever moves back.
 
-        Batches that are wholly released and arrived early enough expire, with their marks.
+        Batches that are wholly released and arrived early enough expire, with their ids.
         """
-
-
-def open_store(location: str | Path) -> Store:
-    """A folder, or the URL of a Redis. No error quotes a URL, which may hold a password."""
-    if re.match(r"(rediss?|unix):", str(location), re.IGNORECASE):
-        if find_spec("redis") is None:
-            raise SpecError("--state: a Redis URL needs the redis package; install coldrank with its [cluster] extra")
-        from coldrank.live.redis.store import RedisStore
-
-        return RedisStore(str(location))
-    if "://" in str(location) or not str(location):
-        raise SpecError("--state: expected a folder, or a URL that starts with redis://, rediss:// or unix://")
-    from coldrank.live.sqlite import SqliteStore
-
-    return SqliteStore(Path(location))

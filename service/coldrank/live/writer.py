@@ -8,13 +8,13 @@ import numpy as np
 import orjson
 
 from coldrank.errors import BacklogError, RequestError
-from coldrank.features.crosses import Half
+from coldrank.features.crosses import Entity
 from coldrank.features.values import MISSING, Array, choose, is_missing
 from coldrank.live.bodies import MAX_ROW_BYTES, row_keys
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
 from coldrank.live.rows import DELETED, Row, id_column_of, stored_rows
-from coldrank.live.store import Batch, Mark, Store
+from coldrank.live.store import Batch, SeenEvent, Store
 
 MAX_UNLEARNED = 5_000_000
 
@@ -37,12 +37,12 @@ class Writer:
     ) -> None:
         self._store, self._latest, self._max_unlearned, self._show = store, latest, max_unlearned, show or latest
 
-    def put(self, half: Half, given: list[dict[str, Any]]) -> None:
-        keys = row_keys(self._latest().assets.spec, half, given)
+    def put(self, entity: Entity, given: list[dict[str, Any]]) -> None:
+        keys = row_keys(self._latest().snapshot.spec, entity, given)
         if not keys:
             return
         with self._store.exclusive():
-            rows, bodies = stored_rows(self._store, half, keys), {}
+            rows, bodies = stored_rows(self._store, entity, keys), {}
             for at, (key, values) in enumerate(zip(keys, given, strict=True)):
                 row = rows[key]
                 row["values"] |= values
@@ -51,17 +51,17 @@ class Writer:
                 try:
                     bodies[key] = orjson.dumps(row)
                     if len(orjson.dumps(values)) > MAX_ROW_BYTES:
-                        raise RequestError(f"{half}s[{at}]", f"is past the limit of {MAX_ROW_BYTES:,} bytes")
+                        raise RequestError(f"{entity}s[{at}]", f"is past the limit of {MAX_ROW_BYTES:,} bytes")
                 except orjson.JSONEncodeError as error:
-                    raise RequestError(f"{half}s[{at}]", "is nested too deeply") from error
-            self._store.append({half: bodies})
+                    raise RequestError(f"{entity}s[{at}]", "is nested too deeply") from error
+            self._store.append({entity: bodies})
         self._show()
 
-    def delete(self, half: Half, identifier: Any) -> None:
-        spec = self._latest().assets.spec
-        [key] = row_keys(spec, half, [{id_column_of(spec, half) or "": identifier}])
+    def delete(self, entity: Entity, identifier: Any) -> None:
+        spec = self._latest().snapshot.spec
+        [key] = row_keys(spec, entity, [{id_column_of(spec, entity) or "": identifier}])
         with self._store.exclusive():
-            self._store.append({half: {key: DELETED}})
+            self._store.append({entity: {key: DELETED}})
         self._show()
 
     def record(self, sent: Events) -> Receipt:
@@ -75,7 +75,7 @@ class Writer:
     def _record(self, sent: Events) -> Receipt:
         store = self._store
         overlay, now = self._latest(), time.time()
-        known = store.marks(sent.ids.tolist())
+        known = store.seen_events(sent.ids.tolist())
         first: dict[str, int] = {}
         for at, name in enumerate(sent.ids.tolist()):
             if name not in known:
@@ -95,12 +95,12 @@ class Writer:
         events = events.take(order)
         events.facts["arrived"], events.facts["position"] = now, store.head() + 1 + np.arange(len(events))
         users = self._follow_histories(events, overlay)
-        marks = {
-            name: Mark(position if view else known[name].position, delay if click else None)
+        seen = {
+            name: SeenEvent(position if view else known[name].position, delay if click else None)
             for name, (_, view, click, delay, _, position) in zip(events.ids, events.facts.tolist(), strict=True)
         }
         batch = Batch(store.head() + len(events), len(events), now, events.pack())
-        store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, marks)
+        store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, seen)
         within = int((new.facts["click"] & ~sent.facts["click"][list(first.values())]).sum())
         return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
 
@@ -110,9 +110,9 @@ class Writer:
         new = sent.take(rows)
         new.facts["click"] = [name in clicked for name in new.ids]
         columns = overlay.completed(new.columns, len(new), fill_gaps=True)
-        for name in overlay.assets.spec.histories():
+        for name in overlay.snapshot.spec.histories():
             columns[name] = new.columns.get(name, np.full((len(new), 1), MISSING))
-        if (item_id := overlay.assets.spec.data.item_id) and (gaps := is_missing(columns[item_id])).any():
+        if (item_id := overlay.snapshot.spec.data.item_id) and (gaps := is_missing(columns[item_id])).any():
             raise RequestError(f"events[{rows[gaps.argmax()]}].{item_id}", "an id is required, since this event is new")
         return new.with_columns(columns)
 
@@ -132,11 +132,11 @@ class Writer:
 
         Events of one time see none of each other, even when they arrive in different writes.
         """
-        spec = overlay.assets.spec
+        spec = overlay.snapshot.spec
         if not spec.histories():
             return {}
         keys = events.columns[spec.data.user_id or ""][:, 0]
-        stored = overlay.stored("user", keys, overlay.assets.users.index.find(keys), list(spec.histories()))
+        stored = overlay.stored("user", keys, overlay.snapshot.users.index.find(keys), list(spec.histories()))
         rows, changed = stored_rows(self._store, "user", np.unique(keys).tolist()), {}
         moments = list(zip(keys.tolist(), events.facts["time"].tolist(), events.facts["click"].tolist(), strict=True))
         for name, history in spec.histories().items():

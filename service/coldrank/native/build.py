@@ -100,13 +100,12 @@ def system_compiler() -> list[str]:
 
 
 def needs_zig() -> bool:
-    """Whether the system lacks a compiler that has the C library's headers and knows every instruction set in use."""
+    """Whether the system's compiler is absent or cannot build the core, on a machine that zig is made for."""
     if os.name != "posix" or this_architecture() not in _ARCHITECTURES.values():
         return False
-    newest = [unit for unit in units(this_architecture()) if "bf16" in unit.defines or "neon_int8" in unit.defines]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            compile_units(system_compiler(), [*newest, Unit("paths.c")], Path(folder, "probe"), ["-r", "-nostdlib"])
+            compile_units(system_compiler(), units(this_architecture()), Path(folder, "probe"), ["-shared"])
         except BuildError:
             return True
     return False

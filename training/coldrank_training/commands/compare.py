@@ -36,16 +36,16 @@ def compare(
     from coldrank_training.data.dataset import load_dataset
     from coldrank_training.fitting.problem import features_for, pick_device
     from coldrank_training.fitting.recipe import Recipe
-    from coldrank_training.fitting.workshop import Workshop
+    from coldrank_training.fitting.trainer import Trainer
 
     names, chosen = [name.strip() for name in models.split(",")], pick_device(device)
     for name in names:
         features_for(name, spec)
     dataset = load_dataset(spec, data or spec_file.parent)
-    with Workshop() as workshop:
+    with Trainer() as trainer:
         for note in dataset.notes:
-            workshop.console.print(note)
-        comparison = comparing.compare(Recipe(spec, dataset, chosen, workshop), names, seeds, distil=distil)
+            trainer.console.print(note)
+        comparison = comparing.compare(Recipe(spec, dataset, chosen, trainer), names, seeds, distil=distil)
     if as_json:
         typer.echo(comparison.model_dump_json())
     else:

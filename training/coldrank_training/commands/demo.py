@@ -75,8 +75,8 @@ def _train(simulation: "Simulation", folder: Path) -> "Outcome":
     from coldrank_training.data.simulate import PLANTED_CROSSES
     from coldrank_training.report.page import REPORT, render
     from coldrank_training.run import RUN
+    from coldrank_training.select import select
     from coldrank_training.selection.search import QUICK
-    from coldrank_training.selection.selector import select
 
     for name in ("cold", "two-tower"):
         check_replaceable(folder / name, BUNDLE)

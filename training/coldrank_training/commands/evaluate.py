@@ -21,10 +21,10 @@ def evaluate(
     if log is not None:
         from coldrank_export.offline import score_rows
         from coldrank_training.data.dataset import load_log
-        from coldrank_training.metrics import Judge
+        from coldrank_training.metrics import Evaluator
 
-        rows = load_log(opened.spec, log, opened.assets.users, opened.assets.items)
-        split, quality = "log", Judge.of(rows, opened.spec)(score_rows(opened, rows.columns, len(rows)))
+        rows = load_log(opened.spec, log, opened.snapshot.users, opened.snapshot.items)
+        split, quality = "log", Evaluator.of(rows, opened.spec)(score_rows(opened, rows.columns, len(rows)))
     elif opened.card.quality:
         split = "test" if "test" in opened.card.quality else "valid"
         quality = opened.card.quality[split]

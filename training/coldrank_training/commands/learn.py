@@ -24,23 +24,23 @@ def learn(
     **options: Any,
 ) -> None:
     """Go on learning from feedback, and publish the versions that pass the gate. It is safe to kill at any moment."""
-    from coldrank.bundle.shelf import Shelf
+    from coldrank.bundle.registry import ModelRegistry
     from coldrank.http.logs import LOGGING
-    from coldrank.live.store import open_store
+    from coldrank.live.opening import open_store
 
     settings = Settings(**options)
     if log is not None:  # a log's labels are final
         settings = settings.model_copy(update={"label_window": 0})
     logging.config.dictConfig(LOGGING)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if log is None else 128 + signal.SIGTERM))
-    store, shelf = open_store(state), Shelf.create(output)
+    store, registry = open_store(state), ModelRegistry.create(output)
     import torch
 
     from coldrank_training.online.follow import follow, replay
     from coldrank_training.online.learner import learning
 
     torch.set_num_threads(1)  # batches are small, and the server needs the other cores
-    start = partial(learning, run, store, shelf, settings)
+    start = partial(learning, run, store, registry, settings)
     if log is None:
         follow(start, store)
     else:

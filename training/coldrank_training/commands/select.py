@@ -35,12 +35,12 @@ def select(
     budget, spec = Budget(candidates=candidates, p99_ms=p99_ms, qps=qps), seeded_spec(spec_file, seed)
     from coldrank_training.data.dataset import load_dataset
     from coldrank_training.report.page import REPORT
-    from coldrank_training.selection import selector
+    from coldrank_training.select import select as run_selection
     from coldrank_training.selection.search import QUICK, Effort
 
     dataset = load_dataset(spec, data or spec_file.parent)
     with resumable():
-        outcome = selector.select(spec, dataset, budget, output, device, QUICK if quick else Effort())
+        outcome = run_selection(spec, dataset, budget, output, device, QUICK if quick else Effort())
     print_selection(outcome.selection)
     typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
 

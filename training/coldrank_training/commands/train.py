@@ -33,32 +33,32 @@ def train(
     spec = seeded_spec(spec_file, seed)
     from coldrank.bundle.folder import check_replaceable
     from coldrank_training.data.dataset import load_dataset
-    from coldrank_training.fitting import ranks
+    from coldrank_training.fitting import distributed
     from coldrank_training.fitting.problem import features_for, pick_device
     from coldrank_training.fitting.progress import Progress, fingerprint
     from coldrank_training.fitting.recipe import Recipe
-    from coldrank_training.fitting.workshop import Workshop
+    from coldrank_training.fitting.trainer import Trainer
     from coldrank_training.report.page import REPORT, render
     from coldrank_training.run import RUN
 
     features, chosen = features_for(model, spec), pick_device(device)
     check_replaceable(output, RUN)
     dataset = load_dataset(spec, data or spec_file.parent)
-    with ranks.joining(chosen):
-        keys = ranks.from_all(f"{fingerprint(spec, dataset, chosen.type)} {model}")
+    with distributed.joining(chosen):
+        keys = distributed.from_all(f"{fingerprint(spec, dataset, chosen.type)} {model}")
         if len(set(keys)) > 1:
             raise DataError("the ranks read different rows or settings; give every machine the same files and command")
-        progress = ranks.from_first(lambda: Progress(output, keys[0]))
-        with resumable(), Workshop(progress) as workshop:
-            where = f"{chosen}, {ranks.count()} ranks" if ranks.count() > 1 else chosen
+        progress = distributed.from_first(lambda: Progress(output, keys[0]))
+        with resumable(), Trainer(progress) as trainer:
+            where = f"{chosen}, {distributed.count()} ranks" if distributed.count() > 1 else chosen
             plan = f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {where}"
-            workshop.console.print(plan, *dataset.notes, str(progress), sep="\n")
+            trainer.console.print(plan, *dataset.notes, str(progress), sep="\n")
             try:
-                run = Recipe(spec, dataset, chosen, workshop).train(model, quick=quick)
+                run = Recipe(spec, dataset, chosen, trainer).train(model, quick=quick)
             finally:
-                if not ranks.rank():
+                if not distributed.rank():
                     progress.tidy()
-        if ranks.rank():
+        if distributed.rank():
             return
     run.save(output, {REPORT: render(run)})
     progress.remove()

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from coldrank.features.values import NO_VALUE
+from coldrank.features.values import CLICK, NO_CLICK, NO_VALUE
 from coldrank.spec import Column
 from coldrank_training.data.sheet import Sheet, fits, literal
 
@@ -150,7 +150,7 @@ def feature(sheet: Sheet, name: str, column: Column) -> str:
 
 def label(sheet: Sheet, name: str) -> str:
     text = sheet.text(name)
-    yes, no = fits(text, "(?i)1([.,]0+)?|true|t|yes|y"), fits(text, "(?i)0([.,]0+)?|false|f|no|n")
+    yes, no = fits(text, CLICK), fits(text, NO_CLICK)
     problem = "is no label. Every row needs 1 or 0, true or false: recode the column, or remove such rows"
     sheet.refuse(name, f"({yes} OR {no}) IS NOT TRUE", problem)
     return f"{yes}::FLOAT"

@@ -14,7 +14,7 @@ from coldrank_training.data.files import Source
 from coldrank_training.data.kinds import CATEGORY
 from coldrank_training.data.placement import Aside, Placer, useless
 from coldrank_training.data.profile import Profile, Profiled, profile
-from coldrank_training.data.propose import Candidate, propose
+from coldrank_training.data.propose import CrossableColumn, propose
 from coldrank_training.data.sheet import folded
 
 
@@ -115,7 +115,7 @@ def _place_log(plan: _Plan, log: Profile, data: Data, root: Path) -> None:
 
 def _add_proposals(features: dict[Section, dict[str, Feature]], plan: _Plan, data: Data, log: Profile) -> None:
     candidates = [
-        Candidate.of(name, section, column.guess.column.kind, column.values)
+        CrossableColumn.of(name, section, column.guess.column.kind, column.values)
         for name, (section, column) in plan.placed.items()
         if column.kind != "number"
     ]

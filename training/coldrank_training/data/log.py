@@ -8,7 +8,7 @@ import numpy as np
 from coldrank.bundle.sample import Sample
 from coldrank.features.table import Table
 from coldrank.features.values import Array, Columns, stack, take
-from coldrank_training.data.spool import Spool, Spooled
+from coldrank_training.data.spill import SpilledArray, SpillFile
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,17 @@ def stack_logs(logs: Sequence[Log]) -> Log:
 
 @dataclass(frozen=True)
 class _Piece:
-    columns: dict[str, Spooled]
-    labels: Spooled
-    times: Spooled | None
-    teacher: Spooled | None
+    columns: dict[str, SpilledArray]
+    labels: SpilledArray
+    times: SpilledArray | None
+    teacher: SpilledArray | None
     clicks: int
 
     @classmethod
-    def of(cls, log: Log, spool: Spool) -> "_Piece":
-        times, teacher = (None if array is None else spool.keep(array) for array in (log.times, log.teacher))
-        columns = {name: spool.keep(column) for name, column in log.columns.items()}
-        return cls(columns, spool.keep(log.labels), times, teacher, int(np.count_nonzero(log.labels)))
+    def of(cls, log: Log, spill: SpillFile) -> "_Piece":
+        times, teacher = (None if array is None else spill.keep(array) for array in (log.times, log.teacher))
+        columns = {name: spill.keep(column) for name, column in log.columns.items()}
+        return cls(columns, spill.keep(log.labels), times, teacher, int(np.count_nonzero(log.labels)))
 
     def read(self, start: int, stop: int) -> Log:
         times, teacher = (None if each is None else each.read(start, stop) for each in (self.times, self.teacher))
@@ -72,8 +72,8 @@ class StoredLog:
 
     @classmethod
     def of(cls, batches: Iterable[Log]) -> "StoredLog":
-        spool = Spool()
-        return cls([_Piece.of(batch, spool) for batch in batches])
+        spill = SpillFile()
+        return cls([_Piece.of(batch, spill) for batch in batches])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -105,11 +105,11 @@ class StoredLog:
 
     def dealt(self, count: int, place: Callable[[Log], Array]) -> list["StoredLog"]:
         """`count` logs, each with the rows that `place` gives its number, in their order."""
-        spool, piles = Spool(), [list[_Piece]() for _ in range(count)]
+        spill, piles = SpillFile(), [list[_Piece]() for _ in range(count)]
         for part in self:
             places = place(part)
             for number in np.unique(places):
-                piles[number].append(_Piece.of(part.take(np.flatnonzero(places == number)), spool))
+                piles[number].append(_Piece.of(part.take(np.flatnonzero(places == number)), spill))
         return [StoredLog(pile) for pile in piles]
 
 

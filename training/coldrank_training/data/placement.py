@@ -6,6 +6,7 @@ import numpy as np
 
 from coldrank.features.values import Array, key_of
 from coldrank.spec import Data, Section
+from coldrank_training.auc import Auc
 from coldrank_training.data.kinds import CODES
 from coldrank_training.data.profile import Profile, Profiled
 
@@ -131,9 +132,6 @@ def _held_out_auc(codes: Array, labels: Array) -> float:
     """The AUC on odd rows of each code's click rate on even rows, less a margin for chance."""
     size = codes.max() + 1
     rates = (np.bincount(codes[::2], labels[::2], size) + labels.mean()) / (np.bincount(codes[::2], minlength=size) + 1)
-    scores, clicked = rates[codes[1::2]], labels[1::2] == 1
-    positives, negatives = scores[clicked], np.sort(scores[~clicked])
-    if not len(positives) or not len(negatives):
-        return 0.5
-    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
-    return float(below.mean() / (2 * len(negatives)) - 0.5 / np.sqrt(min(len(positives), len(negatives))))
+    held_out = labels[1::2]
+    rarer = min(held_out.sum(), len(held_out) - held_out.sum())
+    return Auc(held_out, rates[codes[1::2]]).overall() - 0.5 / float(np.sqrt(rarer)) if rarer else 0.5

@@ -15,7 +15,7 @@ _ROWS_PER_PAIR = 100
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CrossableColumn:
     """A category or list that is a feature, and no id."""
 
     name: str
@@ -25,7 +25,7 @@ class Candidate:
     spread: float  # the entropy of its values, in nats
 
     @classmethod
-    def of(cls, name: str, section: Section, kind: Kind, values: Array) -> "Candidate":
+    def of(cls, name: str, section: Section, kind: Kind, values: Array) -> "CrossableColumn":
         present = values[values != MISSING] if values.dtype.kind == "i" else values[~np.isnan(values)]
         keys, counts = np.unique(present.astype(np.int64), return_counts=True)
         shares = counts / counts.sum()
@@ -35,7 +35,7 @@ class Candidate:
 Proposal = tuple[Section, str, Feature]
 
 
-def propose(data: Data, candidates: list[Candidate], rows: int) -> list[Proposal]:
+def propose(data: Data, candidates: list[CrossableColumn], rows: int) -> list[Proposal]:
     """`rows` is the length of the log, as far as it was read."""
     ranked = sorted(candidates, key=lambda column: (column.kind != "list", -column.spread))
     asking = [column for column in ranked if column.section != "item"]
@@ -43,11 +43,11 @@ def propose(data: Data, candidates: list[Candidate], rows: int) -> list[Proposal
     return [*_matches(asking, items), *_combines(asking, items, rows), *_from_the_past(data, items)]
 
 
-def _few(columns: list[Candidate]) -> list[Candidate]:
+def _few(columns: list[CrossableColumn]) -> list[CrossableColumn]:
     return [column for column in columns if 2 <= len(column.keys) <= _MOST_VALUES]
 
 
-def _combines(asking: list[Candidate], items: list[Candidate], rows: int) -> list[Proposal]:
+def _combines(asking: list[CrossableColumn], items: list[CrossableColumn], rows: int) -> list[Proposal]:
     """The best-spread columns of each side, paired where the log can fill their table. The context goes first."""
     context_first = sorted(_few(asking), key=lambda column: column.section != "context")
     found: dict[str, Proposal] = {}
@@ -57,7 +57,7 @@ def _combines(asking: list[Candidate], items: list[Candidate], rows: int) -> lis
     return list(found.values())[:_COMBINES]
 
 
-def _matches(asking: list[Candidate], items: list[Candidate]) -> list[Proposal]:
+def _matches(asking: list[CrossableColumn], items: list[CrossableColumn]) -> list[Proposal]:
     """Small integers overlap by accident, so they also need a word in common between the two names."""
     found: list[Proposal] = []
     for left, right in product(asking, items):
@@ -73,7 +73,7 @@ def _stem(name: str) -> str:
     return name.lower().removesuffix("_ids").removesuffix("_id").rpartition("_")[2].removesuffix("s")
 
 
-def _from_the_past(data: Data, items: list[Candidate]) -> list[Proposal]:
+def _from_the_past(data: Data, items: list[CrossableColumn]) -> list[Proposal]:
     """Of the user alone, and so free per candidate. Counters that read the item lowered KuaiRand's validation GAUC."""
     if not data.time or not data.user_id:
         return []

@@ -1,45 +1,50 @@
 """A drafted spec as YAML, with its reasons as comments."""
 
-import re
+from io import StringIO
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from coldrank_training.data.draft import Draft
 
-_PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off|y|n)$)(?:[A-Za-z_]|\.{0,2}/)[A-Za-z0-9_./-]*")
+_HEADING = "Drafted by `coldrank init`. Check the kinds and the ignored columns, then run `coldrank train`."
+_FLAGS_IN_OLD_YAML = {"yes", "no", "on", "off", "y", "n"}
 
 
 def render(draft: Draft, paths: dict[str, str]) -> str:
     """`paths` holds the files of the `data` section, as seen from where the spec will be."""
-    lines = [
-        "# Drafted by `coldrank init`. Check the kinds and the ignored columns, then run `coldrank train`.",
-        "data:",
-    ]
-    for key, value in draft.spec.data.model_dump(exclude_defaults=True, exclude={"ignore"}).items():
-        lines.append(f"  {key}: {_flow(paths.get(key, value))}")
+    settings = draft.spec.data.model_dump(exclude_defaults=True, exclude={"ignore"})
+    data = CommentedMap({key: _inline(paths.get(key, value)) for key, value in settings.items()})
     if draft.ignored:
-        lines.append("  ignore:")
-        lines += [f"    - {_flow(name)}  # {reason}" for name, reason in draft.ignored.items()]
-    lines.append("features:")
-    previous = None
+        data["ignore"] = CommentedSeq(map(_inline, draft.ignored))
+        for at, reason in enumerate(draft.ignored.values()):
+            data["ignore"].yaml_add_eol_comment(reason, at, column=0)
+    features = CommentedMap()
     for section, name, feature in draft.spec.features.placed():
-        if section != previous:
-            lines.append(f"  {section}:")
-            previous = section
-        note = f"  # {draft.notes[name]}" if name in draft.notes else ""
-        lines.append(f"    {_flow(name)}: {_flow(feature.model_dump(exclude_defaults=True))}{note}")
-    return "\n".join(lines) + "\n"
+        features.setdefault(section, CommentedMap())[_inline(name)] = _inline(feature.model_dump(exclude_defaults=True))
+        if name in draft.notes:
+            features[section].yaml_add_eol_comment(draft.notes[name], name, column=0)
+    document = CommentedMap(data=data, features=features)
+    document.yaml_set_start_comment(_HEADING)
+    writer, text = YAML(), StringIO()
+    writer.indent(sequence=4, offset=2)
+    writer.width = 2**30
+    writer.dump(document, text)
+    return text.getvalue()
 
 
-def _flow(value: Any) -> str:
-    """A value on one line. Text is quoted unless every YAML reader takes it for text."""
+def _inline(value: Any) -> Any:
+    """A value that is written on one line, and that every YAML reader takes for what it is."""
+    if isinstance(value, str):
+        is_plain = value.isprintable() and value.lower() not in _FLAGS_IN_OLD_YAML and not {"?", ":"} & set(value)
+        return value if is_plain else DoubleQuotedScalarString(value)
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(entry)}" for key, entry in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    if not isinstance(value, str):
-        return str(value).lower()
-    if _PLAIN.fullmatch(value):
+        value = CommentedMap({key: _inline(entry) for key, entry in value.items()})
+    elif isinstance(value, list | tuple):
+        value = CommentedSeq(map(_inline, value))
+    else:
         return value
-    return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**30).strip()
+    value.fa.set_flow_style()
+    return value

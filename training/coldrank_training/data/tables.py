@@ -11,10 +11,10 @@ from coldrank.features.table import Table
 from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, stack, with_width
 from coldrank.spec import Column
 from coldrank_training.data.files import Source
+from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
 from coldrank_training.data.reading import table_batches
 from coldrank_training.data.spellings import Spellings
-from coldrank_training.data.tally import Tally
 
 _LEAST_MATCH = 0.05
 
@@ -63,7 +63,7 @@ def _or_else(first: Array | None, second: Array) -> Array:
 
 def every_id(key: str, columns: Mapping[str, Column], side: Table, logs: Sequence[StoredLog]) -> Table:
     """The side table's ids, then the logs' others. Where the side table has no value, the id's latest in the logs."""
-    logged = Tally(1)
+    logged = KeyCounts(1)
     for part in chain.from_iterable(log.only([key]) for log in logs):
         logged.count(part.columns[key][:, 0])
     others = np.setdiff1d(logged.totals()[0], np.append(side.index.keys, MISSING))

@@ -12,8 +12,8 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Counter, Spec
+from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import Log, StoredLog
-from coldrank_training.data.tally import Tally
 
 
 def _before(keys: Array, times: Array) -> tuple[Array, Array, Array]:
@@ -88,7 +88,7 @@ class _Past:
     def __init__(self, spec: Spec, users: KeyIndex) -> None:
         self._spec, self._users = spec, users
         self._counters = {name: f.counter for name, f in spec.all_features().items() if isinstance(f, Counter)}
-        self.tallies = {name: Tally(2) for name in self._counters}
+        self.sums = {name: KeyCounts(2) for name in self._counters}
         # The last row stays empty, for the rows without a user.
         self.histories = {n: np.full((len(users) + 1, h.length), MISSING) for n, h in spec.histories().items()}
         self._now: int | None = None
@@ -96,8 +96,8 @@ class _Past:
 
     def settle(self) -> None:
         for name, keys, values in self._waiting:
-            if name in self.tallies:
-                self.tallies[name].add(keys, values)
+            if name in self.sums:
+                self.sums[name].add(keys, values)
             else:
                 self.histories[name][keys] = _followed(values, self.histories[name][keys])
         self._waiting.clear()
@@ -110,7 +110,7 @@ class _Past:
         for name, operands in self._counters.items():
             keys = tuples([columns[operand] for operand in operands])
             within, added = running_counts(keys, log.labels, times)
-            columns[name] = within + self.tallies[name].read(keys.ravel()).reshape(*keys.shape, 2).sum(axis=1)
+            columns[name] = within + self.sums[name].read(keys.ravel()).reshape(*keys.shape, 2).sum(axis=1)
             self._waiting.append((name, added.index.keys, added.totals[:-1]))
         for name, history in self._spec.histories().items():
             who = self._users.find(columns[self._spec.data.user_id or ""][:, 0])
@@ -130,10 +130,10 @@ class Timeline:
     def of(cls, spec: Spec, log: StoredLog, users: Table) -> "Timeline":
         """`users` has every user of the log."""
         past = _Past(spec, users.index)
-        if past.tallies or past.histories:
+        if past.sums or past.histories:
             log = StoredLog.of(map(past.added_to, _in_time_order(log)))
             past.settle()
-        totals = {name: tally.totals() for name, tally in past.tallies.items()}
-        counts = {name: Counts(KeyIndex(keys), np.r_[sums, [[0, 0]]]) for name, (keys, sums) in totals.items()}
+        totals = {name: each.totals() for name, each in past.sums.items()}
+        counts = {name: Counts(KeyIndex(keys), np.r_[values, [[0, 0]]]) for name, (keys, values) in totals.items()}
         latest = {name: history[:-1] for name, history in past.histories.items()}
         return cls(log, Table(users.index, users.columns | latest), counts)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coldrank.bundle.assets import Assets
-from coldrank.features.crosses import HALVES, Half
+from coldrank.bundle.snapshot import FeatureSnapshot
+from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.values import Array, Columns, take
 from coldrank_export.staged import Batch, Staged, to_torch
 from coldrank_training.data.log import Dataset, Log
@@ -17,9 +17,9 @@ POOL = 200_000  # users, and items
 POOL_PARTS = 8  # of the log, that a pool is drawn from
 
 
-def catalog_rows(assets: Assets, dataset: Dataset, random: np.random.Generator, most: int = POOL) -> Columns:
+def catalog_rows(snapshot: FeatureSnapshot, dataset: Dataset, random: np.random.Generator, most: int = POOL) -> Columns:
     """Up to `most` distinct items as raw columns: the catalog's, or the log's own if there is no item id."""
-    table, names = assets.items, assets.spec.columns("item")
+    table, names = snapshot.items, snapshot.spec.columns("item")
     if not len(table):
         log = dataset.train.only(names).draw(most, random, POOL_PARTS)
         return log.columns or {"": np.arange(len(log))[:, None]}
@@ -27,36 +27,40 @@ def catalog_rows(assets: Assets, dataset: Dataset, random: np.random.Generator, 
     return {name: table.read(name, rows) if name in table.columns else table.index.keys[rows, None] for name in names}
 
 
-def asking_rows(assets: Assets, log: Log, random: np.random.Generator, most: int = POOL) -> Columns:
+def asking_rows(snapshot: FeatureSnapshot, log: Log, random: np.random.Generator, most: int = POOL) -> Columns:
     """Up to `most` of a log's rows, for their users and contexts, with the histories that the server has."""
     rows = random.permutation(len(log))[:most]
-    return assets.completed(take(log.columns, rows))
+    return snapshot.completed(take(log.columns, rows))
 
 
 class Pairs:
     """Any of some users with any of some items, for the models that share one encoder."""
 
-    def __init__(self, assets: Assets, users: Columns, items: Columns, device: torch.device) -> None:
-        self._assets, self._device = assets, device
-        raw: dict[Half, Columns] = {"user": users, "item": items}
-        self.sizes = {half: len(next(iter(raw[half].values()))) for half in HALVES}
-        encoder = assets.encoder
+    def __init__(self, snapshot: FeatureSnapshot, users: Columns, items: Columns, device: torch.device) -> None:
+        self._snapshot, self._device = snapshot, device
+        raw: dict[Entity, Columns] = {"user": users, "item": items}
+        self.sizes = {entity: len(next(iter(raw[entity].values()))) for entity in ENTITIES}
+        encoder = snapshot.encoder
         self._encoded = {
-            half: to_torch(encoder.encode_half(half, raw[half] | assets.counted(half, raw[half]), size), device)
-            for half, size in self.sizes.items()
+            entity: to_torch(
+                encoder.encode_entity(entity, raw[entity] | snapshot.counted(entity, raw[entity]), size), device
+            )
+            for entity, size in self.sizes.items()
         }
         counted = {name for operands in encoder.counters["pair"].values() for name in operands}
-        self._counted = {half: {n: raw[half][n] for n in encoder.inputs[half] if n in counted} for half in HALVES}
+        self._counted = {
+            entity: {n: raw[entity][n] for n in encoder.inputs[entity] if n in counted} for entity in ENTITIES
+        }
 
     def batch(self, users: Tensor, items: Tensor, user_at: Tensor, item_at: Tensor) -> "PairBatch":
         """Pair p is `users[user_at[p]]` with `items[item_at[p]]`. All four are on the CPU."""
         columns = take(self._counted["user"], users[user_at].numpy()) | take(
             self._counted["item"], items[item_at].numpy()
         )
-        values = self._assets.encoder.crosses.values(self._assets.counted("pair", columns))
+        values = self._snapshot.encoder.crosses.values(self._snapshot.counted("pair", columns))
         user, item = (
-            rows_of(self._encoded[half], rows.to(self._device))
-            for half, rows in zip(HALVES, (users, items), strict=True)
+            rows_of(self._encoded[entity], rows.to(self._device))
+            for entity, rows in zip(ENTITIES, (users, items), strict=True)
         )
         return PairBatch(user, item, to_torch(values, self._device), user_at.to(self._device), item_at.to(self._device))
 

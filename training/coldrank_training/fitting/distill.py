@@ -10,9 +10,9 @@ from torch import Tensor
 
 from coldrank.bundle.card import Quality
 from coldrank.features.values import Array, Columns, stack
-from coldrank_training.fitting import ranks
-from coldrank_training.fitting.blur import Blur
+from coldrank_training.fitting import distributed
 from coldrank_training.fitting.candidates import POOL, POOL_PARTS, Pairs, asking_rows, catalog_rows
+from coldrank_training.fitting.dropout import FeatureDropout
 from coldrank_training.fitting.fit import Fit, judged
 from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.stream import Step
@@ -41,9 +41,9 @@ class Teacher:
     def exam(self) -> tuple[Columns, Columns, Array, Array] | None:
         """Users, items, lists of those items, and the teacher's logits for them. None if there are too few items."""
         problem, random = self.problem, np.random.default_rng(0)
-        items = catalog_rows(problem.assets, problem.dataset, random, 50_000)
-        users = asking_rows(problem.assets, problem.dataset.valid, random, _EXAM_USERS)
-        pairs = Pairs(problem.assets, users, items, problem.device)
+        items = catalog_rows(problem.snapshot, problem.dataset, random, 50_000)
+        users = asking_rows(problem.snapshot, problem.dataset.valid, random, _EXAM_USERS)
+        pairs = Pairs(problem.snapshot, users, items, problem.device)
         if pairs.sizes["item"] < _EXAM_LIST or not problem.spec.columns("item"):
             return None
         count = math.ceil(pairs.sizes["user"] / 3)
@@ -60,7 +60,7 @@ class Imitation:
 
     def __init__(self, problem: Problem, teacher: Teacher, seed: int) -> None:
         self._problem, self._teacher, self._seed = problem, teacher, seed
-        self._blur = Blur(problem.encoder, problem.device)
+        self._dropout = FeatureDropout(problem.encoder, problem.device)
         self._pools: dict[int, tuple[Pairs, Pairs]] = {}
 
     def _pool(self, number: int) -> tuple[Pairs, Pairs]:
@@ -68,17 +68,20 @@ class Imitation:
         if number not in self._pools:
             self._pools.clear()
             problem, taught = self._problem, self._teacher.problem
-            random = np.random.default_rng([self._seed, ranks.rank(), number])
-            users = asking_rows(taught.assets, problem.dataset.train.draw(POOL, random, POOL_PARTS), random)
-            catalog, other = catalog_rows(taught.assets, problem.dataset, random), next(iter(users.values()))
+            random = np.random.default_rng([self._seed, distributed.rank(), number])
+            users = asking_rows(taught.snapshot, problem.dataset.train.draw(POOL, random, POOL_PARTS), random)
+            catalog, other = catalog_rows(taught.snapshot, problem.dataset, random), next(iter(users.values()))
             items = {name: stack([users.get(name, other), column]) for name, column in catalog.items()}
-            own = Pairs(problem.assets, users, items, problem.device)
-            self._pools[number] = own, own if taught is problem else Pairs(taught.assets, users, items, problem.device)
+            own = Pairs(problem.snapshot, users, items, problem.device)
+            self._pools[number] = (
+                own,
+                own if taught is problem else Pairs(taught.snapshot, users, items, problem.device),
+            )
         return self._pools[number]
 
     def __call__(self, model: Network, step: Step) -> Tensor:
         problem, generator = self._problem, step.generator
-        passed = step.number * problem.train.total // problem.steps_per_epoch // ranks.count()
+        passed = step.number * problem.train.total // problem.steps_per_epoch // distributed.count()
         student, teacher = self._pool(passed // _ROWS_PER_POOL)
         count, logged = max(len(step.rows) // 2, 1), student.sizes["user"]
         users = torch.randint(logged, (count,), generator=generator)
@@ -89,7 +92,7 @@ class Imitation:
         drawn = users, items, own.repeat(_PAIRS_PER_USER), torch.cat([own, others])
         batch = student.batch(*drawn)
         targets = (batch if teacher is student else teacher.batch(*drawn)).mean_logits(self._teacher.members)
-        self._blur(batch.user | batch.item, generator)
+        self._dropout(batch.user | batch.item, generator)
         return (batch.logits(model) - targets).square().mean() / 8  # logloss's own curvature at a probability of 1/2
 
 
@@ -98,7 +101,7 @@ def recall(problem: Problem, model: Network, teacher: Teacher) -> float | None:
     if teacher.exam is None:
         return None
     users, items, lists, answers = teacher.exam
-    return recall_of(answers, Pairs(problem.assets, users, items, problem.device).lists([model], lists), 10, 100)
+    return recall_of(answers, Pairs(problem.snapshot, users, items, problem.device).lists([model], lists), 10, 100)
 
 
 def recall_of(teacher: Array, student: Array, top: int, within: int) -> float:

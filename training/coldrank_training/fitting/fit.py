@@ -20,25 +20,20 @@ from coldrank.errors import DataError
 from coldrank.features.values import Array, Columns
 from coldrank.spec import Strict
 from coldrank_export.staged import Batch
-from coldrank_training.fitting import ranks
+from coldrank_training.fitting import distributed
 from coldrank_training.fitting.calibrate import calibration
 from coldrank_training.fitting.objectives import Objective, Supervised
 from coldrank_training.fitting.optimizer import Optimizer
 from coldrank_training.fitting.problem import Problem, rows_of
 from coldrank_training.fitting.progress import Parts, load_step, save_step
 from coldrank_training.fitting.stream import Step
+from coldrank_training.metrics import Point
 from coldrank_training.models import Network
 
 CHECKPOINT_SECONDS = 30.0
 _PATIENCE = 4  # checks without a gain
 _AVERAGES = 50  # an epoch, at most: each is a pass over all the weights
 _LEAST_STEPS = 60  # between checks
-
-
-class Point(Strict):
-    epoch: float
-    train_loss: float
-    valid: Quality
 
 
 @dataclass
@@ -82,8 +77,8 @@ def judged(logits: Array, problem: Problem) -> tuple[Quality, tuple[float, float
     """Validation figures after calibration on those same rows, and that calibration."""
     if not np.isfinite(logits).all():
         raise DataError("training diverged; set a smaller train.learning_rate")
-    scale, shift = calibration(logits, problem.judge.labels, problem.judge.negative_rate)
-    return problem.judge(expit(logits.astype(np.float64) * scale + shift)), (scale, shift)
+    scale, shift = calibration(logits, problem.evaluator.labels, problem.evaluator.negative_rate)
+    return problem.evaluator(expit(logits.astype(np.float64) * scale + shift)), (scale, shift)
 
 
 def merit(quality: Quality) -> float:
@@ -124,7 +119,7 @@ class Fitting:
         self._losses: list[Tensor] = []
         self._curve: list[Point] = []
         self._best: Fit | None = None
-        if checkpoint and (kept := ranks.from_first(partial(load_step, checkpoint, _Record))):
+        if checkpoint and (kept := distributed.from_first(partial(load_step, checkpoint, _Record))):
             self._restore(*kept)
 
     @property
@@ -139,7 +134,7 @@ class Fitting:
         last = math.ceil(per_epoch * (job.epochs or problem.spec.train.epochs))
         average_every, check_every = max(per_epoch // _AVERAGES, 4), max(per_epoch // 2, _LEAST_STEPS)
         objective, steps = job.objective or Supervised(problem), problem.train.steps(per_epoch, job.seed, self._step)
-        shared, due = ranks.averaging(self._optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
+        shared, due = distributed.averaging(self._optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
 
         def learn(step: Step) -> None:
             with fast_products(problem.device):
@@ -171,9 +166,9 @@ class Fitting:
         torch._foreach_lerp_(list[Tensor](self._average.parameters()), live, min(1.0, share))
 
     def _check(self) -> None:
-        problem, rows = self.job.problem, len(self.job.problem.judge.labels)
-        own = slice(*(rows * at // ranks.count() for at in (ranks.rank(), ranks.rank() + 1)))
-        logits = np.concatenate(ranks.from_all(logits_of(self._average, rows_of(problem.valid, own))))
+        problem, rows = self.job.problem, len(self.job.problem.evaluator.labels)
+        own = slice(*(rows * at // distributed.count() for at in (distributed.rank(), distributed.rank() + 1)))
+        logits = np.concatenate(distributed.from_all(logits_of(self._average, rows_of(problem.valid, own))))
         quality, scale_and_shift = judged(logits, problem)
         gain = merit(quality) - max((merit(point.valid) for point in self._curve), default=-math.inf)
         self._curve.append(Point(epoch=self.epoch, train_loss=float(torch.stack(self._losses).mean()), valid=quality))
@@ -184,7 +179,7 @@ class Fitting:
         self._waited = 0 if gain > 1e-4 or self.job.keep_last else self._waited + 1
 
     def save(self) -> None:
-        if self._checkpoint is None or ranks.rank():
+        if self._checkpoint is None or distributed.rank():
             return
         best, losses = self._best, [float(loss) for loss in self._losses]
         parts = {"optimizer": self._optimizer.state()}

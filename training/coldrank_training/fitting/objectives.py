@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from coldrank_training.fitting.blur import Blur
+from coldrank_training.fitting.dropout import FeatureDropout
 from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.stream import Step
 from coldrank_training.models import Network
@@ -22,7 +22,7 @@ class Supervised:
     """Logloss on the training rows. A share of each target may come from `train.teacher_column`, not the label."""
 
     def __init__(self, problem: Problem, ranker_share: float = 0) -> None:
-        self._blur, self._share = Blur(problem.encoder, problem.device), ranker_share
+        self._dropout, self._share = FeatureDropout(problem.encoder, problem.device), ranker_share
         self._sampling = math.log(problem.spec.data.negative_rate)
 
     def __call__(self, model: Network, step: Step) -> Tensor:
@@ -30,5 +30,5 @@ class Supervised:
         targets = x["label"]
         if self._share:
             targets = targets.lerp(torch.sigmoid(x["teacher"].logit() - self._sampling), self._share)
-        self._blur(x, step.generator)
+        self._dropout(x, step.generator)
         return functional.binary_cross_entropy_with_logits(model(x).float(), targets[:, 0])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from coldrank.features.values import Columns
-from coldrank_training.fitting import ranks
+from coldrank_training.fitting import distributed
 from coldrank_training.models import Network
 
 SPARSE_FROM = 100_000  # rows. In a smaller table, updating them all is quicker than finding those that a batch read.
@@ -35,8 +35,8 @@ class _SparseTable:
         if self._table.grad is None:
             return
         gradient, self._table.grad = self._table.grad.coalesce(), None
-        if ranks.count() > 1:  # NCCL reduces no sparse tensors
-            rows, values = ranks.stacked(gradient.indices()[0], gradient.values() / ranks.count())
+        if distributed.count() > 1:  # NCCL reduces no sparse tensors
+            rows, values = distributed.stacked(gradient.indices()[0], gradient.values() / distributed.count())
             gradient = torch.sparse_coo_tensor(rows[None], values, gradient.shape, check_invariants=False).coalesce()
         rows = gradient.indices()[0]
         whole = self._table.detach(), self.state["exp_avg_sq"], self.state["updated"]

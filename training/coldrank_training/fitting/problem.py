@@ -7,18 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from coldrank.bundle.assets import Assets
 from coldrank.bundle.origin import Origin
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import DataError, DeviceError, SpecError
 from coldrank.features.encoder import Encoder, Tensors
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch, to_torch
 from coldrank_training.data.log import Dataset, Log
 from coldrank_training.data.timeline import Timeline
-from coldrank_training.fitting import ranks
+from coldrank_training.fitting import distributed
 from coldrank_training.fitting.stream import Stream
 from coldrank_training.fitting.vocabulary import fit_encoder
-from coldrank_training.metrics import Judge
+from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS
 
 _CHUNK = 32768
@@ -44,12 +44,12 @@ def rows_of(x: Batch, rows: torch.Tensor | slice) -> Batch:
     return {name: tensor.index_select(0, rows) for name, tensor in x.items()}
 
 
-def encode_log(assets: Assets, log: Log, device: torch.device) -> Batch:
+def encode_log(snapshot: FeatureSnapshot, log: Log, device: torch.device) -> Batch:
     """Held-out rows as the server would see them, with the histories and counters of the end of training."""
     whole: Tensors = {}
     for start in range(0, len(log), _CHUNK):
         part = log.take(slice(start, start + _CHUNK))
-        for name, array in assets.encoder.encode(assets.completed(part.columns), len(part)).items():
+        for name, array in snapshot.encoder.encode(snapshot.completed(part.columns), len(part)).items():
             whole.setdefault(name, np.empty((len(log), array.shape[1]), array.dtype))[start : start + _CHUNK] = array
     return to_torch(whole, device)
 
@@ -57,40 +57,42 @@ def encode_log(assets: Assets, log: Log, device: torch.device) -> Batch:
 @dataclass(frozen=True)
 class Problem:
     dataset: Dataset
-    assets: Assets
+    snapshot: FeatureSnapshot
     train: Stream  # each row with the histories and counters of its own moment
     valid: Batch
-    judge: Judge
+    evaluator: Evaluator
     device: torch.device
 
     @classmethod
     def of(
         cls, spec: Spec, dataset: Dataset, past: Timeline, features: Sequence[str], device: torch.device
     ) -> "Problem":
-        if (rows := min(len(dataset.train), len(dataset.valid))) < ranks.count():
-            raise DataError(f"a split of {rows} rows is too short for {ranks.count()} ranks; run it without torchrun")
+        if (rows := min(len(dataset.train), len(dataset.valid))) < distributed.count():
+            raise DataError(
+                f"a split of {rows} rows is too short for {distributed.count()} ranks; run it without torchrun"
+            )
         encoder = fit_encoder(spec, past.log, features)
         counts = {name: c for name, c in past.counts.items() if name in features}
         ends = [int(part.times.max()) for part in past.log.only(()) if part.times is not None]
         origin = Origin.of(encoder, past.log.draw(20_000, np.random.default_rng(0)).columns, max(ends, default=None))
-        assets = Assets(encoder, past.users, dataset.items, counts, origin)
-        train, valid = Stream(encoder, past.log, device), encode_log(assets, dataset.valid, device)
-        return cls(dataset, assets, train, valid, Judge.of(dataset.valid, spec), device)
+        snapshot = FeatureSnapshot(encoder, past.users, dataset.items, counts, origin)
+        train, valid = Stream(encoder, past.log, device), encode_log(snapshot, dataset.valid, device)
+        return cls(dataset, snapshot, train, valid, Evaluator.of(dataset.valid, spec), device)
 
     @property
     def spec(self) -> Spec:
-        return self.assets.spec
+        return self.snapshot.spec
 
     @property
     def encoder(self) -> Encoder:
-        return self.assets.encoder
+        return self.snapshot.encoder
 
     @property
     def steps_per_epoch(self) -> int:
         """The batch is that of all ranks together; by default, a power of two that gives about 200 steps."""
         rows = self.train.total
         size = self.spec.train.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
-        return math.ceil(rows / max(size, 2 * ranks.count()))
+        return math.ceil(rows / max(size, 2 * distributed.count()))
 
     def encoded(self, log: Log) -> Batch:
-        return encode_log(self.assets, log, self.device)
+        return encode_log(self.snapshot, log, self.device)

@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel
 
-from coldrank.bundle.assets import load_columns, save_columns
 from coldrank.bundle.folder import Folder, Format, writing
+from coldrank.bundle.snapshot import load_columns, save_columns
 from coldrank.errors import StoreError
 from coldrank.features.values import Array, Columns
 from coldrank.spec import Spec

@@ -20,8 +20,8 @@ from coldrank_training.fitting.fit import Fit, Job, logits_of, merit
 from coldrank_training.fitting.objectives import Supervised
 from coldrank_training.fitting.popularity import popularity
 from coldrank_training.fitting.problem import Problem, features_for
-from coldrank_training.fitting.workshop import Workshop
-from coldrank_training.metrics import Judge
+from coldrank_training.fitting.trainer import Trainer
+from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS, Network
 from coldrank_training.models.din import behaviours
 from coldrank_training.run import Run, Summary, Trial
@@ -50,7 +50,7 @@ class Recipe:
     spec: Spec
     dataset: Dataset
     device: torch.device
-    workshop: Workshop
+    trainer: Trainer
     trials: list[Trial] = field(default_factory=list)
     last_teacher: Teacher | None = None  # made by the first `train` that needs one, and used by the later ones
 
@@ -70,7 +70,7 @@ class Recipe:
         return Job(name, problem, build, setting.l2, self.spec.train.seed * 1000 + seed, objective, pace=setting.pace)
 
     def run(self, jobs: Sequence[Job]) -> list[Fit]:
-        fits = self.workshop.run(jobs)
+        fits = self.trainer.run(jobs)
         for job, fit in zip(jobs, fits, strict=True):
             self.trials.append(Trial(name=job.name, l2=job.l2, valid=fit.valid, curve=fit.curve))
         return fits
@@ -162,7 +162,7 @@ class Recipe:
             seconds=time.monotonic() - started,
         )
         kept = copy.deepcopy(best.model).cpu()  # the original may be in the teacher, which stays on the device
-        return Run(summary, kept, problem.assets, self.dataset.sample, held, single.optimizer)
+        return Run(summary, kept, problem.snapshot, self.dataset.sample, held, single.optimizer)
 
     def quality(self, problem: Problem, models: Sequence[Network]) -> dict[str, Quality]:
         """Of the mean of the models' calibrated logits, by split. Test labels are read only to report."""
@@ -173,7 +173,7 @@ class Recipe:
                 logits = [
                     logits_of(each, x) * float(each.calibration[0]) + float(each.calibration[1]) for each in models
                 ]
-                figures[split] = Judge.of(log, self.spec)(expit(np.mean(logits, axis=0, dtype=np.float64)))
+                figures[split] = Evaluator.of(log, self.spec)(expit(np.mean(logits, axis=0, dtype=np.float64)))
         return figures
 
 

@@ -17,8 +17,8 @@ from coldrank.features.encoder import Encoder, Tensors
 from coldrank.features.values import take
 from coldrank_export.staged import Batch
 from coldrank_training.data.log import StoredLog
-from coldrank_training.data.spool import Spool, Spooled
-from coldrank_training.fitting import ranks
+from coldrank_training.data.spill import SpilledArray, SpillFile
+from coldrank_training.fitting import distributed
 
 WINDOW_BYTES = 256 << 20
 BLOCK_ROWS = 1024
@@ -56,29 +56,31 @@ class Stream:
     def __init__(self, encoder: Encoder, log: StoredLog, device: torch.device) -> None:
         self.total, self._device = len(log), device
         self._layout: dict[str, tuple[slice, torch.dtype]] = {}
-        self._blocks: list[tuple[Spooled, int, int]] = []
-        spool, size = Spool(), max(min(log.part_rows, len(log) // ranks.count()), 1)
-        for start in range(ranks.rank() * size, len(log), ranks.count() * size):
+        self._blocks: list[tuple[SpilledArray, int, int]] = []
+        spill, size = SpillFile(), max(min(log.part_rows, len(log) // distributed.count()), 1)
+        for start in range(distributed.rank() * size, len(log), distributed.count() * size):
             part = log.read(start, start + size)
             extra = {"label": part.labels, "lot": np.random.default_rng(start).random(len(part), np.float32)}
             extra |= {} if part.teacher is None else {"teacher": part.teacher}
             for at in range(0, len(part), _CHUNK):
                 rows = slice(at, min(at + _CHUNK, len(part)))
                 tensors = encoder.encode(take(part.columns, rows), rows.stop - at)
-                self._keep(tensors | {name: values[rows, None] for name, values in extra.items()}, spool)
+                self._keep(tensors | {name: values[rows, None] for name, values in extra.items()}, spill)
         self._rows = sum(stop - start for _, start, stop in self._blocks)
-        self.weight = self._rows * ranks.count() / self.total  # of its loss, so that the ranks' mean is the rows' mean
+        self.weight = (
+            self._rows * distributed.count() / self.total
+        )  # of its loss, so that the ranks' mean is the rows' mean
         self._width = self._blocks[0][0].shape[1]
         self._windows = min(math.ceil(4 * self._width * self._rows / WINDOW_BYTES), len(self._blocks))
         self._resident = self._read(np.arange(len(self._blocks))) if self._windows == 1 else None
         if self._resident:
             self._blocks.clear()
 
-    def _keep(self, tensors: Tensors, spool: Spool) -> None:
+    def _keep(self, tensors: Tensors, spill: SpillFile) -> None:
         end = 0
         for name, array in tensors.items():
             self._layout[name] = slice(end, end := end + array.shape[1]), torch.from_numpy(array).dtype
-        kept = spool.keep(np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1))
+        kept = spill.keep(np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1))
         rows = kept.shape[0]
         self._blocks += [(kept, start, min(start + BLOCK_ROWS, rows)) for start in range(0, rows, BLOCK_ROWS)]
 
@@ -94,7 +96,7 @@ class Stream:
         another that has run out. A step depends on nothing but its number, so a fit can resume at any."""
         generator = torch.Generator()
         for epoch in count(done // per_epoch):
-            random = np.random.default_rng([seed, ranks.rank(), epoch])
+            random = np.random.default_rng([seed, distributed.rank(), epoch])
             numbers = np.arange(epoch * per_epoch, (epoch + 1) * per_epoch) + 1
             windows, order = min(self._windows, per_epoch), random.permutation(len(self._blocks))
             plan = np.array_split(order, windows), np.array_split(numbers, windows), random.spawn(windows)

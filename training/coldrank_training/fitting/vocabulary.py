@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coldrank.features.crosses import HALVES
+from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
 from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Spec
+from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
-from coldrank_training.data.tally import Tally
 
 BUCKETS = 16
 _QUANTILE_ROWS = 1_000_000
 
 
-def _frequent(tally: Tally, least: int) -> Array:
+def _frequent(counter: KeyCounts, least: int) -> Array:
     """Most frequent first, so that the rows in most use lie together in memory."""
-    distinct, counts = tally.totals()
+    distinct, counts = counter.totals()
     return np.asarray(distinct[np.argsort(-counts[:, 0], kind="stable")[: np.count_nonzero(counts >= least)]])
 
 
@@ -39,11 +39,11 @@ def fit_encoder(spec: Spec, train: StoredLog, features: Sequence[str]) -> Encode
     drawn = numbers.draw(_QUANTILE_ROWS, np.random.default_rng(0))
     edges = {name: _edges(values) for name, values in drawn.columns.items()}
     statistics = Statistics(features=tuple(features), widths=widths, edges=edges, prior=train.clicks / len(train))
-    empty, tallies = Encoder(spec, statistics, Vocabularies()), {side: Tally(1) for side in (*HALVES, "pair")}
+    empty, counters = Encoder(spec, statistics, Vocabularies()), {side: KeyCounts(1) for side in (*ENTITIES, "pair")}
     for part in train:
-        for half in HALVES:
-            tallies[half].count(empty.bags[half].words(part.columns))
-        tallies["pair"].count(empty.crosses.pairs(part.columns))
-    user, item = (KeyIndex(_frequent(tallies[half], spec.train.min_count)) for half in HALVES)
-    pairs = _frequent(tallies["pair"], spec.train.min_pair_count).astype(np.int32)
+        for entity in ENTITIES:
+            counters[entity].count(empty.bags[entity].words(part.columns))
+        counters["pair"].count(empty.crosses.pairs(part.columns))
+    user, item = (KeyIndex(_frequent(counters[entity], spec.train.min_count)) for entity in ENTITIES)
+    pairs = _frequent(counters["pair"], spec.train.min_pair_count).astype(np.int32)
     return Encoder(spec, statistics, Vocabularies(user, item, pairs))

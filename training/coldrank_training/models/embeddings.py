@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from coldrank.features.bags import MATCH_WIDTH, BagEncoder
 from coldrank.features.counts import COUNTER_WIDTH
-from coldrank.features.crosses import Half
+from coldrank.features.crosses import Entity
 from coldrank.features.encoder import Encoder
 from coldrank.features.hashing import CODE_BITS
 from coldrank_export.staged import Batch
@@ -80,9 +80,9 @@ class SideFields(nn.Module):
 
     missing_rows: Tensor
 
-    def __init__(self, half: Half, bag: BagEncoder, size: int, plain_numbers: bool) -> None:
+    def __init__(self, entity: Entity, bag: BagEncoder, size: int, plain_numbers: bool) -> None:
         super().__init__()
-        self.half_name = half
+        self.entity = entity
         self.pooled = Pooled(bag.rows, size, bag.owners)
         self._plain = plain_numbers and len(bag.missing_number_rows) > 0
         missing_rows = np.full(len(bag.owners), np.iinfo(np.int32).max, np.int32)
@@ -90,7 +90,7 @@ class SideFields(nn.Module):
         self.register_buffer("missing_rows", torch.from_numpy(missing_rows), persistent=False)
 
     def forward(self, x: Batch) -> Tensor:
-        ids, weights = x[f"{self.half_name}_ids"], x[f"{self.half_name}_weights"]
+        ids, weights = x[f"{self.entity}_ids"], x[f"{self.entity}_weights"]
         if self._plain:
             weights = weights * (ids <= self.missing_rows).to(weights.dtype)
         fields: Tensor = self.pooled(ids, weights)
@@ -173,7 +173,7 @@ class Fields(nn.Module):
         self.users = SideFields("user", encoder.bags["user"], size, plain_numbers)
         self.items = SideFields("item", encoder.bags["item"], size, plain_numbers)
         self.crosses = CrossFields(encoder, size, squash)
-        self._squash = {half: squash and bag.has_lists for half, bag in encoder.bags.items()}
+        self._squash = {entity: squash and bag.has_lists for entity, bag in encoder.bags.items()}
         groups = (encoder.bags["user"].names, encoder.bags["item"].names, encoder.crosses.names)
         self.names = [name for group in groups for name in group]
         self.counts = [len(group) for group in groups]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from coldrank.features.crosses import HALVES
+from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
 from coldrank.features.state import Vocabularies
@@ -28,8 +28,8 @@ def admit(encoder: Encoder, waiting: Columns, columns: Columns) -> tuple[Encoder
         return np.concatenate([known, ranked[ranked[:, 1] >= least, 0].astype(known.dtype)])
 
     user, item = (
-        KeyIndex(grown(half, getattr(old, half).keys, encoder.bags[half].words(columns), settings.min_count))
-        for half in HALVES
+        KeyIndex(grown(entity, getattr(old, entity).keys, encoder.bags[entity].words(columns), settings.min_count))
+        for entity in ENTITIES
     )
     pairs = grown("pairs", old.pairs, encoder.crosses.pairs(columns), settings.min_pair_count)
     return Encoder(encoder.spec, encoder.statistics, Vocabularies(user, item, pairs)), still
@@ -38,7 +38,7 @@ def admit(encoder: Encoder, waiting: Columns, columns: Columns) -> tuple[Encoder
 def table_sides(model: Network) -> dict[str, Side]:
     """By parameter name: whose vocabulary each embedding table follows."""
     return {
-        f"{name}.pooled.table": module.half_name if isinstance(module, SideFields) else "pair"
+        f"{name}.pooled.table": module.entity if isinstance(module, SideFields) else "pair"
         for name, module in model.named_modules()
         if isinstance(module, SideFields | Combines)
     }
@@ -53,8 +53,8 @@ def source_rows(old: Encoder, new: Encoder, columns: Columns, count: int) -> dic
     sides: dict[Side, Array] = {
         "pair": np.arange(len(new.vocabularies.pairs) + 1).clip(max=len(old.vocabularies.pairs))
     }
-    for half in HALVES:
-        before, after = (encoder.bags[half].encode(columns, count)[0] for encoder in (old, new))
-        sides[half] = np.minimum(np.arange(new.bags[half].rows), old.bags[half].rows - 1)
-        sides[half][after] = before
+    for entity in ENTITIES:
+        before, after = (encoder.bags[entity].encode(columns, count)[0] for encoder in (old, new))
+        sides[entity] = np.minimum(np.arange(new.bags[entity].rows), old.bags[entity].rows - 1)
+        sides[entity][after] = before
     return sides

@@ -4,8 +4,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from coldrank.bundle.assets import Assets, load_columns, save_columns
 from coldrank.bundle.folder import Folder, Format, writing
+from coldrank.bundle.snapshot import FeatureSnapshot, load_columns, save_columns
 from coldrank.features.values import Columns
 from coldrank.live.events import Events
 
@@ -15,8 +15,8 @@ _PARTS = ("weights", "average", "optimizer", "waiting")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    assets: Assets  # its origin has the position
-    student: dict[str, Columns]
+    snapshot: FeatureSnapshot  # its origin has the position
+    online_model: dict[str, Columns]
     tie: Events | None
     seen: int  # the last position that a round has read, those that it held out included
 
@@ -24,9 +24,9 @@ class Checkpoint:
         """Under a new name, and only then is the old one removed: there is a whole one at every moment."""
         path = home / f"{lineage}-{self.seen:020}"
         with writing(path, CHECKPOINT) as draft:
-            self.assets.save(draft)
+            self.snapshot.save(draft)
             for part in _PARTS:
-                save_columns(draft, part, self.student[part])
+                save_columns(draft, part, self.online_model[part])
             draft.file("tie").write_bytes(self.tie.pack() if self.tie else b"")
         for other in home.iterdir():
             if other != path and other.is_dir():
@@ -40,5 +40,7 @@ class Checkpoint:
             return None
         folder = Folder(path, CHECKPOINT)
         tie = folder.file("tie").read_bytes()
-        student = {part: load_columns(folder, part) for part in _PARTS}
-        return cls(Assets.load(folder), student, Events.unpack(tie) if tie else None, int(path.name[-20:]))
+        online_model = {part: load_columns(folder, part) for part in _PARTS}
+        return cls(
+            FeatureSnapshot.load(folder), online_model, Events.unpack(tie) if tie else None, int(path.name[-20:])
+        )

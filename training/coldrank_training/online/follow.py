@@ -95,12 +95,14 @@ def as_events(rows: Log) -> Events:
 
 def replay(learner: Learner, pattern: str) -> None:
     """Rows no later than the end of the run's training log are left out, since the run has counted them."""
-    assets, size = learner.overlay.assets, learner.settings.max_events
+    snapshot, size = learner.overlay.snapshot, learner.settings.max_events
     # The writer joins the tables, with their live changes; here they only say which columns the file may lack.
-    users, items = (Table(KeyIndex(t.index.keys[:0]), take(t.columns, slice(0))) for t in (assets.users, assets.items))
-    events = as_events(load_log(assets.spec, pattern, users, items))
-    if assets.origin.last_time is not None:
-        new = events.take(events.facts["time"] > assets.origin.last_time)
+    users, items = (
+        Table(KeyIndex(t.index.keys[:0]), take(t.columns, slice(0))) for t in (snapshot.users, snapshot.items)
+    )
+    events = as_events(load_log(snapshot.spec, pattern, users, items))
+    if snapshot.origin.last_time is not None:
+        new = events.take(events.facts["time"] > snapshot.origin.last_time)
         if not len(new):
             raise DataError(f"{pattern}: no row is later than the run's training log, so there is nothing to learn")
         if len(new) < len(events):

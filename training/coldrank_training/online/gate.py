@@ -13,7 +13,7 @@ from coldrank.live.store import Store
 from coldrank.spec import Spec
 from coldrank_export.offline import score_rows
 from coldrank_training.data.log import Log
-from coldrank_training.metrics import Judge
+from coldrank_training.metrics import Evaluator
 
 _GAUC_DOUBT = 2  # standard errors
 
@@ -24,10 +24,10 @@ class Verdict(NamedTuple):
     current: Quality | None = None
 
 
-def judge_of(spec: Spec, events: Events) -> Judge:
+def evaluator_of(spec: Spec, events: Events) -> Evaluator:
     """Feedback keeps every negative, whatever the training log did."""
-    judge = Judge.of(Log(events.columns, events.facts["click"].astype(np.float32)), spec)
-    return Judge(judge.labels, judge.users)
+    evaluator = Evaluator.of(Log(events.columns, events.facts["click"].astype(np.float32)), spec)
+    return Evaluator(evaluator.labels, evaluator.users)
 
 
 def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Store) -> Verdict:
@@ -35,9 +35,9 @@ def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Sto
 
     The current version is given the same counters and histories, as the server would give it.
     """
-    theirs = Overlay.of(current.assets, current.card.digits, store, current.folder.written_at)
+    theirs = Overlay.of(current.snapshot, current.card.digits, store)
     learned = held.facts["position"] <= theirs.position
-    fair = ~learned & ~theirs.assets.origin.covers(held.facts["time"], held.facts["arrived"])
+    fair = ~learned & ~theirs.snapshot.origin.covers(held.facts["time"], held.facts["arrived"])
     held, scores = held.take(fair), scores[fair]
     if held.facts["click"].all() or not held.facts["click"].any():
         return Verdict("the events that neither model has learned lack clicks, or lack views without one")
@@ -47,14 +47,14 @@ def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Sto
     alike: Columns = {
         name: held.columns[name]
         for name, feature in current.spec.all_features().items()
-        if name in current.assets.counts and name in held.columns and ours.get(name) == feature
+        if name in current.snapshot.counts and name in held.columns and ours.get(name) == feature
     }
     rival = score_rows(current, theirs.completed(held.columns, len(held)) | alike, len(held))
-    judge = judge_of(spec, held)
-    mine, other = judge(scores), judge(rival)
+    evaluator = evaluator_of(spec, held)
+    mine, other = evaluator(scores), evaluator(rival)
     if mine.logloss > other.logloss:
         return Verdict("its logloss is worse", mine, other)
-    (new, rows), (old, _) = judge.per_user(scores), judge.per_user(rival)
+    (new, rows), (old, _) = evaluator.per_user(scores), evaluator.per_user(rival)
     if len(rows) > 1:
         error = np.sqrt((((new - old - mine.gauc + other.gauc) * rows) ** 2).sum()) / rows.sum()
         if mine.gauc < other.gauc - _GAUC_DOUBT * error:

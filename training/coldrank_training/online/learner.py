@@ -12,19 +12,19 @@ from filelock import FileLock, Timeout
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.folder import Folder
-from coldrank.bundle.shelf import Shelf
+from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import DataError, ExportError, StoreError
 from coldrank.features.values import Array, take
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
 from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
-from coldrank_training.metrics import Judge
+from coldrank_training.metrics import Evaluator
 from coldrank_training.online import gate
 from coldrank_training.online.checkpoint import Checkpoint
 from coldrank_training.online.moments import counters_at_arrival, last_tie
+from coldrank_training.online.online_model import Examples, OnlineModel
 from coldrank_training.online.settings import Settings
-from coldrank_training.online.student import Examples, Student
 from coldrank_training.run import RUN, Run
 
 log = logging.getLogger("coldrank")
@@ -32,37 +32,41 @@ _MOST_HELD = 5000
 
 
 @contextmanager
-def learning(run: Path, store: Store, shelf: Shelf, settings: Settings) -> Iterator["Learner"]:
+def learning(run: Path, store: Store, registry: ModelRegistry, settings: Settings) -> Iterator["Learner"]:
     """The one learner of a MODELS folder."""
     try:
-        lock = FileLock(shelf.path / ".learner.lock").acquire(blocking=False)
+        lock = FileLock(registry.path / ".learner.lock").acquire(blocking=False)
     except Timeout as error:
-        raise StoreError(f"another `coldrank learn` is writing to {shelf.path}") from error
+        raise StoreError(f"another `coldrank learn` is writing to {registry.path}") from error
     with lock:
-        yield Learner(run, store, shelf, settings)
+        yield Learner(run, store, registry, settings)
 
 
 class Learner:
     """A round changes nothing on disk but by publishing and then checkpointing, so after a kill it is simply redone."""
 
-    def __init__(self, path: Path, store: Store, shelf: Shelf, settings: Settings) -> None:
-        self.store, self.shelf, self.settings = store, shelf, settings
+    def __init__(self, path: Path, store: Store, registry: ModelRegistry, settings: Settings) -> None:
+        self.store, self.registry, self.settings = store, registry, settings
         run, folder = Run.load(path), Folder(path, RUN, verify=False)
-        self._sample, self._home, self._lineage = run.sample, shelf.path / ".learner", f"{folder.id}-{store.id}"
+        self._sample, self._home, self._lineage = run.sample, registry.path / ".learner", f"{folder.id}-{store.id}"
         saved = Checkpoint.latest(self._home, self._lineage)
         if saved is None:
-            self.student, saved = Student.of(run, settings.learning_rate), Checkpoint(run.assets, {}, None, 0)
+            self.online_model, saved = (
+                OnlineModel.of(run, settings.learning_rate),
+                Checkpoint(run.snapshot, {}, None, 0),
+            )
         else:
-            self.student = Student(run.summary.model, saved.assets.encoder, saved.student, settings.learning_rate)
+            self.online_model = OnlineModel(
+                run.summary.model, saved.snapshot.encoder, saved.online_model, settings.learning_rate
+            )
         if saved.seen > store.head():
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
             )
-        self.overlay = Overlay.of(saved.assets, code_digits(run.assets.spec, run.sample), store, folder.written_at)
+        self.overlay = Overlay.of(saved.snapshot, code_digits(run.snapshot.spec, run.sample), store)
         self._tie, self._seen = saved.tie, saved.seen
-        if shelf.current() is None:
-            assets = replace(run.assets, origin=run.assets.origin.model_copy(update={"trained_at": folder.written_at}))
-            self._publish(replace(run, assets=assets).export(self._home / "candidate", settings.precision))
+        if registry.current() is None:
+            self._publish(run.export(self._home / "candidate", settings.precision))
         log.info("Learning from position %d", self.overlay.position)
 
     def _ripe(self, after: int, before: float) -> Iterator[Batch]:
@@ -99,7 +103,7 @@ class Learner:
         else:
             self.overlay = overlay.baked(self.store, end)
         self._seen = end
-        Checkpoint(self.overlay.assets, self.student.state(), self._tie, end).save(self._home, self._lineage)
+        Checkpoint(self.overlay.snapshot, self.online_model.state(), self._tie, end).save(self._home, self._lineage)
         self.release()
         return True
 
@@ -113,7 +117,7 @@ class Learner:
         in_time = delays <= self.settings.label_window
         wanted = np.flatnonzero((views | ~in_time)[:cut])
         examples = Examples(columns, views, in_time | ~views).take(wanted)
-        scores = self.student.learn(examples, overlay.position)
+        scores = self.online_model.learn(examples, overlay.position)
         if not np.isfinite(scores).all():
             raise DataError("online learning diverged; start it again with a smaller --learning-rate")
 
@@ -121,8 +125,8 @@ class Learner:
         self._tie = last_tie(self._tie, learned) if overlay.totals else None
         position = int(events.facts["position"][cut]) - 1 if cut < len(events) else end
         baked = overlay.with_events([learned]).baked(self.store, position)
-        self.overlay = replace(baked, assets=replace(baked.assets, encoder=self.student.encoder))
-        losses = Judge(examples.clicks, None).losses(scores)[examples.views]
+        self.overlay = replace(baked, snapshot=replace(baked.snapshot, encoder=self.online_model.encoder))
+        losses = Evaluator(examples.clicks, None).losses(scores)[examples.views]
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
 
@@ -133,37 +137,41 @@ class Learner:
 
     def _delays(self, events: Events) -> Array:
         """Seconds from each event's impression to its click, as far as it is known by now, or infinity."""
-        marks = self.store.marks(events.ids.tolist())
-        later = [marks[name].delay if name in marks else None for name in events.ids]
+        seen = self.store.seen_events(events.ids.tolist())
+        later = [seen[name].delay if name in seen else None for name in events.ids]
         return np.where(events.facts["click"], events.facts["delay"], [np.inf if d is None else d for d in later])
 
     def _offer(self, held: Events) -> None:
-        student, assets, verdict = self.student, self.overlay.assets, gate.Verdict(None)
-        if current := self.shelf.current():
-            scores = student.score(Examples(held.columns, held.facts["view"], held.facts["click"]))
-            verdict = gate.compare(assets.spec, held, scores, current[1], self.store)
+        online_model, snapshot, verdict = self.online_model, self.overlay.snapshot, gate.Verdict(None)
+        if current := self.registry.current():
+            scores = online_model.score(Examples(held.columns, held.facts["view"], held.facts["click"]))
+            verdict = gate.compare(snapshot.spec, held, scores, current[1], self.store)
         sides = (("candidate", verdict.candidate), ("current", verdict.current))
         fields = {name: quality.model_dump() for name, quality in sides if quality}
         if verdict.objection:
             log.warning("Not published: %s", verdict.objection, extra={"fields": fields})
             return
-        holdouts = {"valid": Holdout(held.columns, len(held), gate.judge_of(assets.spec, held))} if current else {}
+        holdouts = (
+            {"valid": Holdout(held.columns, len(held), gate.evaluator_of(snapshot.spec, held))} if current else {}
+        )
         path, precision = self._home / "candidate", self.settings.precision
         try:
-            bundle = write_bundle(path, student.kind, student.average, assets, self._sample, holdouts, precision)
+            bundle = write_bundle(
+                path, online_model.kind, online_model.average, snapshot, self._sample, holdouts, precision
+            )
         except ExportError as error:
             log.error("Not published: %s", error, extra={"fields": fields})
         else:
             self._publish(bundle, **fields)
 
     def _publish(self, bundle: Bundle, **fields: object) -> None:
-        number = self.shelf.publish(bundle.folder.path, keep=self.settings.keep, move=True)
+        number = self.registry.publish(bundle.folder.path, keep=self.settings.keep, move=True)
         log.info("Published version %d, model %s", number, bundle.version, extra={"fields": fields})
 
     def release(self) -> None:
         """Let the store expire what neither this learner nor the served version needs any more."""
-        current = self.shelf.current()
-        served = current[1].assets.origin.position_in(self.store.id) if current else 0
+        current = self.registry.current()
+        served = current[1].snapshot.origin.position_in(self.store.id) if current else 0
         self.store.release(
             self._seen, min(served, self.overlay.position), time.time() - 3600 * self.settings.keep_hours
         )

@@ -21,7 +21,7 @@ def counters_at_arrival(overlay: Overlay, tie: Events | None, events: Events) ->
     times, skipped = both.facts["time"], len(both) - len(events)
     ticks = np.cumsum(np.r_[False, times[1:] != times[:-1]])
     found = {}
-    for side, counters in overlay.assets.encoder.counters.items():
+    for side, counters in overlay.snapshot.encoder.counters.items():
         for name, before in overlay.counted(side, events.columns).items():
             keys = tuples([both.columns[operand] for operand in counters[name]])
             found[name] = before.copy()

@@ -3,11 +3,11 @@
 from pydantic import Field
 
 from coldrank.bundle.card import Precision
-from coldrank.bundle.shelf import KEEP
-from coldrank.spec import Strict
+from coldrank.bundle.registry import KEEP
+from coldrank.environment import FromEnvironment
 
 
-class Settings(Strict):
+class Settings(FromEnvironment):
     """Each is a flag of `coldrank learn` and a `COLDRANK_*` variable."""
 
     label_window: float = Field(10, ge=0, description="Seconds that an impression waits for its click")

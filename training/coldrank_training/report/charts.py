@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from coldrank.features.values import Array
-from coldrank_training.metrics import Judge
+from coldrank_training.metrics import Evaluator
 from coldrank_training.run import Trial
 from coldrank_training.selection.record import MARGIN, Selection
 
@@ -94,9 +94,9 @@ def learning_chart(trials: Sequence[Trial], chosen: str, metric: str, label: str
     return _svg("epoch", f"validation {label}", draw)
 
 
-def reliability(judge: Judge, scores: Array) -> Array:
+def reliability(evaluator: Evaluator, scores: Array) -> Array:
     """[bins, 2]: the mean score and the click rate of each tenth of the rows, by score."""
-    both, weights = np.stack([scores, judge.labels], axis=1), judge.weights
+    both, weights = np.stack([scores, evaluator.labels], axis=1), evaluator.weights
     bins = np.array_split(np.argsort(scores, kind="stable"), min(_BINS, len(scores)))
     return np.array([np.average(both[rows], axis=0, weights=weights[rows]) for rows in bins])
 

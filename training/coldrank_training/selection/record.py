@@ -50,7 +50,7 @@ class Shape(Strict):
         return f"{count} feature{'s' * (count != 1)}, layers {'-'.join(map(str, self.hidden))}"
 
 
-class Candidate(Strict):
+class ShapeTrial(Strict):
     """One plain fit, exported and timed."""
 
     shape: Shape
@@ -78,7 +78,7 @@ class Selection(Strict):
     budget: Budget
     hardware: str
     gates: dict[str, float]  # mean on validation rows, highest first
-    candidates: list[Candidate]
+    candidates: list[ShapeTrial]
     table: list[Row]
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from coldrank.features.values import Array
 from coldrank.spec import Spec, operands
 from coldrank_training.selection.bootstrap import interval
-from coldrank_training.selection.record import Candidate, Shape
+from coldrank_training.selection.record import Shape, ShapeTrial
 
 _OPEN = 1 / 3  # a gate above this has earned its price
 _NARROWEST = 16  # first layer
@@ -59,10 +59,10 @@ def smallest(spec: Spec, ranking: Sequence[str]) -> Shape:
 class Search:
     spec: Spec
     gates: dict[str, float]  # highest first
-    assess: Callable[[list[Shape]], list[tuple[Candidate, Array]]]  # each with its GAUC on the resampled users
+    assess: Callable[[list[Shape]], list[tuple[ShapeTrial, Array]]]  # each with its GAUC on the resampled users
     enforced: bool = True
     effort: Effort = field(default_factory=Effort)
-    tried: dict[Shape, Candidate] = field(default_factory=dict)
+    tried: dict[Shape, ShapeTrial] = field(default_factory=dict)
     _draws: dict[Shape, Array] = field(default_factory=dict)
 
     def allowed(self) -> list[Shape]:

@@ -1,32 +1,23 @@
-"""A whole selection, from a data set and a budget to a refitted run."""
+"""The steps of a selection, from a recipe and a budget to a refitted run."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pydantic import RootModel
 
-from coldrank.bundle.folder import check_replaceable
-from coldrank.engines.base import Device
 from coldrank.errors import ColdrankError
 from coldrank.features.values import Array
-from coldrank.spec import Spec
-from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.fit import Fit
-from coldrank_training.fitting.problem import Problem, pick_device
-from coldrank_training.fitting.progress import Progress, fingerprint
+from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.recipe import Recipe, Setting
-from coldrank_training.fitting.workshop import Workshop
 from coldrank_training.models.cold import Cold
-from coldrank_training.report.page import REPORT, render
-from coldrank_training.run import RUN, Run
+from coldrank_training.run import Run
 from coldrank_training.selection import table
 from coldrank_training.selection.bootstrap import resampled
 from coldrank_training.selection.gates import mean_gates
-from coldrank_training.selection.record import MARGIN, SELECTED, Budget, Candidate, Selection, Shape, Timing
+from coldrank_training.selection.record import MARGIN, SELECTED, Budget, Selection, Shape, ShapeTrial, Timing
 from coldrank_training.selection.search import Effort, Search, crosses, everything, smallest, without_crosses
 from coldrank_training.selection.timing import Stopwatch
 
-SELECTION = "selection.json"
 _Gates = RootModel[dict[str, float]]
 
 
@@ -48,33 +39,10 @@ class Outcome:
     two_tower: Run  # from the same recipe and teacher
 
 
-def select(
-    spec: Spec, dataset: Dataset, budget: Budget, output: Path, device: Device, effort: Effort, *, quiet: bool = False
-) -> Outcome:
-    """Write the selected run to `output`. Until then, progress is kept beside it."""
-    check_replaceable(output, RUN)
-    trains_on = pick_device(device)
-    progress = Progress(output, fingerprint(spec, dataset, trains_on.type))
-    stopwatch = Stopwatch(budget, device, dataset.sample, progress, effort.seconds)
-    try:
-        with Workshop(progress, quiet=quiet) as workshop:
-            workshop.console.print(*dataset.notes, str(progress), sep="\n")
-            outcome = _Selector(Recipe(spec, dataset, trains_on, workshop), stopwatch, effort).select()
-    except BudgetError:
-        progress.forget("timings")  # the machine may have been busy; the fits serve any budget
-        raise
-    finally:
-        progress.tidy()
-    files = {SELECTION: outcome.selection.model_dump_json(indent=1), REPORT: render(outcome.run, outcome.selection)}
-    outcome.run.save(output, files)
-    progress.remove()
-    return outcome
-
-
-class _Selector:
+class Selector:
     def __init__(self, recipe: Recipe, stopwatch: Stopwatch, effort: Effort) -> None:
         self._recipe, self._stopwatch, self._effort = recipe, stopwatch, effort
-        self._spec, self._budget, self._say = recipe.spec, stopwatch.budget, recipe.workshop.console.print
+        self._spec, self._budget, self._say = recipe.spec, stopwatch.budget, recipe.trainer.console.print
         self._for_the_table: dict[Shape, tuple[Problem, Fit]] = {}
 
     def select(self) -> Outcome:
@@ -93,12 +61,12 @@ class _Selector:
         while shape := search.choose():
             problem = self._problem(shape)
             # Before the refit, which a miss would waste.
-            timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.assets, final=True)
+            timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.snapshot, final=True)
             self._say(f"The choice ({shape}), timed for longer: {timing}")
             if self._allows(timing):
                 self._say("Refitting it with the default recipe")
                 run = recipe.train("cold", problem, teacher)
-                timing = self._stopwatch.confirm("cold", run.model, run.assets, timing)
+                timing = self._stopwatch.confirm("cold", run.model, run.snapshot, timing)
             search.tried[shape] = search.tried[shape].model_copy(update={"timing": timing})
             if self._allows(timing):
                 break
@@ -113,7 +81,9 @@ class _Selector:
         tutor = teacher if self._effort.teaches_table else None
         rows = table.other_rows(recipe, self._stopwatch, tutor, setting, colds, whole)
         rows.insert(len(colds) - 1, table.run_row(SELECTED, run, timing))
-        rows.insert(0, table.run_row("Two-tower", tower, self._stopwatch.time("two-tower", tower.model, tower.assets)))
+        rows.insert(
+            0, table.run_row("Two-tower", tower, self._stopwatch.time("two-tower", tower.model, tower.snapshot))
+        )
         ties = search.ties(search.allowed())
         selection = Selection(
             selected=shape.features,
@@ -138,17 +108,17 @@ class _Selector:
         shape = smallest(self._spec, list(self._spec.all_features()))
         self._say(f"Timing the smallest model ({shape}) against {self._budget}")
         problem = self._problem(shape)
-        timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.assets)
+        timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.snapshot)
         if not timing.fits:
             raise BudgetError(self._budget, shape, timing)
 
     def _gates(self, whole: Problem, setting: Setting) -> dict[str, float]:
-        progress, run = self._stopwatch.progress, self._recipe.workshop.run
+        progress, run = self._stopwatch.progress, self._recipe.trainer.run
         gates = progress.remember(progress.step("gates"), _Gates, lambda: _Gates(mean_gates(whole, setting.l2, run)))
         self._say("Mean gates: " + ", ".join(f"{name} {gate:.2f}" for name, gate in gates.root.items()))
         return gates.root
 
-    def _assess(self, shapes: list[Shape], setting: Setting) -> list[tuple[Candidate, Array]]:
+    def _assess(self, shapes: list[Shape], setting: Setting) -> list[tuple[ShapeTrial, Array]]:
         problems = {shape: self._problem(shape) for shape in shapes if shape not in self._for_the_table}
         jobs = [replace(self._recipe.job(each, "cold", setting), name=str(shape)) for shape, each in problems.items()]
         fitted = self._for_the_table | dict(
@@ -159,9 +129,9 @@ class _Selector:
         assessed = []
         for shape in shapes:
             problem, fit = fitted[shape]
-            timing = self._stopwatch.time("cold", fit.model, problem.assets)
+            timing = self._stopwatch.time("cold", fit.model, problem.snapshot)
             self._say(f"{shape}: {timing}{'' if timing.fits else '; over budget'}")
             count = len(crosses(self._spec, shape.features))
-            candidate = Candidate(shape=shape, crosses=count, valid=fit.valid, timing=timing)
-            assessed.append((candidate, resampled(problem.judge, fit.logits, "gauc")))
+            candidate = ShapeTrial(shape=shape, crosses=count, valid=fit.valid, timing=timing)
+            assessed.append((candidate, resampled(problem.evaluator, fit.logits, "gauc")))
         return assessed

@@ -22,7 +22,7 @@ def run_row(name: str, run: Run, timing: Timing) -> Row:
     summary = run.summary
     return Row(
         name=name,
-        about=f"{_size(run.assets.encoder.features, run.assets.spec.model.hidden)}; the default recipe",
+        about=f"{_size(run.snapshot.encoder.features, run.snapshot.spec.model.hidden)}; the default recipe",
         distilled=summary.teacher is not None and summary.quality != summary.undistilled,
         quality=summary.quality,
         recall=summary.recall,
@@ -58,7 +58,7 @@ def other_rows(
             distilled=distilled,
             quality=recipe.quality(problem, [model]),
             recall=teacher and recall(problem, model, teacher),
-            timing=stopwatch.time(kind, model, problem.assets),
+            timing=stopwatch.time(kind, model, problem.snapshot),
         )
 
     fits = [fit for _, fit in colds.values()]

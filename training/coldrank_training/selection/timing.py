@@ -11,8 +11,8 @@ from pathlib import Path
 
 from coldrank.bench.measure import Plan, Target, bodies_for
 from coldrank.bench.server import serving
-from coldrank.bundle.assets import Assets
 from coldrank.bundle.sample import Sample
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.engines.base import Device, usable_cores
 from coldrank.ranker import Ranker
 from coldrank_export.writer import write_bundle
@@ -39,37 +39,39 @@ class Stopwatch:
     seconds: float  # of one probe
     hardware: str = ""
 
-    def time(self, kind: str, model: Network, assets: Assets, *, final: bool = False) -> Timing:
+    def time(self, kind: str, model: Network, snapshot: FeatureSnapshot, *, final: bool = False) -> Timing:
         """A shape is timed once, and once more if it is `final`."""
-        return self._remembered(kind, assets, final, None, lambda: self._exported(kind, model, assets))
+        return self._remembered(kind, snapshot, final, None, lambda: self._exported(kind, model, snapshot))
 
-    def confirm(self, kind: str, model: Network, assets: Assets, timing: Timing) -> Timing:
+    def confirm(self, kind: str, model: Network, snapshot: FeatureSnapshot, timing: Timing) -> Timing:
         """A shape's final timing, for these very weights.
 
         Weights change the cost in one way only: they decide how narrow a precision the native engine can use.
         """
-        with self._exported(kind, model, assets) as bundle:
+        with self._exported(kind, model, snapshot) as bundle:
             with Ranker(bundle, device=self.device) as ranker:
                 path = ranker.engine.native_path
             if path == timing.native_path:
                 return timing
-            return self._remembered(kind, assets, True, path, lambda: nullcontext(bundle))
+            return self._remembered(kind, snapshot, True, path, lambda: nullcontext(bundle))
 
     @contextmanager
-    def _exported(self, kind: str, model: Network, assets: Assets) -> Iterator[Path]:
+    def _exported(self, kind: str, model: Network, snapshot: FeatureSnapshot) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self.progress.path) as folder:
-            yield write_bundle(Path(folder, "bundle"), kind, copy.deepcopy(model), assets, self.sample, {}).folder.path
+            yield write_bundle(
+                Path(folder, "bundle"), kind, copy.deepcopy(model), snapshot, self.sample, {}
+            ).folder.path
 
     def _remembered(
         self,
         kind: str,
-        assets: Assets,
+        snapshot: FeatureSnapshot,
         final: bool,
         path: str | None,
         bundle: Callable[[], AbstractContextManager[Path]],
     ) -> Timing:
         seconds = self.seconds * (_FINAL if final else 1)
-        shape = kind, list(assets.encoder.features), assets.spec.model.hidden, path
+        shape = kind, list(snapshot.encoder.features), snapshot.spec.model.hidden, path
         step = self.progress.step("timings", *shape, self.budget.model_dump(), self.device, seconds)
 
         def measure() -> _Measured:

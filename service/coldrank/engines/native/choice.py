@@ -32,10 +32,10 @@ def matching_paths(wanted: str | None) -> list[str]:
 
 def sample_queries(bundle: Bundle, engine: Engine) -> list[Query]:
     """A few of the sample's users, each against the same items."""
-    sample, encoder, assets, item_id = (
+    sample, encoder, snapshot, item_id = (
         bundle.sample_rows(),
         RequestEncoder(bundle),
-        bundle.assets,
+        bundle.snapshot,
         bundle.spec.data.item_id,
     )
     nameless = {item_id: "unknown"} if item_id else {}
@@ -43,13 +43,13 @@ def sample_queries(bundle: Bundle, engine: Engine) -> list[Query]:
         items = encoder.reader.items([nameless | row for row in _spread(sample.items, _ITEMS)])
         contexts = _spread(sample.contexts, _USERS)
         users = [
-            encoder.columns(assets, "user", encoder.reader.user(user, contexts[at % len(contexts)]))
+            encoder.columns(snapshot, "user", encoder.reader.user(user, contexts[at % len(contexts)]))
             for at, user in enumerate(_spread(sample.users or [{}] * len(contexts), _USERS))
         ]
     except RequestError as error:
         raise NoPlan(f"its sample cannot be scored ({error})") from error
-    rows, tensors = np.arange(len(items.keys), dtype=np.int32), engine.prepare_items(encoder.items(assets, items))
-    return [Query(encoder.user(user), rows, tensors, encoder.pair(assets, user, items)) for user in users]
+    rows, tensors = np.arange(len(items.keys), dtype=np.int32), engine.prepare_items(encoder.items(snapshot, items))
+    return [Query(encoder.user(user), rows, tensors, encoder.pair(snapshot, user, items)) for user in users]
 
 
 def _spread(rows: Sequence[dict[str, object]], most: int) -> Sequence[dict[str, object]]:

@@ -43,7 +43,7 @@ class TorchEngine:
             network = Network(bundle, torch.device(self.device), cuda if half is None else half)
             self._batchers = {
                 inline: Batcher(Runner(network, self._width, inline, graphs), SIZES[-1])
-                for inline in ((True, False) if len(bundle.assets.items) else (True,))
+                for inline in ((True, False) if len(bundle.snapshot.items) else (True,))
             }
         except RuntimeError as error:  # out of memory, or a GPU that this build has no kernels for
             reason = str(error).partition("\n")[0]

@@ -16,7 +16,7 @@ class Network:
     def __init__(self, bundle: Bundle, device: torch.device, half: bool) -> None:
         self.device = device
         self._user, self._item, self._pair = (Graph(bundle.graph(s), bundle.folder.path, device, half) for s in STAGES)
-        tables = bundle.catalog() if len(bundle.assets.items) else {}
+        tables = bundle.catalog() if len(bundle.snapshot.items) else {}
         self._catalog = {name: self._pair.place(table, self._pair.inputs[name][0]) for name, table in tables.items()}
 
     def layout(self, inline: bool) -> Layout:

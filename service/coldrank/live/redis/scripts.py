@@ -9,8 +9,8 @@ _NAMES = (
     "state",  # hash: format, id, head, its writer, events ever stored, seen, released
     "lock",  # string: the token of whoever may write
     "writers",  # hash: writer -> the last position that it wrote
-    "rows",  # hash: half and key -> body
-    "order",  # sorted set: half and key, by the position of their last write
+    "rows",  # hash: entity and key -> body
+    "order",  # sorted set: entity and key, by the position of their last write
     "index",  # sorted set: "end size events-up-to-end arrived" of each batch, by its end
     "payloads",  # hash: a batch's end -> payload
     "ids",  # hash: a batch's end -> JSON list of the event ids that expire with it

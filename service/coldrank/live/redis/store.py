@@ -17,16 +17,16 @@ from redis.exceptions import LockError
 from redis.lock import Lock
 
 from coldrank.errors import StateError
-from coldrank.features.crosses import HALVES, Half
+from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.live.redis import scripts
 from coldrank.live.redis.checks import check_server
 from coldrank.live.redis.link import REFUSALS, Link
-from coldrank.live.store import Backlog, Batch, Mark, OutageError, Rows, Store
+from coldrank.live.store import Backlog, Batch, OutageError, Rows, SeenEvent, Store
 
 LEASE_SECONDS = 5.0  # how long a writer that died or froze can keep the others out
 _BUSY_SECONDS, _POLL_SECONDS = 20, 0.002
 _PAGE, _PAGE_BYTES = 2000, 1 << 20  # of one script, during which Redis answers nobody else
-_ROW, _MARK = struct.Struct("<Bq"), struct.Struct("<qd")  # half and key; position and delay, or NaN
+_ROW, _MARK = struct.Struct("<Bq"), struct.Struct("<qd")  # entity and key; position and delay, or NaN
 
 
 class _Entry(NamedTuple):
@@ -123,30 +123,32 @@ class RedisStore(Store):
                 raise OutageError(f"{self._link.name} cannot write its append-only file; check its disk")
             time.sleep(_POLL_SECONDS)
 
-    def append(self, rows: Rows, batch: Batch | None = None, marks: Mapping[str, Mark] | None = None) -> int:
-        batch, marks = batch or Batch(self._turn.head + 1, 0, 0, b""), marks or {}
-        named = [(_ROW.pack(HALVES.index(half), key), body) for half in rows for key, body in rows[half].items()]
-        packed = [(name, _MARK.pack(at, math.nan if delay is None else delay)) for name, (at, delay) in marks.items()]
-        new = orjson.dumps([name for name, mark in marks.items() if mark.position > self._turn.head])
+    def append(self, rows: Rows, batch: Batch | None = None, seen: Mapping[str, SeenEvent] | None = None) -> int:
+        batch, seen = batch or Batch(self._turn.head + 1, 0, 0, b""), seen or {}
+        named = [
+            (_ROW.pack(ENTITIES.index(entity), key), body) for entity in rows for key, body in rows[entity].items()
+        ]
+        packed = [(name, _MARK.pack(at, math.nan if delay is None else delay)) for name, (at, delay) in seen.items()]
+        new = orjson.dumps([name for name, event in seen.items() if event.position > self._turn.head])
         self._turn.write = (*batch, new, len(named), *chain(*named, *packed))
         return batch.end
 
-    def rows(self, half: Half, keys: Sequence[int]) -> dict[int, bytes]:
-        bodies = self._look_up(scripts.ROWS, [_ROW.pack(HALVES.index(half), key) for key in keys])
+    def rows(self, entity: Entity, keys: Sequence[int]) -> dict[int, bytes]:
+        bodies = self._look_up(scripts.ROWS, [_ROW.pack(ENTITIES.index(entity), key) for key in keys])
         return {key: body for key, body in zip(keys, bodies, strict=True) if body is not None}
 
-    def marks(self, ids: Sequence[str]) -> dict[str, Mark]:
+    def seen_events(self, ids: Sequence[str]) -> dict[str, SeenEvent]:
         found = zip(ids, self._look_up(scripts.MARKS, ids), strict=True)
-        marks = ((name, _MARK.unpack(mark)) for name, mark in found if mark)
-        return {name: Mark(position, None if math.isnan(delay) else delay) for name, (position, delay) in marks}
+        seen = ((name, _MARK.unpack(event)) for name, event in found if event)
+        return {name: SeenEvent(position, None if math.isnan(delay) else delay) for name, (position, delay) in seen}
 
     def changed(self, after: int) -> tuple[int, Rows]:
         """A row that is written meanwhile moves to a later page, so all is as of the moment of the last page."""
-        rows: dict[Half, dict[int, bytes]] = {half: {} for half in HALVES}
+        rows: dict[Entity, dict[int, bytes]] = {entity: {} for entity in ENTITIES}
         while True:
             head, (reached, names, bodies) = self._run(scripts.CHANGED, after, _PAGE)
-            for (half, key), body in zip(_ROW.iter_unpack(names), bodies, strict=True):
-                rows[HALVES[half]][key] = body
+            for (entity, key), body in zip(_ROW.iter_unpack(names), bodies, strict=True):
+                rows[ENTITIES[entity]][key] = body
             if (after := int(reached)) >= head:
                 return head, rows
 

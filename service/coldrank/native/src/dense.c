@@ -2,88 +2,13 @@
  *
  * This file is compiled once per path, with ISA_<name>, PRECISION_<name> and KERNEL, the name that it exports.
  *
- * All precisions share one scheme. GROUP inputs are packed into a 32-bit word, and one instruction multiplies a word
- * by a vector of weight words and adds the products to a vector of sums. Integer precisions scale each candidate's
- * row by its own largest value, so they need no calibration and a score never depends on the other candidates.
+ * Integer precisions scale each candidate's row by its own largest value, so they need no calibration and a score
+ * never depends on the other candidates.
  */
 #include <math.h>
 
 #include "model.h"
-#include "simd.h"
-
-#if defined(PRECISION_fp32)
-#define GROUP 1
-#define INTEGERS 0
-typedef floats sums;
-INLINE sums multiply_add(sums sum, words x, words w) { return sum + (floats)x * (floats)w; }
-
-#elif defined(PRECISION_bf16)
-#define GROUP 2
-#define INTEGERS 0
-typedef floats sums;
-INLINE sums multiply_add(sums sum, words x, words w) {
-    return (sums)_mm512_dpbf16_ps((__m512)sum, (__m512bh)x, (__m512bh)w);
-}
-
-#elif defined(PRECISION_int16)
-#define GROUP 2
-#define INTEGERS 1
-typedef ints sums;
-INLINE int largest_input(bool nonnegative) { return (void)nonnegative, 4095; }
-INLINE int input_offset(bool nonnegative) { return (void)nonnegative, 0; }
-INLINE sums multiply_add(sums sum, words x, words w) {
-#if defined(WITH_VNNI)
-    return (sums)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)x, (__m512i)w);
-#elif defined(ISA_avx512)
-    return (sums)((words)sum + (words)_mm512_madd_epi16((__m512i)x, (__m512i)w));
-#else
-    return (sums)((words)sum + (words)_mm256_madd_epi16((__m256i)x, (__m256i)w));
-#endif
-}
-#if defined(ISA_avx2)
-/* Only half of these CPUs' vector units multiply, and all of them add. Winograd's inner product (1968) trades half of
- * the multiplications for additions: x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1, where the last two terms are
- * summed once per row and once per column. Sums may wrap around on the way, and still end exact. */
-#define WINOGRAD
-#undef BLOCK_ROWS
-#define BLOCK_ROWS 4
-INLINE words add_halves(words a, words b) { return (words)_mm256_add_epi16((__m256i)a, (__m256i)b); }
-
-/* The sum of x0 x1 over the neighbouring words of a row. */
-INLINE uint32_t products_of_neighbours(const uint32_t *row, int depth) {
-    sums sum = {0};
-    for (int at = 0; at < depth; at += LANES) {
-        words x = (words)load(row + at);
-        sum = multiply_add(sum, x, (words)_mm256_srli_epi64((__m256i)x, 32));
-    }
-    return (uint32_t)sum[0] + (uint32_t)sum[2] + (uint32_t)sum[4] + (uint32_t)sum[6];
-}
-#endif
-
-#elif defined(PRECISION_int8)
-#define GROUP 4
-#define INTEGERS 1
-typedef ints sums;
-INLINE int largest_input(bool nonnegative) { return nonnegative ? 255 : 127; }
-#if defined(ISA_neon) /* which takes signed inputs, where x86 takes unsigned ones */
-INLINE int input_offset(bool nonnegative) { return nonnegative ? -128 : 0; }
-INLINE sums multiply_add(sums sum, words x, words w) {
-    return (sums)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
-}
-#else
-INLINE int input_offset(bool nonnegative) { return nonnegative ? 0 : 128; }
-INLINE sums multiply_add(sums sum, words x, words w) {
-#if defined(WITH_VNNI)
-    return (sums)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)w);
-#else
-#undef BLOCK_ROWS
-#define BLOCK_ROWS 4
-#define PAIRS_SATURATE /* two products are added in 16 bits, so the sum of their two weights has to fit in 8 */
-    return sum + (sums)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)w), _mm256_set1_epi16(1));
-#endif
-}
-#endif
-#endif
+#include "precision.h"
 
 /* A chunk of inputs is GROUP vectors, packed lane by lane into one vector of words, which takes no shuffle. */
 enum { BITS = 32 / GROUP, CHUNK = GROUP * LANES, PANEL = BLOCK_VECTORS * LANES };
@@ -99,7 +24,8 @@ static double weight_step(const layer *packed, const float *column, int outputs)
         largest = weight > largest ? weight : largest;
         total += weight;
 #ifdef PAIRS_SATURATE
-        if (input / LANES % 2) weight = fabs(column[(size_t)input * outputs] + column[(size_t)(input - LANES) * outputs]);
+        if (input / LANES % 2) /* it shares 16 bits with the input one vector earlier */
+            weight = fabs(column[(size_t)input * outputs] + column[(size_t)(input - LANES) * outputs]);
         largest = weight > largest ? weight : largest;
 #endif
     }
@@ -179,7 +105,8 @@ static void pack_inputs(const layer *packed, const float *input, size_t stride, 
         int column = 0;
         for (; column + 4 * LANES <= width; column += 4 * LANES) {
             ints four[4];
-            UNROLLED for (int part = 0; part < 4; part++) four[part] = (ints)magnitude(load(from + column + part * LANES));
+            UNROLLED for (int part = 0; part < 4; part++)
+                four[part] = (ints)magnitude(load(from + column + part * LANES));
             top = larger(top, larger(larger(four[0], four[1]), larger(four[2], four[3])));
         }
         for (; column < width; column += LANES) top = larger(top, (ints)magnitude(load_within(from, column, width)));
@@ -275,7 +202,8 @@ static void multiply(const step *dense, worker *work, int rows) {
     stride = dense->layer.depth;
 #endif
 #ifdef WINOGRAD
-    for (int row = 0; row < rows; row++) facts.products[row] = products_of_neighbours(work->words + row * stride, stride);
+    for (int row = 0; row < rows; row++)
+        facts.products[row] = products_of_neighbours(work->words + row * stride, stride);
 #endif
     for (int panel = 0; panel < dense->layer.panels; panel++) {
         for (int row = 0; row < rows; row += BLOCK_ROWS) {

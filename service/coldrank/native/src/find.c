@@ -57,8 +57,9 @@ int32_t cr_find(const int64_t *keys, int64_t key_count, const int32_t *slots, in
                 const int64_t *wanted, int64_t count, int32_t *found, int32_t threads) {
     if (bits < 1 || bits > 40 || slot_count < (int64_t)1 << bits) return -1;
     search job = {keys, wanted, slots, found, bits, key_count, slot_count, count, 0, 0};
-    if (threads > 1 && count >= 2 * WORTH_A_THREAD)
-        share_work(take_pieces, &job, count / WORTH_A_THREAD < threads ? (int)(count / WORTH_A_THREAD) : threads, threads);
+    int64_t sharers = count / WORTH_A_THREAD < threads ? count / WORTH_A_THREAD : threads;
+    if (sharers > 1)
+        share_work(take_pieces, &job, (int)sharers, threads);
     else
         take_pieces(&job);
     return -job.damaged;

@@ -54,7 +54,8 @@ static inline uint64_t hash_text(const char *text, size_t size) {
     } else {
         hash = size * 0x9E3779B185EBCA87;
         for (size_t round = 0; 32 * round < size; round++)
-            hash += mix_sixteen(text + 16 * round, 32 * round) + mix_sixteen(text + size - 16 * (round + 1), 32 * round + 16);
+            hash += mix_sixteen(text + 16 * round, 32 * round) +
+                    mix_sixteen(text + size - 16 * (round + 1), 32 * round + 16);
     }
     hash = (hash ^ hash >> 37) * 0x165667919E3779F9;
     return hash ^ hash >> 32;

@@ -30,7 +30,8 @@ static bool tensor_is_sound(const cr_tensor *tensor) {
     if (!within(tensor->side, 1, CR_PAIR + 1) || !within(tensor->type, 1, CR_INT32 + 1)) return false;
     if (!within(0, tensor->width, MAX_WIDTH)) return false;
     size_t alignment = row_bytes(tensor) / tensor->width;
-    return tensor->side != CR_CONSTANT || (tensor->data && (uintptr_t)tensor->data % alignment == 0 && rows_of(tensor) >= 1);
+    if (tensor->side != CR_CONSTANT) return true;
+    return tensor->data && (uintptr_t)tensor->data % alignment == 0 && rows_of(tensor) >= 1;
 }
 
 /* The tensor that an argument names, if it is on this side (or any, for -1) and of integers or not as asked. */

@@ -68,7 +68,8 @@ static void advance_lookup(const step *lookup, worker *work, tile next, tile aft
     const uint32_t *slots = (const uint32_t *)work->data[lookup->arguments[2]];
     const char *embeddings = table->data;
     size_t tokens = tensors[lookup->arguments[0]].width, bytes = row_bytes(table);
-    uint32_t mask = (uint32_t)(tensors[lookup->arguments[2]].bytes / 4 - 1), last = (uint32_t)(table->bytes / bytes - 1);
+    uint32_t mask = (uint32_t)(tensors[lookup->arguments[2]].bytes / 4 - 1);
+    uint32_t last = (uint32_t)(table->bytes / bytes - 1);
 
     uint32_t *ring = work->rings + lookup->ring + next.turn * TILE * tokens;
     for (size_t at = 0; at < next.count * tokens; at++) {
@@ -181,7 +182,8 @@ const char *cr_run(cr_model *model, void **inputs, const int64_t *input_bytes, i
                    const int32_t *rows, int64_t count, float *result, int64_t result_size, int32_t wanted,
                    int32_t threads, int64_t sub_batch) {
     if (input_count != model->input_count) return "the number of inputs is wrong";
-    if (count < 0 || count > INT32_MAX || result_size != count * model->output_width) return "the result's size is wrong";
+    if (count < 0 || count > INT32_MAX || result_size != count * model->output_width)
+        return "the result's size is wrong";
     if (wanted < 1 || threads < 1 || sub_batch < 1) return "threads and sub-batches must be at least 1";
     request job = {model, malloc(model->tensor_count * sizeof(char *)), rows, result, count, sub_batch,
                    (int)smaller(smaller(wanted, threads), 1024), 0};

@@ -20,7 +20,8 @@ static inline int bucket_of(double value, double lowest, double scale) {
 static entry *merge_sort(entry *from, entry *to, int64_t count) {
     for (int64_t run = 1; run < count; run *= 2) {
         for (int64_t start = 0; start < count; start += 2 * run) {
-            int64_t middle = start + run < count ? start + run : count, end = middle + run < count ? middle + run : count;
+            int64_t middle = start + run < count ? start + run : count;
+            int64_t end = middle + run < count ? middle + run : count;
             int64_t left = start, right = middle, at = start;
             while (left < middle && right < end) {
                 int64_t from_right = from[right].value > from[left].value;

@@ -1,0 +1,97 @@
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from coldrank_training.metrics import Evaluator
+from coldrank_training.report.charts import frontier, reliability
+from coldrank_training.report.page import render
+from coldrank_training.run import Run
+from coldrank_training.selection.record import SELECTED, Budget, Row, Selection, Shape, ShapeTrial, Timing
+from support import coldrank
+
+AWKWARD = "<script>alert(1)</script> & $\\x$ 价格"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def check_self_contained(html):
+    page = Page(html)
+    assert not {"script", "link", "img", "image", "iframe"} & set(page.tags)
+    assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
+    assert not re.search(r"@import|url\((?!#)", html)
+
+
+def test_the_frontier_keeps_only_points_that_no_faster_one_matches():
+    assert frontier([(3, 0.7), (1, 0.5), (2, 0.5), (1, 0.6), (4, 0.65), (5, 0.8)]) == [(1, 0.6), (3, 0.7), (5, 0.8)]
+
+
+def test_reliability_counts_each_sampled_negative_for_those_dropped():
+    scores, labels = np.repeat(np.arange(10) / 10, 2), np.tile([0.0, 1.0], 10)
+    bins = reliability(Evaluator(labels[::-1], None, negative_rate=0.25), scores[::-1])
+    assert bins == pytest.approx(np.c_[np.arange(10) / 10, np.full(10, 0.2)])
+
+
+@pytest.mark.slow
+def test_train_writes_a_page_in_which_a_column_name_stays_text(tmp_path):
+    random = np.random.default_rng(0)
+    useful, useless = random.integers(2, size=(2, 1000))
+    rows = np.c_[useless, useful, useful ^ (random.random(1000) < 0.1)]
+    np.savetxt(tmp_path / "log.csv", rows, "%d", ",", header=f"tab,{AWKWARD},click", comments="", encoding="utf-8")
+    features = f"{{context: {{tab: category}}, item: {{'{AWKWARD}': category}}}}"
+    (tmp_path / "spec.yaml").write_text(
+        f"data: {{train: log.csv, label: click}}\nfeatures: {features}\nmodel: {{hidden: [8]}}", encoding="utf-8"
+    )
+    done = coldrank("train", tmp_path / "spec.yaml", "--quick", "--model", "deepfm", "-o", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    html = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    check_self_contained(html)
+    page = Page(html)
+    assert page.texts.index(AWKWARD) < page.texts.index("tab")  # the more important comes first
+    assert page.tags.count("svg") == 3
+    assert f"{Run.load(tmp_path / 'run').summary.quality['test'].auc:.4f}" in page.texts
+    assert "GAUC against latency" not in page.texts
+
+
+def test_a_selections_page_marks_the_budget_the_choice_and_what_was_dropped(run_path):
+    run = Run.load(run_path)
+    fast, slow = (Timing(p50_ms=1, p99_ms=ms, usable_qps=1234, capacity_qps=2000, fits=ms < 7) for ms in (3.25, 30))
+    shapes = Shape(features=("price", "tab"), hidden=(32, 16)), Shape(features=("price",), hidden=(8,))
+    quality = run.summary.quality
+    selection = Selection(
+        selected=("price",),
+        hidden=(8,),
+        timing=fast,
+        budget=Budget(candidates=500, p99_ms=7, qps=90),
+        hardware="cpu",
+        gates={"price": 0.9, "tab": 0.45},
+        candidates=[
+            ShapeTrial(shape=shape, crosses=0, valid=quality["valid"], timing=timing, tied=timing.fits)
+            for shape, timing in zip(shapes, (slow, fast), strict=True)
+        ],
+        table=[
+            Row(name=SELECTED, about="small", distilled=True, quality=quality, recall=0.975, timing=fast),
+            Row(name="Teacher", about="large", distilled=False, quality=quality, recall=None, timing=None),
+        ],
+    )
+    html = render(run, selection)
+    check_self_contained(html)
+    assert {"budget, 7 ms", "over budget", "too slow"} <= set(Page(html).texts)
+    in_table, among_candidates = (Page(row).texts for row in re.findall('<tr class="marked">.*?</tr>', html))
+    figures = [f"{quality['test'].gauc:.4f}", f"{quality['test'].auc:.4f}", "97.5%", "1,234", "1.00", "3.25"]
+    assert in_table == [SELECTED, "small", "yes", *figures]
+    assert (among_candidates[0], among_candidates[-1]) == ("2", "selected")
+    assert re.findall('class="dropped"><span>(.*?)<.*?width:(.*?)%', html) == [("tab", "50.0")]

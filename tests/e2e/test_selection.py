@@ -1,0 +1,199 @@
+import json
+import math
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from sklearn.metrics import roc_auc_score
+
+from coldrank.bundle.card import Quality
+from coldrank.spec import Spec, load_spec
+from coldrank_training.auc import Auc
+from coldrank_training.data.dataset import load_dataset
+from coldrank_training.data.simulate import PLANTED_CROSSES, SPEC, Simulation
+from coldrank_training.fitting.recipe import Recipe, Setting
+from coldrank_training.fitting.trainer import Trainer
+from coldrank_training.metrics import Evaluator
+from coldrank_training.run import Run
+from coldrank_training.selection.bootstrap import interval, resampled
+from coldrank_training.selection.gates import SeBlock, gated, mean_gates
+from coldrank_training.selection.permutation import permutation_importance
+from coldrank_training.selection.record import ShapeTrial, Timing
+from coldrank_training.selection.search import Search, crosses, widths
+from support import COLDRANK, coldrank, serving
+
+CPU = torch.device("cpu")
+
+
+def test_the_gate_equals_one_worked_out_by_hand():
+    block = SeBlock(count=2, size=2)
+    with torch.no_grad():
+        block.weight.copy_(torch.tensor([[4.0, 0, 0, 0], [2, 2, 0, 8]]))
+        block.bias.copy_(torch.tensor([0.0, 1]))
+    # At unit RMS the fields are (1, -1) and (0, -sqrt 2), and F D is 4.
+    fields = torch.tensor([[[3.0, -3], [0, -0.5]]])
+    expected = [1 / (1 + math.exp(-1)), 1 / (1 + math.exp(2 * math.sqrt(2) - 1))]
+    assert block(fields)[0].tolist() == pytest.approx(expected, abs=1e-6)
+    assert block(fields * torch.tensor([[50.0], [0.1]]))[0].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_gate_mixes_a_field_with_another_rows_or_with_the_mean():
+    fields, gates = torch.tensor([[[8.0]], [[0.0]]]), torch.tensor([[0.75], [0.0]])
+    assert gated(fields, gates, noisy=True).flatten().tolist() == [6, 8]
+    assert gated(fields, gates, noisy=False).flatten().tolist() == [7, 4]
+
+
+def test_gates_and_permutation_put_true_effects_above_noise(tmp_path):
+    spec = load_spec(Simulation(rows=30_000, users=400, items=400).write(tmp_path))
+    spec = spec.with_settings("model", embedding_size=8, hidden=(32,)).with_settings("train", batch_size=512)
+    with Trainer(quiet=True) as trainer:
+        recipe = Recipe(spec, load_dataset(spec, tmp_path), CPU, trainer)
+        problem = recipe.problem("cold")
+        gates = mean_gates(problem, 30, trainer.run)
+        [plain] = recipe.run([recipe.job(problem, "cold", Setting(30))])
+    rises = permutation_importance(plain.model, problem.valid, torch.from_numpy(problem.evaluator.labels))
+    for importance in (gates, rises):
+        assert set(importance) == set(spec.all_features())
+        assert list(importance.values()) == sorted(importance.values(), reverse=True)
+        noise = max(value for name, value in importance.items() if "noise" in name)
+        assert min(importance[name] for name in (*PLANTED_CROSSES, "tab", "price")) > noise, importance
+
+
+def test_a_weighted_auc_equals_scikit_learns():
+    random = np.random.default_rng(0)
+    labels, ranks, weights = random.integers(2, size=200), random.integers(9, size=200), random.integers(4, size=200)
+    assert Auc(labels, ranks).overall(weights) == pytest.approx(roc_auc_score(labels, ranks, sample_weight=weights))
+
+
+@pytest.mark.parametrize("metric", ["auc", "gauc", "logloss"])
+def test_the_bootstrap_is_paired_and_resamples_users(metric):
+    random = np.random.default_rng(0)
+    scores, users = random.random(1200), np.repeat(np.arange(100), 12)
+    labels = (random.random(1200) < scores).astype(np.float32)
+    draws = resampled(Evaluator(labels, users), scores, metric)
+    low, high = interval(draws)
+    assert low < getattr(Evaluator(labels, users)(scores), metric) < high
+    # Repeating each user's rows adds no evidence, though it would if rows were resampled.
+    repeated = resampled(Evaluator(np.tile(labels, 3), np.tile(users, 3)), np.tile(scores, 3), metric)
+    assert repeated == pytest.approx(draws)
+
+
+def test_without_users_the_bootstrap_has_the_textbook_error():
+    random = np.random.default_rng(0)
+    evaluator, scores = Evaluator(random.integers(2, size=900).astype(np.float32), None), random.uniform(0.1, 0.9, 900)
+    assert resampled(evaluator, scores, "logloss").std() == pytest.approx(evaluator.losses(scores).std() / 30, rel=0.1)
+
+
+def test_widths_halve_down_to_a_narrow_layer():
+    assert widths((128, 64, 8)) == [(128, 64, 8), (64, 32, 4), (32, 16, 4), (16, 8, 4)]
+    assert widths((8, 2)) == [(8, 2)]
+
+
+WORTH = {"region_x_brand": 0.05, "item_id": 0.04, "price": 0.03, "likes_genre": 0.02, "user_id": 1e-4, "age": 1e-4}
+
+
+def search_within(limit_ms, enforced=True):
+    """A world in which GAUC and cost are known sums, and the noise of a difference is about 0.002."""
+    spec, random = Spec.model_validate(SPEC), np.random.default_rng(0)
+    gates = {name: 0.9 if name in WORTH else 0.1 for name in [*WORTH, *spec.all_features()]}
+
+    def assess(shapes):
+        for shape in shapes:
+            count, width = len(crosses(spec, shape.features)), shape.hidden[0]
+            gauc = 0.6 + sum(WORTH.get(name, 1e-5) for name in shape.features) + 1e-6 * width - 0.015 * (width < 32)
+            ms = 1 + 2 * count + width / 32
+            valid = Quality(rows=1, auc=gauc, gauc=gauc, logloss=1, calibration=1)
+            timing = Timing(p50_ms=ms, p99_ms=ms, usable_qps=1, capacity_qps=1, fits=ms <= limit_ms)
+            yield ShapeTrial(shape=shape, crosses=count, valid=valid, timing=timing), random.normal(gauc, 0.0015, 500)
+
+    return Search(spec, gates, lambda shapes: list(assess(shapes)), enforced)
+
+
+@pytest.mark.parametrize(
+    ("limit_ms", "features", "hidden"),
+    [
+        (100, {"region_x_brand", "item_id", "price", "likes_genre"}, (32, 16)),  # fewest features, then fastest
+        (5.5, {"region_x_brand", "item_id", "price", "likes_genre"}, (16, 8)),  # width is worth less than a cross
+        (4, {"region_x_brand", "item_id", "price", "liked_genres", "genres"}, (32, 16)),  # the weaker cross goes
+        (2, {"item_id", "price", "liked_genres", "genres", "region", "brand"}, (32, 16)),
+    ],
+)
+def test_the_search_buys_the_most_gauc_that_the_budget_allows(limit_ms, features, hidden):
+    shape = search_within(limit_ms).choose()
+    assert (set(shape.features), shape.hidden) == (features, hidden)
+
+
+def test_the_search_finds_nothing_within_an_impossible_budget_unless_it_is_not_enforced():
+    assert search_within(1).choose() is None
+    assert search_within(1, enforced=False).choose() == search_within(100).choose()
+
+
+@pytest.fixture
+def tiny_spec(tmp_path):
+    path = Simulation(rows=6000, users=100, items=200).write(tmp_path / "data")
+    spec = yaml.safe_load(path.read_text())
+    spec["features"] = {
+        "user": {"user_id": "category", "clicked": {"history": "item_id", "length": 4}, "noise_score": "number"},
+        "item": {"item_id": "category", "price": "number", "noise_weight": "number"},
+    }
+    spec |= {"model": {"embedding_size": 4, "hidden": [16]}, "train": {"epochs": 2, "batch_size": 256, "l2": 10}}
+    path.write_text(yaml.safe_dump(spec, sort_keys=False))
+    return path
+
+
+@pytest.mark.slow
+def test_select_resumes_after_an_interruption_and_serves_what_it_selected(tiny_spec, tmp_path):
+    run = tmp_path / "run"
+    arguments = ["select", tiny_spec, "--candidates", 20, "--p99-ms", 400, "--qps", 5, "--quick", "-o", run]
+    with subprocess.Popen([*COLDRANK, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("Mean gates") for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        said = process.stderr.read()
+    assert process.returncode == 130
+    assert "resume" in said
+    assert "Traceback" not in said
+    assert not run.exists()
+
+    done = coldrank(*arguments)
+    assert done.returncode == 0, done.stderr
+    before, _, after = done.stderr.partition("Mean gates")
+    assert "Resuming" in before
+    assert "validation GAUC" not in before
+    assert "validation GAUC" in after
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "run"]
+
+    selection = json.loads((run / "selection.json").read_text())
+    assert selection["timing"]["fits"]
+    assert len(selection["selected"]) < 6
+    assert [row["name"] for row in selection["table"]] == [
+        "Two-tower",
+        "COLD as selected",
+        "COLD with everything",
+        "DIN, the ranker",
+        "Teacher",
+    ]
+    Run.load(run).export(tmp_path / "bundle")
+    with serving(tmp_path / "bundle") as client:
+        model = client.get("/model").json()
+        assert (model["features"], model["hidden"]) == (selection["selected"], selection["hidden"])
+        assert client.post("/score", json={"user": {"noise_score": 1}, "items": [1, 2]}).status_code == 200
+
+
+@pytest.mark.slow
+def test_an_impossible_budget_ends_with_the_nearest_miss_before_any_training(tiny_spec, tmp_path):
+    done = coldrank("select", tiny_spec, "--p99-ms", 0.001, "--quick", "-o", tmp_path / "run")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("error: no model meets p99 0.001 ms")
+    assert "nearest miss has 2 features, layers 16, and measured p99" in done.stderr
+    assert "GAUC" not in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+@pytest.mark.parametrize(("option", "value"), [("p99-ms", "nan"), ("qps", "0"), ("candidates", "-1")])
+def test_a_senseless_budget_is_named(option, value, spec_path, tmp_path):
+    done = coldrank("select", spec_path, f"--{option}={value}", "-o", tmp_path / "run")
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"error: {option.replace('-', '_')}: ")

@@ -1,0 +1,37 @@
+"""The area under the ROC curve, overall or per group."""
+
+import numpy as np
+
+from coldrank.features.values import Array
+
+
+class Auc:
+    """Scores that are sorted once, so that measuring them under many weightings is cheap. A tie counts one half."""
+
+    def __init__(self, labels: Array, scores: Array, groups: Array | None = None) -> None:
+        groups = np.zeros(len(scores), np.int8) if groups is None else groups
+        order = np.lexsort((scores, groups))
+        scores, groups = scores[order], groups[order]
+        new_group, new_tie = np.ones((2, len(order)), bool)
+        new_group[1:] = groups[1:] != groups[:-1]
+        new_tie[1:] = new_group[1:] | (scores[1:] != scores[:-1])
+        self._labels = labels.astype(np.float64)
+        self._tie_of_row = np.empty(len(order), np.int64)
+        self._tie_of_row[order] = np.cumsum(new_tie) - 1
+        self._group_of_tie = np.cumsum(new_group[new_tie]) - 1
+
+    def per_group(self, weights: Array | float = 1.0) -> tuple[Array, Array]:
+        """The AUC and the total weight of each group that has both classes."""
+        positive, negative = (
+            np.bincount(self._tie_of_row, weights * each) for each in (self._labels, 1 - self._labels)
+        )
+        positives, negatives = (np.bincount(self._group_of_tie, each) for each in (positive, negative))
+        in_earlier_groups = (negatives.cumsum() - negatives)[self._group_of_tie]
+        wins = np.bincount(self._group_of_tie, positive * (negative.cumsum() - in_earlier_groups - negative / 2))
+        mixed = positives * negatives > 0
+        return wins[mixed] / (positives * negatives)[mixed], (positives + negatives)[mixed]
+
+    def overall(self, weights: Array | float = 1.0) -> float:
+        """For scores without groups. It is NaN if a class has no weight."""
+        aucs, _ = self.per_group(weights)
+        return float(aucs[0]) if len(aucs) else np.nan
