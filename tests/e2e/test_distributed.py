@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from coldrank.errors import DataError
+from coldrank_training.fitting import distributed
 from coldrank_training.run import Run
 from support import coldrank, train_quickly
 
