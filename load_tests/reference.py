@@ -56,16 +56,16 @@ def network(variant: Variant) -> tuple["Network", Workload]:
 
 def _validation(model: "Network", workload: Workload, count: int = 30_000) -> "Holdout":
     """Rows for int8's scales, with clicks drawn from the model's own scores."""
+    from coldrank.events.batch import Events
     from coldrank_export.checks import encoded
     from coldrank_export.writer import Holdout
-    from coldrank_training.data.log import Log
     from coldrank_training.metrics import Evaluator
 
     random = np.random.default_rng(0)
     columns = take(workload.users.columns, random.integers(100, size=count))
     columns |= take(workload.items.columns, random.integers(len(workload.items.ids), size=count))
     scores = model.probabilities(encoded(workload.snapshot, columns, count)).numpy()
-    log = Log(columns, (random.random(count) < scores).astype(np.float32))
+    log = Events.of(columns, (random.random(count) < scores).astype(np.float32))
     return Holdout(columns, count, Evaluator.of(log, workload.snapshot.spec))
 
 

@@ -19,12 +19,13 @@ import numpy as np
 import torch
 
 from coldrank.bundle.registry import ModelRegistry
+from coldrank.events.batch import Events
 from coldrank.live.opening import open_store
 from coldrank.live.overlay import Overlay
 from coldrank.spec import load_spec
 from coldrank_export.offline import score_rows
 from coldrank_training.data.dataset import load_dataset
-from coldrank_training.data.log import Dataset, Log, StoredLog, stack_logs
+from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.simulate import Simulation
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.trainer import Trainer
@@ -37,11 +38,11 @@ WRITE = 500  # events
 DAY = 86_400_000_000
 
 
-def in_order(log: Log) -> Log:
+def in_order(log: Events) -> Events:
     return log.take(np.argsort(log.times, kind="stable"))
 
 
-def replay(run: Path, folder: Path, log: Log, round_events: int):
+def replay(run: Path, folder: Path, log: Events, round_events: int):
     """The frozen bundle, and the online scores of a time-ordered log: live, and with users' counters held."""
     store, registry = open_store(folder / "state"), ModelRegistry.create(folder / "models")
     settings = Settings(label_window=0, min_events=round_events, keep=1000)
@@ -69,7 +70,7 @@ def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset
     spec = load_spec(spec_path)
     dataset = load_dataset(spec, spec_path.parent)
     test = in_order(dataset.test)
-    frozen, *online = replay(run, folder, stack_logs([in_order(dataset.valid), test]), round_events)
+    frozen, *online = replay(run, folder, Events.stack([in_order(dataset.valid), test]), round_events)
     each_way = score_rows(frozen, test.columns, len(test)), *(scores[-len(test) :] for scores in online)
     dates = ((test.times + int(utc_offset / 24 * DAY)) // DAY).astype("datetime64[D]")
     heads = " | ".join(f"{name} frozen | online | held" for name in ("AUC", "GAUC", "Logloss"))
@@ -84,12 +85,12 @@ def halves(simulation: Simulation, folder: Path):
     """A simulated log's spec, its first half as a data set, and its second half."""
     spec = load_spec(simulation.write(folder))
     read = load_dataset(spec, folder)
-    log, entity = in_order(stack_logs([read.train.read(), read.valid, read.test])), simulation.rows // 2
-    train, valid = log.take(slice(entity * 9 // 10)), log.take(slice(entity * 9 // 10, entity))
+    log, half = in_order(Events.stack([read.train.read(), read.valid, read.test])), simulation.rows // 2
+    train, valid = log.take(slice(half * 9 // 10)), log.take(slice(half * 9 // 10, half))
     return (
         spec,
         Dataset(StoredLog.of([train]), valid, None, read.users, read.items, read.sample),
-        log.take(slice(entity, None)),
+        log.take(slice(half, None)),
     )
 
 

@@ -16,8 +16,8 @@ bundle, burst, calm = options.bundle or common.built(options.folder)[1], options
 
 with serving(bundle) as server, ThreadPoolExecutor(1) as pool:
     qps = common.usable_qps(server, bundle, options)
-    entity = common.steady(qps / 2, calm)
-    arrivals = np.r_[entity, calm + common.steady(3 * qps, burst), calm + burst + entity]
+    half = common.steady(qps / 2, calm)
+    arrivals = np.r_[half, calm + common.steady(3 * qps, burst), calm + burst + half]
     load = pool.submit(common.offer, server, bundle, options.candidates, arrivals, options.limit_ms)
     checks, memory = [], []
     while not load.done():

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from coldrank.errors import BacklogError, RequestError
+from coldrank.events.times import microseconds
 from coldrank.features.values import MISSING, with_width
 from coldrank.live.bodies import read_events
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
-from coldrank.live.times import microseconds
 from coldrank.spec import load_spec
 from coldrank.spec.data import Csv
 from coldrank_training.data.dataset import load_dataset
@@ -80,7 +80,7 @@ def test_a_replay_gives_the_values_of_offline_training(live, spec_path):
     spec = load_spec(spec_path)
     dataset = load_dataset(spec, spec_path.parent)
     log = dataset.valid.take(np.argsort(dataset.valid.times))
-    log = replace(log, times=LATER * 10**6 + np.arange(len(log)) // 150)
+    log = log.with_facts(time=LATER * 10**6 + np.arange(len(log)) // 150)
     offline = Timeline.of(spec, StoredLog.of([*dataset.train, log]), dataset.users).log.read(len(dataset.train))
     ids = {name: log.columns[name] for name in ("user_id", "item_id", "tab")}
     sent = Events.of([str(at) for at in range(len(log))], log.times, log.labels > 0, ids)

@@ -18,7 +18,7 @@ from coldrank_training.fitting import optimizer, stream
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.models import MODELS
-from coldrank_training.online.online_model import Examples, OnlineModel
+from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.run import Run
 from support import train_quickly
 
@@ -106,7 +106,7 @@ def test_a_streamed_sparse_run_is_as_good_and_serves_and_learns(spec_path, run_p
     with Ranker(tmp_path / "bundle") as ranker:
         assert len(set(ranker.score(user={"user_id": 3}, items=[1, 2, 3]).scores.tolist())) == 3
     log, online_model = run.holdouts["test"], OnlineModel.of(run, 0.001)
-    examples = Examples(run.snapshot.completed(log.columns), np.ones(len(log), bool), log.labels > 0)
+    examples = log.with_columns(run.snapshot.completed(log.columns))
     before = online_model.score(examples)
     online_model.learn(examples, seed=0)
     signs = 2 * log.labels - 1

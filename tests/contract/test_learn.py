@@ -10,12 +10,13 @@ import pytest
 
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import DataError, StoreError
+from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, key_of
 from coldrank.live.bodies import read_events
 from coldrank.live.overlay import Overlay
 from coldrank_training.online.follow import follow, replay
 from coldrank_training.online.learner import Learner, learning
-from coldrank_training.online.online_model import Examples, OnlineModel
+from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.online.settings import Settings
 from coldrank_training.run import Run
 from live_support import Live, event, taste
@@ -42,7 +43,7 @@ def start(run_path, live, registry):
 def examples(run, live, rows):
     events = read_events(run.snapshot.spec, {}, rows)
     columns = run.snapshot.completed(Overlay.of(run.snapshot, {}, live.store).completed(events.columns, len(rows)))
-    return Examples(columns, events.facts["view"], events.facts["click"])
+    return Events.of(columns, events.facts["click"])
 
 
 def views(snapshot, user):
@@ -148,7 +149,7 @@ def test_a_click_is_learned_once_whether_in_time_or_late(live, start, monkeypatc
     monkeypatch.setattr("coldrank_training.online.learner.time.time", lambda: 1e10)
     assert learner.round()
     own = taught[0].take(taught[0].columns["user_id"][:, 0] == key_of("u"))
-    assert list(zip(own.views, own.clicks, strict=True)) == expected
+    assert list(zip(own.views, own.labels, strict=True)) == expected
     assert views(learner.overlay.snapshot, "u") == [1, 1]
 
 

@@ -160,7 +160,7 @@ def test_the_server_listens_where_it_is_sought_and_has_time_to_stop(objects, mon
 
 def test_the_server_and_the_learner_share_their_models_and_state(objects, monkeypatch):
     server, learner = (parsed(objects, component, monkeypatch) for component in ("server", "learner"))
-    assert (str(server["bundle"]), server["state"]) == (learner["output"], learner["state"])
+    assert (str(server["bundle"]), server["state"]) == (str(learner["output"]), learner["state"])
     state = urlsplit(server["state"])
     assert objects["Service", state.hostname]["spec"]["ports"][0]["port"] == state.port
     for component in ("server", "learner"):

@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from coldrank.events.batch import Events
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING
 from coldrank.spec import Spec
-from coldrank_training.data.log import Log, StoredLog
+from coldrank_training.data.log import StoredLog
 from coldrank_training.data.timeline import Timeline
 
 SPEC = Spec.model_validate(
@@ -42,7 +43,7 @@ def log(request, monkeypatch):
     users[:10] = MISSING
     tags = np.concatenate([np.where(items < 11, items % 3, MISSING), np.where(items < 5, 3 + items % 2, MISSING)], 1)
     labels = random.integers(2, size=200).astype(np.float32)
-    return Log({"u": users, "i": items, "tags": tags}, labels, np.minimum(random.integers(45, size=200), 39))
+    return Events.of({"u": users, "i": items, "tags": tags}, labels, time=np.minimum(random.integers(45, size=200), 39))
 
 
 def by_hand(log, user, item, tags, time):
@@ -80,7 +81,7 @@ def test_the_latest_values_cover_the_whole_log(log):
 
 @pytest.mark.parametrize("time", [0, 13, 30])
 def test_no_label_of_the_same_or_a_later_time_reaches_a_row(log, time):
-    flipped = Log(log.columns, np.where(log.times >= time, 1 - log.labels, log.labels), log.times)
+    flipped = log.with_facts(label=(log.labels > 0) ^ (log.times >= time))
     before, after = (with_past(each)[0] for each in (log, flipped))
     for name in DERIVED:
         np.testing.assert_array_equal(before[name][log.times <= time], after[name][log.times <= time])

@@ -6,10 +6,10 @@ import numpy as np
 
 from coldrank.bundle.card import Quality
 from coldrank.errors import DataError
+from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Spec, Strict
 from coldrank_training.auc import Auc
-from coldrank_training.data.log import Log
 
 
 class Point(Strict):
@@ -29,7 +29,7 @@ class Evaluator:
     negative_rate: float = 1.0
 
     @classmethod
-    def of(cls, log: Log, spec: Spec) -> "Evaluator":
+    def of(cls, log: Events, spec: Spec) -> "Evaluator":
         users = log.columns[spec.data.user_id][:, 0] if spec.data.user_id else None
         return cls(log.labels, users, spec.data.negative_rate)
 

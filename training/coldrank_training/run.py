@@ -10,10 +10,10 @@ from coldrank.bundle.folder import Folder, Format, writing
 from coldrank.bundle.sample import Sample
 from coldrank.bundle.snapshot import FeatureSnapshot, load_columns, save_columns
 from coldrank.errors import StoreError
+from coldrank.events.batch import Events
 from coldrank.features.values import Columns
 from coldrank.spec import Strict
 from coldrank_export.writer import Holdout, write_bundle
-from coldrank_training.data.log import Log
 from coldrank_training.metrics import Evaluator, Point
 from coldrank_training.models import MODELS, Network
 
@@ -51,7 +51,7 @@ class Run:
     model: Network
     snapshot: FeatureSnapshot
     sample: Sample
-    holdouts: dict[str, Log]  # raw rows by split
+    holdouts: dict[str, Events]  # raw rows by split
     optimizer: Columns = field(default_factory=dict)
 
     def save(self, path: Path, extra_files: Mapping[str, str] | None = None) -> None:
@@ -75,7 +75,7 @@ class Run:
             model = MODELS[summary.model](snapshot.encoder).eval().restored(load_columns(folder, "weights"))
         except (KeyError, RuntimeError) as error:
             raise StoreError(f"the weights in {path} do not fit a {summary.model} model of its spec") from error
-        holdouts = {s: Log(load_columns(folder, s), folder.array(f"{s}/labels")) for s in summary.quality}
+        holdouts = {s: Events.of(load_columns(folder, s), folder.array(f"{s}/labels")) for s in summary.quality}
         return cls(
             summary, model, snapshot, folder.document("sample", Sample), holdouts, load_columns(folder, "optimizer")
         )

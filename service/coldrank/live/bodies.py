@@ -10,12 +10,12 @@ import numpy as np
 from pydantic import Field
 
 from coldrank.errors import RequestError, shown, suggest
+from coldrank.events.times import microseconds
 from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import Entity
 from coldrank.features.values import CLICK, NO_CLICK, Columns
 from coldrank.live.events import Events
 from coldrank.live.rows import id_column_of
-from coldrank.live.times import microseconds
 from coldrank.request import Body, Reader
 from coldrank.spec import Spec
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from coldrank.errors import DataError
+from coldrank.events.batch import Events
 from coldrank.features.table import Table
 from coldrank.spec import Section, Spec
 from coldrank_training.data.files import Source
-from coldrank_training.data.log import Dataset, Log, StoredLog
+from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.reading import log_batches
 from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
@@ -57,7 +58,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
         test = parts[2] if test is None else test
     notes = []
 
-    def held(log: StoredLog, name: str) -> Log:
+    def held(log: StoredLog, name: str) -> Events:
         if len(log) > HELD_ROWS:
             notes.append(f"Figures for the {name} rows rest on a random {HELD_ROWS:,} of the {len(log):,}")
         return log.draw(HELD_ROWS, np.random.default_rng(0))
@@ -67,7 +68,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     return Dataset(train, validating, testing, users, items, sample, tuple(notes))
 
 
-def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Log:
+def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Events:
     """One more log, in memory and joined on the given tables."""
     data = spec.data
     sides = {key: table for key, table in ((data.user_id, users), (data.item_id, items)) if key}
@@ -80,7 +81,7 @@ def _read_log(
     """`sides` holds the side tables, by the id column that each joins on."""
     elsewhere = {name for table in sides.values() for name in table.columns}
 
-    def with_sides(batch: Log) -> Log:
+    def with_sides(batch: Events) -> Events:
         columns = dict(batch.columns)
         for key, table in sides.items():
             columns |= joined(batch.columns, key, table)

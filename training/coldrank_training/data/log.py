@@ -6,38 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coldrank.bundle.sample import Sample
+from coldrank.events.batch import Events
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, stack, take
+from coldrank.features.values import Array
 from coldrank_training.data.spill import SpilledArray, SpillFile
-
-
-@dataclass(frozen=True)
-class Log:
-    """Events, with the side tables joined in."""
-
-    columns: Columns  # the spec's raw user, context and item columns, ids included
-    labels: Array  # float32 [n], 0 or 1
-    times: Array | None = None  # int64 [n]: microseconds since 1970
-    teacher: Array | None = None  # float32 [n]: the probabilities in `train.teacher_column`
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def take(self, rows: Array | slice) -> "Log":
-        times, teacher = (None if array is None else array[rows] for array in (self.times, self.teacher))
-        return Log(take(self.columns, rows), self.labels[rows], times, teacher)
-
-
-def stack_logs(logs: Sequence[Log]) -> Log:
-    """Batches that have the same columns, as one log."""
-
-    def whole(parts: list[Array | None]) -> Array | None:
-        present = [part for part in parts if part is not None]
-        return np.concatenate(present) if len(present) == len(parts) else None
-
-    columns = {name: stack([log.columns[name] for log in logs]) for name in logs[0].columns}
-    labels = np.concatenate([log.labels for log in logs])
-    return Log(columns, labels, whole([log.times for log in logs]), whole([log.teacher for log in logs]))
 
 
 @dataclass(frozen=True)
@@ -49,15 +21,15 @@ class _Piece:
     clicks: int
 
     @classmethod
-    def of(cls, log: Log, spill: SpillFile) -> "_Piece":
+    def of(cls, log: Events, spill: SpillFile) -> "_Piece":
         times, teacher = (None if array is None else spill.keep(array) for array in (log.times, log.teacher))
         columns = {name: spill.keep(column) for name, column in log.columns.items()}
         return cls(columns, spill.keep(log.labels), times, teacher, int(np.count_nonzero(log.labels)))
 
-    def read(self, start: int, stop: int) -> Log:
+    def read(self, start: int, stop: int) -> Events:
         times, teacher = (None if each is None else each.read(start, stop) for each in (self.times, self.teacher))
         columns = {name: column.read(start, stop) for name, column in self.columns.items()}
-        return Log(columns, self.labels.read(start, stop), times, teacher)
+        return Events.of(columns, self.labels.read(start, stop), time=times, teacher=teacher)
 
 
 class StoredLog:
@@ -71,39 +43,39 @@ class StoredLog:
         self.clicks = sum(piece.clicks for piece in pieces)
 
     @classmethod
-    def of(cls, batches: Iterable[Log]) -> "StoredLog":
+    def of(cls, batches: Iterable[Events]) -> "StoredLog":
         spill = SpillFile()
         return cls([_Piece.of(batch, spill) for batch in batches])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __iter__(self) -> Iterator[Log]:
+    def __iter__(self) -> Iterator[Events]:
         return (self.read(start, start + self.part_rows) for start in range(0, len(self), self.part_rows))
 
-    def read(self, start: int = 0, stop: int | None = None) -> Log:
+    def read(self, start: int = 0, stop: int | None = None) -> Events:
         stop = len(self) if stop is None else min(stop, len(self))
         touched = range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, stop))
         bounds = (np.clip([start, stop], *self._starts[at : at + 2]) - self._starts[at] for at in touched)
-        return stack_logs([self._pieces[at].read(*rows.tolist()) for at, rows in zip(touched, bounds, strict=True)])
+        return Events.stack([self._pieces[at].read(*rows.tolist()) for at, rows in zip(touched, bounds, strict=True)])
 
     def only(self, names: Collection[str]) -> "StoredLog":
         """The same rows with just these columns, which is quicker to read."""
         return StoredLog([replace(each, columns={name: each.columns[name] for name in names}) for each in self._pieces])
 
-    def draw(self, most: int, random: np.random.Generator, parts: int | None = None) -> Log:
+    def draw(self, most: int, random: np.random.Generator, parts: int | None = None) -> Events:
         """Up to `most` random rows, in the log's order. With `parts`, they come from only so many random parts."""
         starts = np.sort(random.permutation(np.arange(0, len(self), self.part_rows))[:parts])
         sizes = np.minimum(self.part_rows, len(self) - starts)
         counts = np.diff(np.r_[0, sizes.cumsum()] * min(most, sizes.sum()) // sizes.sum())
-        return stack_logs(
+        return Events.stack(
             [
                 self.read(start, start + size).take(np.sort(random.choice(size, count, replace=False)))
                 for start, size, count in zip(starts, sizes, counts, strict=True)
             ]
         )
 
-    def dealt(self, count: int, place: Callable[[Log], Array]) -> list["StoredLog"]:
+    def dealt(self, count: int, place: Callable[[Events], Array]) -> list["StoredLog"]:
         """`count` logs, each with the rows that `place` gives its number, in their order."""
         spill, piles = SpillFile(), [list[_Piece]() for _ in range(count)]
         for part in self:
@@ -116,8 +88,8 @@ class StoredLog:
 @dataclass(frozen=True)
 class Dataset:
     train: StoredLog
-    valid: Log
-    test: Log | None
+    valid: Events
+    test: Events | None
     users: Table  # every id of the side table and of the logs; a log's column holds the id's latest value
     items: Table
     sample: Sample

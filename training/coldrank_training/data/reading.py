@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
+from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, Array, BadValue, Columns, is_missing, to_column
 from coldrank.spec import Column, Spec
 from coldrank_training.data import cells, times
 from coldrank_training.data.files import Source
-from coldrank_training.data.log import Log
 from coldrank_training.data.sheet import Sheet
 from coldrank_training.data.spellings import Spellings
 
@@ -61,7 +61,7 @@ class ColumnReader:
 
 def log_batches(
     source: Source, spec: Spec, elsewhere: Collection[str], spellings: Spellings | None, needs_teacher: bool
-) -> Iterator[Log]:
+) -> Iterator[Events]:
     """A log before any join. A column that is known `elsewhere` may be absent from a file, and so from its batches."""
     data, teacher = spec.data, spec.train.teacher_column
     columns = spec.columns("user", "context", "item")
@@ -73,7 +73,9 @@ def log_batches(
         taught = cells.probability(sheet, teacher) if teacher and (needs_teacher or _is_full(sheet, teacher)) else None
         for rows in sheet.batches():
             moments, probabilities = (None if sql is None else sheet.fetch(sql, rows) for sql in (time, taught))
-            yield Log(reader.read(rows, data.item_id), sheet.fetch(label, rows), moments, probabilities)
+            yield Events.of(
+                reader.read(rows, data.item_id), sheet.fetch(label, rows), time=moments, teacher=probabilities
+            )
 
 
 def _is_full(sheet: Sheet, name: str) -> bool:

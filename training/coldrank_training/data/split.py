@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from coldrank.errors import DataError
+from coldrank.events.batch import Events
 from coldrank.features.values import Array
-from coldrank_training.data.log import Log, StoredLog
+from coldrank_training.data.log import StoredLog
 
 _SEED = 0  # not train.seed, so that runs with different seeds are judged on the same rows
 _EXACT_ROWS = 2_000_000  # in a longer log, the cuts are placed by a sample
 
 
-def _order(part: Log, random: np.random.Generator) -> Array:
+def _order(part: Events, random: np.random.Generator) -> Array:
     return random.permutation(len(part)) / len(part) if part.times is None else part.times
 
 

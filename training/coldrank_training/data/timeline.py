@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 
+from coldrank.events.batch import Events
 from coldrank.features.counts import Counts
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
@@ -13,7 +14,7 @@ from coldrank.features.table import Table
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Counter, Spec
 from coldrank_training.data.key_counts import KeyCounts
-from coldrank_training.data.log import Log, StoredLog
+from coldrank_training.data.log import StoredLog
 
 
 def _before(keys: Array, times: Array) -> tuple[Array, Array, Array]:
@@ -65,7 +66,7 @@ def _followed(newer: Array, older: Array) -> Array:
     return np.where(places < 0, newer, np.take_along_axis(older, places, axis=1))
 
 
-def _in_time_order(log: StoredLog) -> Iterator[Log]:
+def _in_time_order(log: StoredLog) -> Iterator[Events]:
     """Stretches of about a part, none with a row earlier than the one before has. Two share a time only if it is all
     that both hold, so a tie of any size fits in memory."""
     if len(log) <= 2 * log.part_rows:
@@ -74,7 +75,7 @@ def _in_time_order(log: StoredLog) -> Iterator[Log]:
     times = log.only(()).draw(100 * len(log) // log.part_rows, np.random.default_rng(0)).times
     marks = np.unique(np.sort(cast(Array, times))[100::100])
 
-    def place(part: Log) -> Array:
+    def place(part: Events) -> Array:
         """Odd for a time that is a mark, and even for those between."""
         return np.add(*(np.searchsorted(marks, cast(Array, part.times), side) for side in ("left", "right")))
 
@@ -102,7 +103,7 @@ class _Past:
                 self.histories[name][keys] = _followed(values, self.histories[name][keys])
         self._waiting.clear()
 
-    def added_to(self, log: Log) -> Log:
+    def added_to(self, log: Events) -> Events:
         times, columns = cast(Array, log.times), dict(log.columns)
         if times.min() != self._now:
             self.settle()

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from coldrank.bundle.snapshot import FeatureSnapshot
+from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.values import Array, Columns, take
 from coldrank_export.staged import Batch, Staged, to_torch
-from coldrank_training.data.log import Dataset, Log
+from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.problem import rows_of
 
 POOL = 200_000  # users, and items
@@ -27,7 +28,7 @@ def catalog_rows(snapshot: FeatureSnapshot, dataset: Dataset, random: np.random.
     return {name: table.read(name, rows) if name in table.columns else table.index.keys[rows, None] for name in names}
 
 
-def asking_rows(snapshot: FeatureSnapshot, log: Log, random: np.random.Generator, most: int = POOL) -> Columns:
+def asking_rows(snapshot: FeatureSnapshot, log: Events, random: np.random.Generator, most: int = POOL) -> Columns:
     """Up to `most` of a log's rows, for their users and contexts, with the histories that the server has."""
     rows = random.permutation(len(log))[:most]
     return snapshot.completed(take(log.columns, rows))

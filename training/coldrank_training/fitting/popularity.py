@@ -3,16 +3,17 @@
 import numpy as np
 
 from coldrank.bundle.card import Quality
+from coldrank.events.batch import Events
 from coldrank.features.values import Array
 from coldrank.spec import Spec
 from coldrank_training.data.key_counts import KeyCounts
-from coldrank_training.data.log import Log, StoredLog
+from coldrank_training.data.log import StoredLog
 from coldrank_training.metrics import Evaluator
 
 _PRIOR_VIEWS = 20
 
 
-def popularity(spec: Spec, train: StoredLog, log: Log) -> Quality:
+def popularity(spec: Spec, train: StoredLog, log: Events) -> Quality:
     """Every item scores its click rate in the training rows, smoothed towards the overall rate."""
     rates: Array = np.full(len(log), train.clicks / len(train))
     if item_id := spec.data.item_id:

@@ -10,10 +10,11 @@ import torch
 from coldrank.bundle.origin import Origin
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import DataError, DeviceError, SpecError
+from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder, Tensors
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch, to_torch
-from coldrank_training.data.log import Dataset, Log
+from coldrank_training.data.log import Dataset
 from coldrank_training.data.timeline import Timeline
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.stream import Stream
@@ -44,7 +45,7 @@ def rows_of(x: Batch, rows: torch.Tensor | slice) -> Batch:
     return {name: tensor.index_select(0, rows) for name, tensor in x.items()}
 
 
-def encode_log(snapshot: FeatureSnapshot, log: Log, device: torch.device) -> Batch:
+def encode_log(snapshot: FeatureSnapshot, log: Events, device: torch.device) -> Batch:
     """Held-out rows as the server would see them, with the histories and counters of the end of training."""
     whole: Tensors = {}
     for start in range(0, len(log), _CHUNK):
@@ -94,5 +95,5 @@ class Problem:
         size = self.spec.train.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
         return math.ceil(rows / max(size, 2 * distributed.count()))
 
-    def encoded(self, log: Log) -> Batch:
+    def encoded(self, log: Events) -> Batch:
         return encode_log(self.snapshot, log, self.device)

@@ -9,6 +9,7 @@ from hashlib import sha256
 import numpy as np
 
 from coldrank.errors import DataError
+from coldrank.events.batch import Events as Rows
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import take
@@ -17,7 +18,6 @@ from coldrank.live.overlay import Overlay
 from coldrank.live.store import OutageError, Store
 from coldrank.live.writer import Writer
 from coldrank_training.data.dataset import load_log
-from coldrank_training.data.log import Log
 from coldrank_training.online.learner import Learner
 
 log = logging.getLogger("coldrank")
@@ -82,7 +82,7 @@ class Feeder:
         return sum(self._writer.record(events.take(slice(start, start + _WRITE))).stored for start in starts)
 
 
-def as_events(rows: Log) -> Events:
+def as_events(rows: Rows) -> Events:
     """In order of time. Their ids come from the log's content, so a replay that is run again adds nothing twice."""
     digest = sha256()
     for array in (rows.labels, *([] if rows.times is None else [rows.times]), *rows.columns.values()):

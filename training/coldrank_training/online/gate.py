@@ -6,13 +6,13 @@ import numpy as np
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Quality
+from coldrank.events.batch import Events as Rows
 from coldrank.features.values import Array, Columns
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
 from coldrank.live.store import Store
 from coldrank.spec import Spec
 from coldrank_export.offline import score_rows
-from coldrank_training.data.log import Log
 from coldrank_training.metrics import Evaluator
 
 _GAUC_DOUBT = 2  # standard errors
@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
 
 def evaluator_of(spec: Spec, events: Events) -> Evaluator:
     """Feedback keeps every negative, whatever the training log did."""
-    evaluator = Evaluator.of(Log(events.columns, events.facts["click"].astype(np.float32)), spec)
+    evaluator = Evaluator.of(Rows.of(events.columns, events.facts["click"]), spec)
     return Evaluator(evaluator.labels, evaluator.users)
 
 

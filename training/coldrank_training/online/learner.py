@@ -14,6 +14,7 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.folder import Folder
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import DataError, ExportError, StoreError
+from coldrank.events.batch import Events as Rows
 from coldrank.features.values import Array, take
 from coldrank.live.events import Events
 from coldrank.live.overlay import Overlay
@@ -23,7 +24,7 @@ from coldrank_training.metrics import Evaluator
 from coldrank_training.online import gate
 from coldrank_training.online.checkpoint import Checkpoint
 from coldrank_training.online.moments import counters_at_arrival, last_tie
-from coldrank_training.online.online_model import Examples, OnlineModel
+from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.online.settings import Settings
 from coldrank_training.run import RUN, Run
 
@@ -116,7 +117,7 @@ class Learner:
         cut = int(rows[0]) if len(rows) else len(events)
         in_time = delays <= self.settings.label_window
         wanted = np.flatnonzero((views | ~in_time)[:cut])
-        examples = Examples(columns, views, in_time | ~views).take(wanted)
+        examples = Rows.of(columns, in_time | ~views, view=views).take(wanted)
         scores = self.online_model.learn(examples, overlay.position)
         if not np.isfinite(scores).all():
             raise DataError("online learning diverged; start it again with a smaller --learning-rate")
@@ -126,7 +127,7 @@ class Learner:
         position = int(events.facts["position"][cut]) - 1 if cut < len(events) else end
         baked = overlay.with_events([learned]).baked(self.store, position)
         self.overlay = replace(baked, snapshot=replace(baked.snapshot, encoder=self.online_model.encoder))
-        losses = Evaluator(examples.clicks, None).losses(scores)[examples.views]
+        losses = Evaluator(examples.labels, None).losses(scores)[examples.views]
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
 
@@ -144,7 +145,7 @@ class Learner:
     def _offer(self, held: Events) -> None:
         online_model, snapshot, verdict = self.online_model, self.overlay.snapshot, gate.Verdict(None)
         if current := self.registry.current():
-            scores = online_model.score(Examples(held.columns, held.facts["view"], held.facts["click"]))
+            scores = online_model.score(Rows.of(held.columns, held.facts["click"]))
             verdict = gate.compare(snapshot.spec, held, scores, current[1], self.store)
         sides = (("candidate", verdict.candidate), ("current", verdict.current))
         fields = {name: quality.model_dump() for name, quality in sides if quality}

@@ -1,7 +1,6 @@
 """A network that goes on learning, with its optimizer and the running average of its weights that is published."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import Array, Columns, take
 from coldrank_export.staged import to_torch
@@ -26,21 +26,6 @@ _TABLE_EPSILON = 1e-3
 # Embeddings' steps, in learning rates. A user's must be small: if each click lifted all that user's later scores, they
 # would rank worse against the earlier ones. Pairs are frequent by admission, so they can follow a shift quickly.
 _RATES = {"user": 0.3, "item": 7.0, "pair": 70.0}
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Rows in order of arrival, each with the histories and counters of its own moment."""
-
-    columns: Columns
-    views: Array  # bool; false for a click that came after its impression had been learned as no click
-    clicks: Array  # bool
-
-    def __len__(self) -> int:
-        return len(self.views)
-
-    def take(self, rows: Array | slice) -> "Examples":
-        return Examples(take(self.columns, rows), self.views[rows], self.clicks[rows])
 
 
 class OnlineModel:
@@ -83,7 +68,7 @@ class OnlineModel:
             shape = () if part == "step" else parameters[name].shape
             self._optimizer.state[parameters[name]][part] = torch.tensor(array).reshape(shape)
 
-    def _grow(self, examples: Examples) -> None:
+    def _grow(self, examples: Events) -> None:
         columns, count = take(examples.columns, examples.views), int(examples.views.sum())
         encoder, self._waiting = admit(self.encoder, self._waiting, columns)
         sources, tables = source_rows(self.encoder, encoder, columns, count), table_sides(self._model)
@@ -96,13 +81,15 @@ class OnlineModel:
         self._restore(encoder, state)
 
     @torch.no_grad()
-    def score(self, examples: Examples) -> Array:
+    def score(self, examples: Events) -> Array:
         x = to_torch(self.encoder.encode(examples.columns, len(examples)))
         return self.average.probabilities(x).numpy()
 
     @flushing_denormals()
-    def learn(self, examples: Examples, seed: int) -> Array:
-        """One pass, in order. Returns each row's score from just before its batch was learned."""
+    def learn(self, examples: Events, seed: int) -> Array:
+        """One pass, in order, over events that have the histories and counters of their own moment.
+
+        Returns each row's score from just before its batch was learned."""
         if examples.views.any():
             self._grow(examples)
         dropout, generator = FeatureDropout(self.encoder, torch.device("cpu")), torch.Generator().manual_seed(seed)
@@ -118,7 +105,7 @@ class OnlineModel:
             # Feedback is not sampled, so the loss is on the served logit, the correction for sampling included.
             logits = self._model(x) * scale + shift
             # Logloss is softplus(z) - click z. A late click adds just the term that its impression lacked.
-            losses = functional.softplus(logits) * torch.tensor(batch.views) - logits * torch.tensor(batch.clicks)
+            losses = functional.softplus(logits) * torch.tensor(batch.views) - logits * torch.tensor(batch.labels)
             self._optimizer.zero_grad()
             (losses.sum() / BATCH).backward()
             self._optimizer.step()

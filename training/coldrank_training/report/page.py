@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from coldrank.events.batch import Events
 from coldrank_export.staged import Batch
-from coldrank_training.data.log import Log
 from coldrank_training.fitting.fit import logits_of
 from coldrank_training.fitting.problem import encode_log
 from coldrank_training.metrics import Evaluator
@@ -72,7 +72,7 @@ def _about_the_features(run: Run) -> dict[str, Any]:
     return {"importance": permutation_importance(run.model, x, torch.tensor(log.labels))}
 
 
-def _encoded(run: Run, split: str) -> tuple[Batch, Log]:
+def _encoded(run: Run, split: str) -> tuple[Batch, Events]:
     log = run.holdouts[split]
     log = log.take(np.random.default_rng(0).permutation(len(log))[:_MOST_ROWS])
     return encode_log(run.snapshot, log, torch.device("cpu")), log

@@ -1,0 +1,129 @@
+"""A batch of events."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coldrank.features.values import Array, Columns, stack, take
+
+# What a batch may know about each event. Only the label is always there.
+FACTS = {
+    "label": pa.bool_(),  # whether the item was clicked
+    "time": pa.int64(),  # when it was shown, in microseconds since 1970
+    "teacher": pa.float32(),  # the probability in `train.teacher_column`
+    "id": pa.string(),  # the `event_id` of feedback
+    "view": pa.bool_(),  # false for a click that came after its impression, whose time and values it repeats
+    "delay": pa.float64(),  # of such a click, in seconds
+    "arrived": pa.float64(),  # when the event log took it, in seconds since 1970
+    "position": pa.int64(),  # in the event log
+}
+_VALUES = "values"
+
+
+@dataclass(frozen=True)
+class Events:
+    """`table` has a row per event: its `FACTS`, and under `values` its raw values, as the log or the client gave them.
+
+    `columns` is what one model reads of the events: those values as keys and numbers, the values that the user and
+    item tables added, and any counters and histories.
+    """
+
+    table: pa.Table
+    columns: Columns
+
+    @classmethod
+    def of(cls, columns: Columns, labels: Array, values: pa.Table | None = None, **facts: Any) -> "Events":
+        """A fact that is None is left out."""
+        table = pa.table({"label": labels > 0})
+        if values is not None and values.num_columns:
+            table = table.append_column(_VALUES, values.to_struct_array())
+        return cls(table, columns).with_facts(**facts)
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def __getitem__(self, fact: str) -> Array:
+        """Read-only."""
+        return np.asarray(self.table[fact].to_numpy())
+
+    def _optional(self, fact: str) -> Array | None:
+        return self[fact] if fact in self.table.column_names else None
+
+    @cached_property
+    def labels(self) -> Array:
+        """float32 [n], 0 or 1."""
+        return self["label"].astype(np.float32)
+
+    @property
+    def times(self) -> Array | None:
+        return self._optional("time")
+
+    @property
+    def teacher(self) -> Array | None:
+        return self._optional("teacher")
+
+    @property
+    def views(self) -> Array:
+        """bool [n]. In a log file, every row is a view."""
+        views = self._optional("view")
+        return np.ones(len(self), bool) if views is None else views
+
+    @property
+    def values(self) -> dict[str, pa.ChunkedArray]:
+        """The raw values, by column."""
+        if _VALUES not in self.table.column_names:
+            return {}
+        return dict(zip(self.table[_VALUES].type.names, self.table[_VALUES].flatten(), strict=True))
+
+    def with_facts(self, **facts: Any) -> "Events":
+        """Each is a sequence with a value per event, or one value for all."""
+        arrays = dict(zip(self.table.column_names, self.table.columns, strict=True))
+        for name, given in facts.items():
+            if given is not None:
+                arrays[name] = pa.array(np.full(len(self), given) if np.isscalar(given) else given, FACTS[name])
+        return replace(self, table=pa.table(arrays))
+
+    def with_columns(self, columns: Columns) -> "Events":
+        return replace(self, columns=columns)
+
+    def without_values(self) -> "Events":
+        return replace(self, table=self.table.select([name for name in self.table.column_names if name != _VALUES]))
+
+    def take(self, rows: Array | slice) -> "Events":
+        """`rows` is a slice, positions or a mask."""
+        if isinstance(rows, slice):
+            return Events(self.table[rows], take(self.columns, rows))
+        return Events(
+            self.table.filter(rows) if rows.dtype == bool else self.table.take(rows), take(self.columns, rows)
+        )
+
+    @classmethod
+    def stack(cls, parts: Sequence["Events"]) -> "Events":
+        """Batches with the same `columns`, end to end. A fact that only some have is left out."""
+        tables = [part.table for part in parts]
+        table = pa.concat_tables(tables, promote_options="permissive")
+        shared = [name for name in table.column_names if name == _VALUES or not table[name].null_count]
+        return cls(table.select(shared), {name: stack([p.columns[name] for p in parts]) for name in parts[0].columns})
+
+    def to_arrow(self) -> pa.Table:
+        """One table that holds the `columns` too, to be written as Arrow IPC."""
+        if not self.columns:
+            return self.table
+        lists = [pa.FixedSizeListArray.from_arrays(each.ravel(), each.shape[1]) for each in self.columns.values()]
+        return self.table.append_column("columns", pa.StructArray.from_arrays(lists, list(self.columns)))
+
+    @classmethod
+    def from_arrow(cls, table: pa.Table) -> "Events":
+        """The inverse of `to_arrow`. The `columns` are read-only."""
+        if "columns" not in table.column_names:
+            return cls(table, {})
+        nested = table["columns"].combine_chunks()
+        columns = {
+            name: lists.flatten().to_numpy().reshape(len(lists), lists.type.list_size)
+            for name, lists in zip(nested.type.names, nested.flatten(), strict=True)
+        }
+        return cls(table.drop_columns("columns"), columns)
