@@ -23,6 +23,8 @@ MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class Format:
+    """A kind of sealed folder. `version` is the one that is written, and every earlier one can be opened too."""
+
     name: str
     version: int
     made_by: str
@@ -63,8 +65,14 @@ class Folder:
             raise StoreError(f"{path / MANIFEST} is damaged") from error
         if name != f"coldrank {form.name}":
             raise StoreError(f"{path} is a {name}, not a {form.name}; `{form.made_by}` makes one")
-        if version != form.version:
-            raise StoreError(f"{path} has {form.name} format {version}, and this release reads {form.version}")
+        if not isinstance(version, int) or version < 1:
+            raise StoreError(f"{path / MANIFEST} is damaged")
+        if version > form.version:
+            raise StoreError(
+                f"{path} has {form.name} format {version}, and this release reads formats up to {form.version}; "
+                "upgrade coldrank to open it"
+            )
+        self.version = version
         self.id = _identity(self.files)
         for file, digest in self.files.items() if verify else ():
             if _digest(self.file(file)) != digest:
