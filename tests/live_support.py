@@ -20,7 +20,7 @@ from coldrank.live.opening import open_store
 from coldrank.live.store import Batch, SeenEvent
 from coldrank.live.writer import Writer
 from coldrank.request import ScoreRequest
-from coldrank.serving import Version
+from coldrank.version import Version
 from support import COLDRANK, serving
 
 TOKEN = "write-secret-1f3a"

@@ -20,8 +20,8 @@ import torch
 
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.events.batch import Events
+from coldrank.live.features import LiveFeatures
 from coldrank.live.opening import open_store
-from coldrank.live.overlay import Overlay
 from coldrank.spec import load_spec
 from coldrank_export.offline import score_rows
 from coldrank_training.data.dataset import load_dataset
@@ -52,7 +52,7 @@ def replay(run: Path, folder: Path, log: Events, round_events: int):
         for start in range(0, len(events), WRITE):
             if overlay is None:
                 _, bundle = registry.current()
-                overlay = Overlay.of(bundle.snapshot, bundle.card.digits, store)
+                overlay = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
             overlay, part = overlay.caught_up(store), events.take(slice(start, start + WRITE))
             columns = overlay.completed(part.columns, len(part))
             for side in ("user", "item", "pair"):

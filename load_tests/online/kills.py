@@ -11,8 +11,8 @@ import numpy as np
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.registry import ModelRegistry
+from coldrank.live.features import LiveFeatures
 from coldrank.live.opening import open_store
-from coldrank.live.overlay import Overlay
 from coldrank_training.online.checkpoint import Checkpoint
 
 parser = common.parser(__doc__)
@@ -40,7 +40,7 @@ def write(client: httpx.Client, stop: threading.Event) -> None:
         pass
 
 
-def totals(overlay: Overlay, store) -> np.ndarray:
+def totals(overlay: LiveFeatures, store) -> np.ndarray:
     """Clicks and views over all users, once the rest of the store has been counted."""
     return overlay.caught_up(store).baked(store, 0).snapshot.counts["user_rate"].totals.sum(axis=0)
 
@@ -82,7 +82,7 @@ with common.scratch() as (models, state), ExitStack() as serving, ExitStack() as
     expected += (sum(each["click"] for each in events), len(events))
     number, served = registry.current()
     holders = served.snapshot, Checkpoint.latest(models / ".learner", "*").snapshot
-    errors = [np.abs(totals(Overlay.of(snapshot, {}, store), store) - expected).sum() for snapshot in holders]
+    errors = [np.abs(totals(LiveFeatures.of(snapshot, {}, store), store) - expected).sum() for snapshot in holders]
 
 print("| Kills | Items acknowledged | lost | Events acknowledged | lost | Miscounted, served | learner | Versions |")
 print("|---" * 8 + "|")

@@ -11,7 +11,7 @@ from coldrank.spec import Side
 
 
 class Source(Protocol):
-    """What the server holds: a bundle's `FeatureSnapshot`, or an `Overlay` of live changes on them."""
+    """What the server holds: a bundle's `FeatureSnapshot`, or an `LiveFeatures` of live changes on them."""
 
     def stored(self, entity: Entity, keys: Array, rows: Array, names: list[str] | None = None) -> Columns: ...
 

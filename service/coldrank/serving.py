@@ -3,57 +3,23 @@
 import logging
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import ColdrankError, StateError, StoreError
-from coldrank.live.catalog import LiveCatalog
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank.live.pacing import paced
 from coldrank.live.siblings import Siblings
-from coldrank.live.store import Backlog, Store
+from coldrank.live.store import Store
 from coldrank.ranker import Ranker, Ranking
 from coldrank.request import ScoreRequest
+from coldrank.version import Version
 
 log = logging.getLogger("coldrank")
 _WAIT_SECONDS = 0.2
 _RETRY_SECONDS = 60  # before a refused version is tried again unchanged
-
-
-class Version:
-    """One warm model and its view of the live state. Its engine closes once the last request has let go of it."""
-
-    def __init__(self, ranker: Ranker, store: Store | None) -> None:
-        self.ranker, self._store, self._lock = ranker, store, threading.Lock()
-        weakref.finalize(self, ranker.close)
-        bundle = ranker.bundle
-        # It has every write that this server has acknowledged. Reading it never waits, whatever became of the store.
-        self.live: LiveCatalog | None = None
-        self.backlog, self.synced_at = Backlog(0, None), time.monotonic()  # as of the last look at the store
-        if store:
-            overlay = Overlay.of(bundle.snapshot, bundle.card.digits, store)
-            self.live = LiveCatalog(overlay, ranker.engine.prepare_items)
-            if overlay.position > store.head():
-                raise StoreError(f"{bundle.folder.path} is ahead of --state, which must be an earlier copy")
-            self.latest()
-
-    def latest(self) -> Overlay:
-        """With every write that the store has."""
-        if self.live is None or self._store is None:
-            raise StoreError("there is no live state; start the server with --state")
-        asked, (head, backlog) = time.monotonic(), self._store.standing()
-        with self._lock:
-            if self.live.overlay.position < head:
-                self.live = self.live.caught_up(self._store)
-            if asked > self.synced_at:
-                self.backlog, self.synced_at = backlog, asked
-            return self.live.overlay
-
-    def rank(self, request: ScoreRequest, deadline: float | None = None) -> Ranking:
-        return self.ranker.rank(request, self.live, deadline)
 
 
 class Serving:
@@ -83,7 +49,7 @@ class Serving:
         if not self._number:
             raise StoreError(f"no version in {path} can be served")
 
-    def latest(self) -> Overlay:
+    def latest(self) -> LiveFeatures:
         """Once it returns, no request to this worker lacks an earlier write, even across a swap."""
         with self._swapping:
             return self.version.latest()

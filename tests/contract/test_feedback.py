@@ -12,7 +12,7 @@ from coldrank.events.times import microseconds
 from coldrank.features.values import MISSING, with_width
 from coldrank.live.bodies import read_events
 from coldrank.live.events import Events
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank.spec import load_spec
 from coldrank.spec.data import Csv
 from coldrank_training.data.dataset import load_dataset
@@ -87,7 +87,7 @@ def test_a_replay_gives_the_values_of_offline_training(live, spec_path):
     for start in range(0, len(log), 97):
         live.writer.record(sent.take(slice(start, start + 97)))
 
-    overlay, tie = Overlay.of(live.bundle.snapshot, {}, live.store), None
+    overlay, tie = LiveFeatures.of(live.bundle.snapshot, {}, live.store), None
     for start in range(0, len(log), 130):
         events, expected = (each.take(slice(start, start + 130)) for each in (stored(live), offline))
         online = events.columns | counters_at_arrival(overlay, tie, events)
@@ -107,7 +107,7 @@ def test_what_a_batch_model_was_trained_on_is_not_counted_again(live):
         ),
     )
     live.send(event("late", user="u", at=1))
-    overlay = Overlay.of(retrained, {}, live.store).caught_up(live.store)
+    overlay = LiveFeatures.of(retrained, {}, live.store).caught_up(live.store)
     assert overlay.counted("user", stored(live).columns)["user_rate"][0].tolist() == [0, 2]
 
 

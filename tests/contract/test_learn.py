@@ -13,7 +13,7 @@ from coldrank.errors import DataError, StoreError
 from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, key_of
 from coldrank.live.bodies import read_events
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank_training.online.follow import follow, replay
 from coldrank_training.online.learner import Learner, learning
 from coldrank_training.online.online_model import OnlineModel
@@ -42,7 +42,7 @@ def start(run_path, live, registry):
 
 def examples(run, live, rows):
     events = read_events(run.snapshot.spec, {}, rows)
-    columns = run.snapshot.completed(Overlay.of(run.snapshot, {}, live.store).completed(events.columns, len(rows)))
+    columns = run.snapshot.completed(LiveFeatures.of(run.snapshot, {}, live.store).completed(events.columns, len(rows)))
     return Events.of(columns, events.facts["click"])
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from coldrank import Ranker
 from coldrank.features.index import KeyIndex
+from coldrank.features.layers import Layers
 from coldrank.features.table import Table
-from coldrank.live.layers import Layers
 from coldrank.request import ScoreRequest
 from coldrank.spec import Spec, load_spec
 from live_support import Live, altered, event, writable

@@ -9,10 +9,10 @@ import numpy as np
 from coldrank.features.encoder import Tensors
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
+from coldrank.features.layers import Layers
 from coldrank.features.table import Table
 from coldrank.features.values import Array
-from coldrank.live.layers import Layers
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Store
 
 _CHUNK = 4096  # items recomputed at a time
@@ -35,7 +35,7 @@ class LiveCatalog:
     Once the arrays are full, the rows that are still in use move to new ones of twice their size.
     """
 
-    overlay: Overlay
+    overlay: LiveFeatures
     prepare: Callable[[Tensors], Tensors]  # the engine's `prepare_items`
     tensors: Tensors = field(default_factory=dict)
     used: int = 0

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import orjson
 
+from coldrank.features.layers import stacked
 from coldrank.features.values import Array, Columns, take
-from coldrank.live.layers import stacked
 from coldrank.live.store import Batch
 
 FACTS = np.dtype(

@@ -12,7 +12,7 @@ from coldrank.features.crosses import Entity
 from coldrank.features.values import MISSING, Array, choose, is_missing
 from coldrank.live.bodies import MAX_ROW_BYTES, row_keys
 from coldrank.live.events import Events
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank.live.rows import DELETED, Row, id_column_of, stored_rows
 from coldrank.live.store import Batch, SeenEvent, Store
 
@@ -31,7 +31,7 @@ class Writer:
     def __init__(
         self,
         store: Store,
-        latest: Callable[[], Overlay],
+        latest: Callable[[], LiveFeatures],
         max_unlearned: int = MAX_UNLEARNED,
         show: Callable[[], object] | None = None,
     ) -> None:
@@ -105,7 +105,7 @@ class Writer:
         return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
 
     @staticmethod
-    def _new(sent: Events, rows: Array, clicked: set[str], overlay: Overlay) -> Events:
+    def _new(sent: Events, rows: Array, clicked: set[str], overlay: LiveFeatures) -> Events:
         """With the values of this moment wherever they give none. Histories are filled in later, in order of time."""
         new = sent.take(rows)
         new.facts["click"] = [name in clicked for name in new.ids]
@@ -116,7 +116,7 @@ class Writer:
             raise RequestError(f"events[{rows[gaps.argmax()]}].{item_id}", "an id is required, since this event is new")
         return new.with_columns(columns)
 
-    def _upgrades(self, positions: list[int], overlay: Overlay, now: float) -> list[Events]:
+    def _upgrades(self, positions: list[int], overlay: LiveFeatures, now: float) -> list[Events]:
         """A click repeats its impression's time and values."""
         parts, waiting = [], np.array(positions, np.int64)
         while len(waiting):
@@ -127,7 +127,7 @@ class Writer:
             waiting = waiting[waiting > batch.end]
         return parts
 
-    def _follow_histories(self, events: Events, overlay: Overlay) -> dict[int, Row]:
+    def _follow_histories(self, events: Events, overlay: LiveFeatures) -> dict[int, Row]:
         """Give each event, in place, the history of its moment unless it came with one. Returns the users who clicked.
 
         Events of one time see none of each other, even when they arrive in different writes.

@@ -14,7 +14,7 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import take
 from coldrank.live.events import Events
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank.live.store import OutageError, Store
 from coldrank.live.writer import Writer
 from coldrank_training.data.dataset import load_log
@@ -70,7 +70,7 @@ class Feeder:
         self._base = self._overlay = learner.overlay
         self._writer = Writer(learner.store, self.latest)
 
-    def latest(self) -> Overlay:
+    def latest(self) -> LiveFeatures:
         if self._base is not self._learner.overlay:
             self._base = self._overlay = self._learner.overlay
         self._overlay = self._overlay.caught_up(self._learner.store)

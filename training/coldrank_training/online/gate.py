@@ -9,7 +9,7 @@ from coldrank.bundle.card import Quality
 from coldrank.events.batch import Events as Rows
 from coldrank.features.values import Array, Columns
 from coldrank.live.events import Events
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Store
 from coldrank.spec import Spec
 from coldrank_export.offline import score_rows
@@ -35,7 +35,7 @@ def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Sto
 
     The current version is given the same counters and histories, as the server would give it.
     """
-    theirs = Overlay.of(current.snapshot, current.card.digits, store)
+    theirs = LiveFeatures.of(current.snapshot, current.card.digits, store)
     learned = held.facts["position"] <= theirs.position
     fair = ~learned & ~theirs.snapshot.origin.covers(held.facts["time"], held.facts["arrived"])
     held, scores = held.take(fair), scores[fair]

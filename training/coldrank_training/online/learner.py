@@ -17,7 +17,7 @@ from coldrank.errors import DataError, ExportError, StoreError
 from coldrank.events.batch import Events as Rows
 from coldrank.features.values import Array, take
 from coldrank.live.events import Events
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
 from coldrank_training.metrics import Evaluator
@@ -64,7 +64,7 @@ class Learner:
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
             )
-        self.overlay = Overlay.of(saved.snapshot, code_digits(run.snapshot.spec, run.sample), store)
+        self.overlay = LiveFeatures.of(saved.snapshot, code_digits(run.snapshot.spec, run.sample), store)
         self._tie, self._seen = saved.tie, saved.seen
         if registry.current() is None:
             self._publish(run.export(self._home / "candidate", settings.precision))
@@ -108,7 +108,7 @@ class Learner:
         self.release()
         return True
 
-    def _study(self, overlay: Overlay, events: Events, end: int) -> None:
+    def _study(self, overlay: LiveFeatures, events: Events, end: int) -> None:
         """The newest quarter of the impressions is held out for the gate, and learned in the next round."""
         columns = events.columns | counters_at_arrival(overlay, self._tie, events)
         views, delays = events.facts["view"], self._delays(events)

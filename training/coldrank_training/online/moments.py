@@ -5,13 +5,13 @@ import numpy as np
 from coldrank.features.hashing import tuples
 from coldrank.features.values import Columns
 from coldrank.live.events import Events
-from coldrank.live.overlay import Overlay
+from coldrank.live.features import LiveFeatures
 from coldrank_training.data.timeline import running_counts
 
 _LONGEST_TIE = 200_000
 
 
-def counters_at_arrival(overlay: Overlay, tie: Events | None, events: Events) -> Columns:
+def counters_at_arrival(overlay: LiveFeatures, tie: Events | None, events: Events) -> Columns:
     """An event sees all that arrived before it, but for the unbroken run of events with its very time.
 
     For events that come in order of time, those are the values of offline training. `overlay` has counted everything

@@ -12,11 +12,11 @@ from coldrank.features.counts import Counts
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
+from coldrank.features.layers import Layers
 from coldrank.features.respell import Respeller
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, missing_column, take
 from coldrank.live.events import Events
-from coldrank.live.layers import Layers
 from coldrank.live.rows import Row, id_column_of
 from coldrank.live.store import Rows, Store
 from coldrank.request import read_column
@@ -27,7 +27,7 @@ _CHUNK = 20_000  # events counted at a time
 
 
 @dataclass(frozen=True)
-class Overlay:
+class LiveFeatures:
     """One moment of the live state, for one model. It never changes, so a request never sees half of a write.
 
     It answers `stored` and `counted` as `FeatureSnapshot` does.
@@ -42,7 +42,7 @@ class Overlay:
     changed_items: tuple[Array, ...] = ()  # keys whose row or own counters the last catch-up changed
 
     @classmethod
-    def of(cls, snapshot: FeatureSnapshot, digits: dict[str, int], store: Store) -> "Overlay":
+    def of(cls, snapshot: FeatureSnapshot, digits: dict[str, int], store: Store) -> "LiveFeatures":
         """With no write laid over it yet."""
         rows, totals = dict.fromkeys(ENTITIES, Layers()), dict.fromkeys(snapshot.counts, Layers())
         users, items = (_with_every_column(snapshot, entity) for entity in ENTITIES)
@@ -89,7 +89,7 @@ class Overlay:
                     whole[name] = choose(is_missing(whole[name]), stored, whole[name])
         return whole
 
-    def caught_up(self, store: Store) -> "Overlay":
+    def caught_up(self, store: Store) -> "LiveFeatures":
         head, rows = store.changed(self.position)
         if head <= self.position:
             return self
@@ -103,7 +103,7 @@ class Overlay:
                 overlay, waiting, count = overlay.with_events(waiting), [], 0
         return replace(overlay.with_events(waiting), position=head)
 
-    def with_rows(self, rows: Rows) -> "Overlay":
+    def with_rows(self, rows: Rows) -> "LiveFeatures":
         changed = {
             entity: self.rows[entity].plus(self._table(entity, bodies)) for entity, bodies in rows.items() if bodies
         }
@@ -142,7 +142,7 @@ class Overlay:
         covered = self.snapshot.origin.covers(events.facts["time"], events.facts["arrived"])
         return events.take(~covered) if covered.any() else events
 
-    def with_events(self, parts: list[Events]) -> "Overlay":
+    def with_events(self, parts: list[Events]) -> "LiveFeatures":
         if not parts:
             return self
         events, totals = self.news(parts), {}
@@ -159,7 +159,7 @@ class Overlay:
             changed = (*changed, np.unique(events.columns[item_id]))
         return replace(self, totals=self.totals | totals, changed_items=changed)
 
-    def baked(self, store: Store, position: int) -> "Overlay":
+    def baked(self, store: Store, position: int) -> "LiveFeatures":
         """The same values with no layers: its snapshot is that of a bundle that includes the store up to `position`."""
         tables, counts = [], dict(self.snapshot.counts)
         for entity in ENTITIES:
@@ -175,7 +175,7 @@ class Overlay:
             counts[name] = Counts(table.index, np.concatenate([table.columns[""], np.zeros((1, 2), np.int64)]))
         origin = self.snapshot.origin.model_copy(update={"store": store.id, "position": position})
         snapshot = replace(self.snapshot, users=tables[0], items=tables[1], counts=counts, origin=origin)
-        return Overlay.of(snapshot, self.digits, store)
+        return LiveFeatures.of(snapshot, self.digits, store)
 
 
 def _with_every_column(snapshot: FeatureSnapshot, entity: Entity) -> Table:

@@ -1,0 +1,45 @@
+"""One version of the model, as it is served."""
+
+import threading
+import time
+import weakref
+
+from coldrank.errors import StoreError
+from coldrank.live.catalog import LiveCatalog
+from coldrank.live.features import LiveFeatures
+from coldrank.live.store import Backlog, Store
+from coldrank.ranker import Ranker, Ranking
+from coldrank.request import ScoreRequest
+
+
+class Version:
+    """One warm model and its view of the live state. Its engine closes once the last request has let go of it."""
+
+    def __init__(self, ranker: Ranker, store: Store | None) -> None:
+        self.ranker, self._store, self._lock = ranker, store, threading.Lock()
+        weakref.finalize(self, ranker.close)
+        bundle = ranker.bundle
+        # It has every write that this server has acknowledged. Reading it never waits, whatever became of the store.
+        self.live: LiveCatalog | None = None
+        self.backlog, self.synced_at = Backlog(0, None), time.monotonic()  # as of the last look at the store
+        if store:
+            overlay = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
+            self.live = LiveCatalog(overlay, ranker.engine.prepare_items)
+            if overlay.position > store.head():
+                raise StoreError(f"{bundle.folder.path} is ahead of --state, which must be an earlier copy")
+            self.latest()
+
+    def latest(self) -> LiveFeatures:
+        """With every write that the store has."""
+        if self.live is None or self._store is None:
+            raise StoreError("there is no live state; start the server with --state")
+        asked, (head, backlog) = time.monotonic(), self._store.standing()
+        with self._lock:
+            if self.live.overlay.position < head:
+                self.live = self.live.caught_up(self._store)
+            if asked > self.synced_at:
+                self.backlog, self.synced_at = backlog, asked
+            return self.live.overlay
+
+    def rank(self, request: ScoreRequest, deadline: float | None = None) -> Ranking:
+        return self.ranker.rank(request, self.live, deadline)
