@@ -22,6 +22,9 @@ class Csv(Strict):
     missing: tuple[str, ...] = Field(default=(), description="Text that stands for no value, in any column")
     day_first: bool | None = Field(default=None, description="Whether 01/02/2024 is the first of February")
     time_format: str | None = Field(default=None, description="A strptime pattern for the time column")
+    time_unit: Literal["s", "ms", "us", "ns"] | None = Field(
+        default=None, description="Of a time that is a number. By default, the size of each number tells"
+    )
 
     @field_validator("delimiter", mode="before")
     @classmethod
