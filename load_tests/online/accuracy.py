@@ -89,7 +89,7 @@ def halves(simulation: Simulation, folder: Path):
     train, valid = log.take(slice(half * 9 // 10)), log.take(slice(half * 9 // 10, half))
     return (
         spec,
-        Dataset(StoredLog.of([train]), valid, None, read.users, read.items, read.sample),
+        replace(read, train=StoredLog.of([train]), valid=valid, test=None, every_row=StoredLog.of([train, valid])),
         log.take(slice(half, None)),
     )
 

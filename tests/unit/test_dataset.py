@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from coldrank.errors import DataError
+from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, key_of
 from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset, load_log
+from coldrank_training.data.log import StoredLog
 
 LOG = "user,item,time,price,mood,label\n1,7.0,30,,calm,1\n,8,10,5,,0\n1,9,20,6,glad,0\n1,9,40,,,1\n"
 LATER = "user,item,time,price,mood,label\n2,9,50,4,sad,1\n3,7,60,,,0\n"
@@ -143,3 +145,25 @@ def test_an_example_loads_every_row(example, folder, rows):
     spec = load_spec(Path(__file__).parents[2] / "examples" / f"{example}.yaml")
     dataset = load_dataset(spec, Path(os.environ["COLDRANK_DATA"]) / folder)
     assert len(dataset.train) + len(dataset.valid) + len(dataset.test) == rows
+
+
+def test_a_stored_log_comes_in_stable_order_of_time_and_in_bounded_batches(monkeypatch):
+    monkeypatch.setattr(StoredLog, "part_rows", 200)
+    times = np.random.default_rng(0).choice([*range(300), *[150] * 300], 5000)
+    log = StoredLog.of([Events.of({"row": np.arange(5000)[:, None]}, times % 2, time=times)])
+    batches = list(log.in_time_order())
+    assert Events.stack(batches).columns["row"][:, 0].tolist() == np.argsort(times, kind="stable").tolist()
+    assert max(map(len, batches)) <= 400
+
+
+def test_every_row_has_a_test_split_but_no_test_file(tmp_path):
+    assert len(load(tmp_path, {"train": numbered(range(100))}, time="time")[1].every_row) == 100
+    files = {"train": numbered(range(100)), "valid": numbered(range(10)), "test": numbered(range(4))}
+    assert len(load(tmp_path, files, time="time")[1].every_row) == 110
+
+
+def test_items_first_seen_in_test_rows_are_not_among_the_trained_ones(tmp_path):
+    _, dataset = load_joined(tmp_path, test="user,item,time,price,mood,label\n2,9,70,77,,1\n3,5,80,1,,0\n")
+    assert dataset.items.index.keys.tolist() == [7, 8, 99, 5, 9]
+    assert dataset.trained_items.index.keys.tolist() == [7, 8, 99, 9]
+    assert dataset.trained_items.columns["price"][:, 0].tolist() == [1.5, 2.5, 3.5, 4]

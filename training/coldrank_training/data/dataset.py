@@ -40,10 +40,11 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     valid, test = (read(pattern) if pattern else None for pattern in (data.valid, data.test))
     logs = [log for log in (train, valid, test) if log is not None]
 
-    def table(section: Section, key: str | None) -> Table:
+    def table(section: Section, key: str | None, logs: list[StoredLog]) -> Table:
         return every_id(key, spec.columns(section), sides.get(key, Table.empty()), logs) if key else Table.empty()
 
-    users, items = table("user", data.user_id), table("item", data.item_id)
+    users, items = table("user", data.user_id, logs), table("item", data.item_id, logs)
+    every_row = StoredLog.chain([train] if valid is None else [train, valid])
     if valid is None:
         where = str(root / data.train)
         parts = split(train, (0.8, 0.9) if test is None else (0.9,), where)
@@ -65,7 +66,8 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
 
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
-    return Dataset(train, validating, testing, users, items, sample, tuple(notes))
+    trained_items = table("item", data.item_id, [train, valid])
+    return Dataset(train, validating, testing, users, items, sample, every_row, trained_items, tuple(notes))
 
 
 def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Events:

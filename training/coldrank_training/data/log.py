@@ -75,6 +75,24 @@ class StoredLog:
             ]
         )
 
+    def in_time_order(self) -> Iterator[Events]:
+        """Batches of about a part, in stable order of time. Rows that share a time may lie in several."""
+        times = self.only(()).draw(100 * len(self) // self.part_rows + 1, np.random.default_rng(0))["time"]
+        marks = np.unique(np.sort(times)[100::100])
+
+        def place(part: Events) -> Array:
+            """Odd for a time that is a mark, and even for those between."""
+            return np.add(*(np.searchsorted(marks, part["time"], side) for side in ("left", "right")))
+
+        for number, period in enumerate(self.dealt(2 * len(marks) + 1, place)):
+            for batch in period if number % 2 or not len(period) else [period.read()]:
+                yield batch.take(np.argsort(batch["time"], kind="stable"))
+
+    @classmethod
+    def chain(cls, logs: Iterable["StoredLog"]) -> "StoredLog":
+        """The logs end to end. No row is copied."""
+        return cls([piece for log in logs for piece in log._pieces])
+
     def dealt(self, count: int, place: Callable[[Events], Array]) -> list["StoredLog"]:
         """`count` logs, each with the rows that `place` gives its number, in their order."""
         spill, piles = SpillFile(), [list[_Piece]() for _ in range(count)]
@@ -93,4 +111,6 @@ class Dataset:
     users: Table  # every id of the side table and of the logs; a log's column holds the id's latest value
     items: Table
     sample: Sample
+    every_row: StoredLog  # training, validation and test rows, whole, but for a file that was given as `test`
+    trained_items: Table  # `items` as it would be without the test rows
     notes: tuple[str, ...] = ()  # for the user
