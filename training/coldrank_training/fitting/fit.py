@@ -20,12 +20,13 @@ from coldrank.errors import DataError
 from coldrank.features.values import Array, Columns
 from coldrank.spec import Strict
 from coldrank_export.staged import Batch
+from coldrank_training.checkpoint import Checkpoint, Parts
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.calibrate import calibration
 from coldrank_training.fitting.objectives import Objective, Supervised
 from coldrank_training.fitting.optimizer import Optimizer
 from coldrank_training.fitting.problem import Problem, rows_of
-from coldrank_training.fitting.progress import Parts, load_step, save_step
+from coldrank_training.fitting.progress import resume
 from coldrank_training.fitting.stream import Step
 from coldrank_training.metrics import Point
 from coldrank_training.models import Network
@@ -34,6 +35,7 @@ CHECKPOINT_SECONDS = 30.0
 _PATIENCE = 4  # checks without a gain
 _AVERAGES = 50  # an epoch, at most: each is a pass over all the weights
 _LEAST_STEPS = 60  # between checks
+_PARTS = ("live", "average", "optimizer", "best", "logits")
 
 
 @dataclass
@@ -119,7 +121,7 @@ class Fitting:
         self._losses: list[Tensor] = []
         self._curve: list[Point] = []
         self._best: Fit | None = None
-        if checkpoint and (kept := distributed.from_first(partial(load_step, checkpoint, _Record))):
+        if checkpoint and (kept := distributed.from_first(partial(resume, checkpoint, _Record, *_PARTS))):
             self._restore(*kept)
 
     @property
@@ -193,7 +195,7 @@ class Fitting:
             curve=self._curve,
             best=best and best.valid,
         )
-        save_step(self._checkpoint, record, parts)
+        Checkpoint.save(self._checkpoint, record, parts)
 
     def _restore(self, record: _Record, parts: Parts) -> None:
         self._step, self.finished, self._waited, self._curve = record.step, record.finished, record.waited, record.curve

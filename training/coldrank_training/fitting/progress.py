@@ -1,27 +1,22 @@
 """Work done so far, kept on disk so that an interrupted command goes on where it stopped."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import xxhash
-from pydantic import BaseModel
 
-from coldrank.bundle.folder import Folder, Format, writing
-from coldrank.bundle.snapshot import load_columns, save_columns
+from coldrank.bundle.folder import Document
 from coldrank.errors import StoreError
-from coldrank.features.values import Array, Columns
+from coldrank.features.values import Array
 from coldrank.spec import Spec
+from coldrank_training.checkpoint import Checkpoint, Parts
 from coldrank_training.data.log import Dataset
 
-Document = TypeVar("Document", bound=BaseModel)
-Parts = Mapping[str, Columns]
-_STEP = Format("step of progress", 1, "coldrank train")
 _MARKER = "coldrank-progress"
 
 
@@ -42,20 +37,11 @@ def fingerprint(spec: Spec, dataset: Dataset, device: str) -> str:
     return _digest(version("coldrank"), spec.model_dump_json(), data, device)
 
 
-def save_step(step: Path, result: BaseModel, parts: Parts) -> None:
-    with writing(step, _STEP) as draft:
-        draft.document("result", result)
-        for name, columns in parts.items():
-            save_columns(draft, name, columns)
-
-
-def load_step(step: Path, model: type[Document]) -> tuple[Document, Parts] | None:
-    """A step that is damaged is removed, to be done again."""
+def resume(step: Path, model: type[Document], *parts: str) -> tuple[Document, Parts] | None:
+    """The record and these parts of the step's checkpoint. A damaged checkpoint is removed, and the step done again."""
     with suppress(StoreError):
-        folder = Folder(step, _STEP)
-        names = [file.removesuffix("/names.json") for file in folder.files if file.endswith("/names.json")]
-        parts = {name: {key: np.array(array) for key, array in load_columns(folder, name).items()} for name in names}
-        return folder.document("result", model), parts
+        checkpoint = Checkpoint(step)
+        return checkpoint.record(model), checkpoint.parts(*parts)
     shutil.rmtree(step, ignore_errors=True)
     return None
 
@@ -82,9 +68,9 @@ class Progress:
         return self.path / kind / _digest(*key)
 
     def remember(self, step: Path, model: type[Document], make: Callable[[], Document]) -> Document:
-        if kept := load_step(step, model):
-            return kept[0]
-        save_step(step, result := make(), {})
+        if saved := resume(step, model):
+            return saved[0]
+        Checkpoint.save(step, result := make(), {})
         return result
 
     def forget(self, kind: str) -> None:
