@@ -40,7 +40,7 @@ def epoch(problem, number=0):
     steps = problem.train.steps(40, seed=0, done=40 * number)
     taken = [next(steps) for _ in range(40)]
     batches = [step.window.take(step.rows) for step in taken]
-    rows = torch.cat([torch.cat([x.double() for name, x in each.items() if name != "lot"], 1) for each in batches])
+    rows = torch.cat([torch.cat([x.double() for name, x in each.items() if name != "uniform"], 1) for each in batches])
     return rows.numpy(), len({id(step.window) for step in taken})
 
 

@@ -5,19 +5,23 @@ window's rows are shuffled. A log that fits one window stays in memory, or on th
 """
 
 import math
-from collections.abc import Iterator
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
+from coldrank.errors import DiskError
 from coldrank.features.encoder import Encoder, Tensors
-from coldrank.features.values import take
+from coldrank.features.values import Array, take
 from coldrank_export.staged import Batch
 from coldrank_training.data.log import StoredLog
-from coldrank_training.data.spill import SpilledArray, SpillFile
 from coldrank_training.fitting import distributed
 
 WINDOW_BYTES = 256 << 20
@@ -37,7 +41,7 @@ class Window:
         return self.matrix[:, columns].view(dtype)
 
     def take(self, rows: Tensor) -> Batch:
-        """The encoder's tensors, then `label`, a uniform `lot` that a row keeps, and `teacher` if the log has one."""
+        """The encoder's tensors, then `label`, a row's own `uniform` draw, and `teacher` if the log has one."""
         batch = Window(self.matrix.index_select(0, rows.to(self.matrix.device)), self.layout)
         return {name: batch.column(name).contiguous() for name in self.layout}
 
@@ -50,46 +54,62 @@ class Step:
     generator: torch.Generator  # for whatever else this step draws
 
 
+class _Blocks:
+    """Blocks of encoded rows, as Arrow IPC in a temporary file that has no name and so goes with its process.
+
+    A block is read by copying, never mapped, so the file costs no resident memory. Threads may share it.
+    """
+
+    def __init__(self, matrices: Iterable[Array]) -> None:
+        file, schema = tempfile.TemporaryFile(prefix="coldrank-"), pa.schema({"cells": pa.int32()})  # noqa: SIM115
+        weakref.finalize(self, file.raw.close)
+        self.rows: list[int] = []
+        try:
+            with pa.ipc.new_file(file, schema) as writer:
+                for matrix in matrices:
+                    for block in np.split(matrix, range(BLOCK_ROWS, len(matrix), BLOCK_ROWS)):
+                        writer.write(pa.record_batch([block.ravel()], schema))
+                        self.rows.append(len(block))
+            file.flush()
+        except OSError as error:
+            raise DiskError(
+                f"cannot set the log's rows aside in {tempfile.gettempdir()}: {error.strerror}. "
+                "Point TMPDIR at a disk with more room"
+            ) from error
+        self.width: int = matrix.shape[1]
+        self._reader, self._lock = pa.ipc.open_file(file), threading.Lock()
+
+    def read(self, numbers: Array) -> Array:
+        cells, end = np.empty(sum(self.rows[number] for number in numbers) * self.width, np.int32), 0
+        for number in np.sort(numbers):
+            with self._lock:
+                block = self._reader.get_batch(number)["cells"].to_numpy()
+            cells[end : (end := end + len(block))] = block
+        return cells.reshape(-1, self.width)
+
+
 class Stream:
     """This rank's shard. Ranks take the log's parts in turn, so shards differ in length."""
 
     def __init__(self, encoder: Encoder, log: StoredLog, device: torch.device) -> None:
         self.total, self._device = len(log), device
         self._layout: dict[str, tuple[slice, torch.dtype]] = {}
-        self._blocks: list[tuple[SpilledArray, int, int]] = []
-        spill, size = SpillFile(), max(min(log.part_rows, len(log) // distributed.count()), 1)
-        for start in range(distributed.rank() * size, len(log), distributed.count() * size):
-            part = log.read(start, start + size)
-            extra = {"label": part.labels, "lot": np.random.default_rng(start).random(len(part), np.float32)}
-            extra |= {} if part.teacher is None else {"teacher": part.teacher}
-            for at in range(0, len(part), _CHUNK):
-                rows = slice(at, min(at + _CHUNK, len(part)))
-                tensors = encoder.encode(take(part.columns, rows), rows.stop - at)
-                self._keep(tensors | {name: values[rows, None] for name, values in extra.items()}, spill)
-        self._rows = sum(stop - start for _, start, stop in self._blocks)
-        self.weight = (
-            self._rows * distributed.count() / self.total
-        )  # of its loss, so that the ranks' mean is the rows' mean
-        self._width = self._blocks[0][0].shape[1]
-        self._windows = min(math.ceil(4 * self._width * self._rows / WINDOW_BYTES), len(self._blocks))
-        self._resident = self._read(np.arange(len(self._blocks))) if self._windows == 1 else None
-        if self._resident:
-            self._blocks.clear()
+        blocks = _Blocks(map(self._packed, _encoded_shard(encoder, log)))
+        rows, self._block_count = sum(blocks.rows), len(blocks.rows)
+        self.weight = rows * distributed.count() / self.total  # of its loss, so that the ranks' mean is the rows' mean
+        self._windows = min(math.ceil(4 * blocks.width * rows / WINDOW_BYTES), self._block_count)
+        self._source = self._window(blocks, np.arange(self._block_count)) if self._windows == 1 else blocks
 
-    def _keep(self, tensors: Tensors, spill: SpillFile) -> None:
+    def _packed(self, tensors: Tensors) -> Array:
         end = 0
         for name, array in tensors.items():
             self._layout[name] = slice(end, end := end + array.shape[1]), torch.from_numpy(array).dtype
-        kept = spill.keep(np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1))
-        rows = kept.shape[0]
-        self._blocks += [(kept, start, min(start + BLOCK_ROWS, rows)) for start in range(0, rows, BLOCK_ROWS)]
+        return np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1)
 
-    def _read(self, numbers: np.ndarray) -> Window:
-        blocks = [self._blocks[number] for number in np.sort(numbers)]
-        matrix, end = np.empty((sum(stop - start for _, start, stop in blocks), self._width), np.int32), 0
-        for kept, start, stop in blocks:
-            kept.read(start, stop, into=matrix[end : (end := end + stop - start)])
-        return Window(torch.from_numpy(matrix).to(self._device), self._layout)
+    def _window(self, source: _Blocks | Window, numbers: Array) -> Window:
+        if isinstance(source, Window):
+            return source
+        return Window(torch.from_numpy(source.read(numbers)).to(self._device), self._layout)
 
     def steps(self, per_epoch: int, seed: int, done: int = 0) -> Iterator[Step]:
         """Without end, from step `done + 1`. Every rank takes `per_epoch` steps over its shard, so that none waits for
@@ -98,14 +118,26 @@ class Stream:
         for epoch in count(done // per_epoch):
             random = np.random.default_rng([seed, distributed.rank(), epoch])
             numbers = np.arange(epoch * per_epoch, (epoch + 1) * per_epoch) + 1
-            windows, order = min(self._windows, per_epoch), random.permutation(len(self._blocks))
+            windows, order = min(self._windows, per_epoch), random.permutation(self._block_count)
             plan = np.array_split(order, windows), np.array_split(numbers, windows), random.spawn(windows)
             for blocks, own, shuffler in zip(*plan, strict=True):
                 if own[-1] <= done:
                     continue
-                window = self._resident or self._read(blocks)
+                window = self._window(self._source, blocks)
                 batches = np.array_split(shuffler.permutation(len(window.matrix)), len(own))
                 seeds = shuffler.integers(2**32, size=len(own)).tolist()
                 for number, rows, drawn in zip(own.tolist(), batches, seeds, strict=True):
                     if number > done:
                         yield Step(number, window, torch.from_numpy(rows), generator.manual_seed(drawn))
+
+
+def _encoded_shard(encoder: Encoder, log: StoredLog) -> Iterator[Tensors]:
+    size = max(min(log.part_rows, len(log) // distributed.count()), 1)
+    for start in range(distributed.rank() * size, len(log), distributed.count() * size):
+        part = log.read(start, start + size)
+        extra = {"label": part.labels, "uniform": np.random.default_rng(start).random(len(part), np.float32)}
+        extra |= {} if part.teacher is None else {"teacher": part.teacher}
+        for at in range(0, len(part), _CHUNK):
+            rows = slice(at, min(at + _CHUNK, len(part)))
+            tensors = encoder.encode(take(part.columns, rows), rows.stop - at)
+            yield tensors | {name: values[rows, None] for name, values in extra.items()}

@@ -78,17 +78,17 @@ class _TwoLevels:
         self._window: Window | None = None
         self._held = torch.empty(0)
 
-    def _is_held(self, lots: Tensor) -> Tensor:
-        return (lots[:, 0] * _FOLDS).long() == self._fold
+    def _is_held(self, uniform: Tensor) -> Tensor:
+        return (uniform[:, 0] * _FOLDS).long() == self._fold
 
     def __call__(self, model: nn.Module, step: Step) -> Tensor:
         if step.window is not self._window:
-            self._window, self._held = step.window, self._is_held(step.window.column("lot")).nonzero()[:, 0].cpu()
+            self._window, self._held = step.window, self._is_held(step.window.column("uniform")).nonzero()[:, 0].cpu()
         if step.number > self._warm_up and len(self._held):
             drawn = torch.randint(len(self._held), (len(step.rows),), generator=step.generator)
             self._step_gates(step.window.take(self._held[drawn]))
         x = step.window.take(step.rows)
-        weights = ~self._is_held(x["lot"]) * (_FOLDS / (_FOLDS - 1))
+        weights = ~self._is_held(x["uniform"]) * (_FOLDS / (_FOLDS - 1))
         return functional.binary_cross_entropy_with_logits(model(x).float(), x["label"][:, 0], weights)
 
     def _step_gates(self, x: Batch) -> None:
