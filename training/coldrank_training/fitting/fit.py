@@ -3,8 +3,8 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,11 +23,11 @@ from coldrank_export.staged import Batch
 from coldrank_training.checkpoint import Checkpoint, Parts
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.calibrate import calibration
+from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
 from coldrank_training.fitting.objectives import Objective, Supervised
-from coldrank_training.fitting.optimizer import Optimizer
+from coldrank_training.fitting.optimizer import TableSettings
 from coldrank_training.fitting.problem import Problem, rows_of
 from coldrank_training.fitting.progress import resume
-from coldrank_training.fitting.stream import Step
 from coldrank_training.metrics import Point
 from coldrank_training.models import Network
 
@@ -35,7 +35,7 @@ CHECKPOINT_SECONDS = 30.0
 _PATIENCE = 4  # checks without a gain
 _AVERAGES = 50  # an epoch, at most: each is a pass over all the weights
 _LEAST_STEPS = 60  # between checks
-_PARTS = ("live", "average", "optimizer", "best", "logits")
+_PARTS = ("weights", "average", "optimizer", "best", "logits")
 
 
 @dataclass
@@ -88,16 +88,6 @@ def merit(quality: Quality) -> float:
     return (quality.gauc + quality.auc) / 2
 
 
-@contextmanager
-def flushing_denormals() -> Iterator[None]:
-    """In this thread. Rows that have decayed to almost nothing would otherwise slow every step."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-
-
 class _Record(Strict):
     step: int
     finished: bool
@@ -113,10 +103,9 @@ class Fitting:
     def __init__(self, job: Job, checkpoint: Path | None = None) -> None:
         torch.manual_seed(job.seed)  # initial weights come from torch's one global generator
         problem, self.job, self._checkpoint = job.problem, job, checkpoint
-        self._model = job.build().to(problem.device).train()
-        self._average = copy.deepcopy(self._model).eval().requires_grad_(False)
+        tables = TableSettings(weight_decay=job.l2 / problem.train.total, sparse=True)
         rate = job.pace * problem.spec.train.learning_rate
-        self._optimizer = Optimizer(self._model, rate, job.l2 / problem.train.total)
+        self._loop = TrainingLoop(job.build().to(problem.device), rate, lambda name: tables)
         self._step, self._waited, self.finished = 0, 0, False
         self._losses: list[Tensor] = []
         self._curve: list[Point] = []
@@ -136,20 +125,15 @@ class Fitting:
         last = math.ceil(per_epoch * (job.epochs or problem.spec.train.epochs))
         average_every, check_every = max(per_epoch // _AVERAGES, 4), max(per_epoch // 2, _LEAST_STEPS)
         objective, steps = job.objective or Supervised(problem), problem.train.steps(per_epoch, job.seed, self._step)
-        shared, due = distributed.averaging(self._optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
-
-        def learn(step: Step) -> None:
-            with fast_products(problem.device):
-                loss = shared(partial(objective, self._model, step))
-            (loss * problem.train.weight).backward()  # type: ignore[no-untyped-call]
-            self._optimizer.step()
-            self._losses.append(loss.detach())
-            self._step = step.number
-
+        shared, due = distributed.averaging(self._loop.optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
         while not self.finished:
-            learn(next(steps))
+            with fast_products(problem.device):
+                loss = shared(partial(objective, self._loop.model, next(steps)))
+            self._loop.step(loss * problem.train.weight)
+            self._losses.append(loss.detach())
+            self._step += 1
             if self._step % average_every == 0 or self._step == last:
-                self._blend(4 * average_every / self._step)  # it spans about the last quarter of the steps so far
+                self._loop.update_average(4 * average_every / self._step)  # over about the last quarter of the steps
                 report(self.epoch)
             if self._step % check_every == 0 or self._step == last:
                 self._check()
@@ -159,24 +143,19 @@ class Fitting:
                 due = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - now))
         if self._best is None:
             raise DataError("there are no training rows")
-        self._best.optimizer = self._optimizer.state()
+        self._best.optimizer = self._loop.optimizer.state()
         return self._best
-
-    def _blend(self, share: float) -> None:
-        self._optimizer.sweep()
-        live = [parameter.detach() for parameter in self._model.parameters()]
-        torch._foreach_lerp_(list[Tensor](self._average.parameters()), live, min(1.0, share))
 
     def _check(self) -> None:
         problem, rows = self.job.problem, len(self.job.problem.evaluator.labels)
         own = slice(*(rows * at // distributed.count() for at in (distributed.rank(), distributed.rank() + 1)))
-        logits = np.concatenate(distributed.from_all(logits_of(self._average, rows_of(problem.valid, own))))
+        logits = np.concatenate(distributed.from_all(logits_of(self._loop.average, rows_of(problem.valid, own))))
         quality, scale_and_shift = judged(logits, problem)
         gain = merit(quality) - max((merit(point.valid) for point in self._curve), default=-math.inf)
         self._curve.append(Point(epoch=self.epoch, train_loss=float(torch.stack(self._losses).mean()), valid=quality))
         self._losses.clear()
         if gain > 0 or self.job.keep_last:
-            self._best = Fit(copy.deepcopy(self._average), quality, logits, self._curve, name=self.job.name)
+            self._best = Fit(copy.deepcopy(self._loop.average), quality, logits, self._curve, name=self.job.name)
             self._best.model.calibration.copy_(torch.tensor(scale_and_shift))
         self._waited = 0 if gain > 1e-4 or self.job.keep_last else self._waited + 1
 
@@ -184,9 +163,8 @@ class Fitting:
         if self._checkpoint is None or distributed.rank():
             return
         best, losses = self._best, [float(loss) for loss in self._losses]
-        parts = {"optimizer": self._optimizer.state()}
+        parts = {"optimizer": self._loop.optimizer.state()} if self.finished else self._loop.state()
         parts |= {"best": best.model.arrays(), "logits": {"valid": best.logits}} if best else {}
-        parts |= {} if self.finished else {"live": self._model.arrays(), "average": self._average.arrays()}
         record = _Record(
             step=self._step,
             finished=self.finished,
@@ -200,10 +178,10 @@ class Fitting:
     def _restore(self, record: _Record, parts: Parts) -> None:
         self._step, self.finished, self._waited, self._curve = record.step, record.finished, record.waited, record.curve
         self._losses = [torch.tensor(loss, device=self.job.problem.device) for loss in record.losses]
-        self._optimizer.restore(parts["optimizer"])
         if record.best:
-            model = copy.deepcopy(self._average).restored(parts["best"])
+            model = copy.deepcopy(self._loop.average).restored(parts["best"])
             self._best = Fit(model, record.best, parts["logits"]["valid"], self._curve, name=self.job.name)
-        if not self.finished:
-            self._model.restored(parts["live"])
-            self._average.restored(parts["average"])
+        if self.finished:
+            self._loop.optimizer.restore(parts["optimizer"])
+        else:
+            self._loop.restore(parts)

@@ -1,6 +1,8 @@
 """Adam, with sparse updates for large embedding tables."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +13,18 @@ from coldrank_training.fitting import distributed
 from coldrank_training.models import Network
 
 SPARSE_FROM = 100_000  # rows. In a smaller table, updating them all is quicker than finding those that a batch read.
-_BETA, _EPSILON = 0.999, 1e-8  # Adam's
+_BETA = 0.999  # Adam's second
 _SWEEP_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """How Adam treats an embedding table."""
+
+    learning_rate_factor: float = 1.0
+    weight_decay: float = 0.0
+    epsilon: float = 1e-8
+    sparse: bool = False  # whether a large table updates only the rows that a batch read
 
 
 class _SparseTable:
@@ -22,8 +34,9 @@ class _SparseTable:
     gradient over the next steps; here it acts at once, which also saves a copy of the table.
     """
 
-    def __init__(self, table: nn.Parameter, learning_rate: float, decay: float) -> None:
-        self._table, self._rate, self._decay = table, learning_rate, decay
+    def __init__(self, table: nn.Parameter, learning_rate: float, settings: TableSettings) -> None:
+        self._table, self._rate = table, learning_rate
+        self._decay, self._epsilon = settings.weight_decay, settings.epsilon
         self.state = {
             "step": torch.zeros(()),
             "exp_avg_sq": torch.zeros_like(table),
@@ -59,28 +72,32 @@ class _SparseTable:
         squares *= torch.exp(idle * math.log(_BETA))
         if gradient is not None:
             squares.addcmul_(gradient, gradient, value=1 - _BETA)
-        pace = (squares / (1 - _BETA**now)).addcmul_(weights, weights, value=self._decay**2)
-        pace = pace.add_(_EPSILON**2).rsqrt_()
-        weights *= (pace * (idle * (-self._rate * self._decay))).exp_()
+        scale = (squares / (1 - _BETA**now)).addcmul_(weights, weights, value=self._decay**2)
+        scale = scale.add_(self._epsilon**2).rsqrt_()
+        weights *= (scale * (idle * (-self._rate * self._decay))).exp_()
         if gradient is not None:
-            weights.addcmul_(gradient, pace, value=-self._rate)
+            weights.addcmul_(gradient, scale, value=-self._rate)
         updated.fill_(now)
 
 
 class Optimizer:
-    """`decay` is the L2 penalty on the embedding tables."""
+    """`tables` gives the settings of each embedding table, by the parameter's name."""
 
-    def __init__(self, model: Network, learning_rate: float, decay: float) -> None:
-        self._model, self._sparse, tables = model, {}, []
-        for pooled in model.pooled():
-            pooled.sparse = len(pooled.table) >= SPARSE_FROM
-            if pooled.sparse:
-                self._sparse[pooled.table] = _SparseTable(pooled.table, learning_rate, decay)
-            else:
-                tables.append(pooled.table)
+    def __init__(self, model: Network, learning_rate: float, tables: Callable[[str], TableSettings]) -> None:
+        self._parameters, self._sparse = dict(model.named_parameters()), dict[Tensor, _SparseTable]()
+        owners = {pooled.table: pooled for pooled in model.pooled()}
+        groups: list[dict[str, Any]] = [{"params": [each for each in model.parameters() if each not in owners]}]
+        for name, table in self._parameters.items():
+            if table in owners:
+                settings = tables(name)
+                owners[table].sparse = settings.sparse and len(table) >= SPARSE_FROM
+                rate = settings.learning_rate_factor * learning_rate
+                if owners[table].sparse:
+                    self._sparse[table] = _SparseTable(table, rate, settings)
+                else:
+                    options = {"lr": rate, "eps": settings.epsilon, "weight_decay": settings.weight_decay}
+                    groups.append({"params": table, **options})
         self.dense = [each for each in model.parameters() if each not in self._sparse]
-        rest = [each for each in self.dense if not any(each is table for table in tables)]
-        groups: list[dict[str, Any]] = [{"params": tables, "weight_decay": decay}, {"params": rest}]
         self._adam = torch.optim.Adam(groups, learning_rate, fused=True)
 
     def step(self) -> None:
@@ -96,20 +113,17 @@ class Optimizer:
             table.sweep()
 
     def state(self) -> Columns:
-        return state_of(self._model, {**self._adam.state, **{p: each.state for p, each in self._sparse.items()}})
+        """Arrays named `parameter:part`."""
+        states = {**self._adam.state, **{table: each.state for table, each in self._sparse.items()}}
+        named = {name: states.get(parameter, {}) for name, parameter in self._parameters.items()}
+        return {f"{name}:{part}": each.cpu().numpy() for name, state in named.items() for part, each in state.items()}
 
     def restore(self, state: Columns) -> None:
-        parameters = dict(self._model.named_parameters())
         for key, array in state.items():
             name, _, part = key.rpartition(":")
-            parameter, value = parameters[name], torch.tensor(array).reshape(() if part == "step" else array.shape)
+            parameter = self._parameters[name]
+            value = torch.tensor(array).reshape(() if part == "step" else array.shape)
             if parameter in self._sparse:
                 self._sparse[parameter].state[part].copy_(value)
             else:
                 self._adam.state[parameter][part] = value.to(parameter.device)
-
-
-def state_of(model: Network, states: dict[Tensor, Any]) -> Columns:
-    """An optimizer's state as arrays named `parameter:part`."""
-    named = {name: states.get(parameter, {}) for name, parameter in model.named_parameters()}
-    return {f"{name}:{part}": value.cpu().numpy() for name, state in named.items() for part, value in state.items()}
