@@ -17,6 +17,8 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import ExportError, StoreError
 from coldrank.features.respell import Respeller
 from coldrank.features.values import Array, Columns, choose, is_missing, to_column
+from coldrank.kinds import kind_of
+from coldrank.kinds.base import OddValues
 from coldrank.native import library
 from coldrank.ranker import Ranker
 from coldrank.spec import Column, Spec
@@ -25,12 +27,6 @@ from coldrank_export.staged import Batch, Staged, to_torch
 
 FP16_LIMIT = 65504 / 4  # a GPU may add in another order, and live requests may go further than ours
 _MANY = 1500
-_ODD_VALUES: dict[str, dict[str, Any]] = {
-    "empty": {"category": "", "number": "", "list": []},
-    "unseen": {"category": "never seen", "number": 0.123, "list": ["never seen", -77]},
-    "huge": {"category": 2**63 - 1, "number": 1.7e308, "list": list(range(2000))},
-    "tiny": {"category": -(2**63) + 1, "number": -1.7e308, "list": [1] * 2000},
-}
 Case = tuple[str, Row, Row, list[Row]]
 
 
@@ -40,7 +36,9 @@ def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
 
     def odd(columns: dict[str, Column], id_column: str | None) -> dict[str, Row]:
         stranger = {id_column: "never seen"} if id_column else {}
-        rows = {case: {n: values[c.kind] for n, c in columns.items()} for case, values in _ODD_VALUES.items()}
+        rows = {
+            case: {n: getattr(kind_of(c).odd_values, case) for n, c in columns.items()} for case in OddValues._fields
+        }
         return {case: row | stranger for case, row in rows.items()} | {"missing": stranger}
 
     real = (sample.items or [{}]) * _MANY

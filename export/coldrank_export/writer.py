@@ -20,6 +20,7 @@ from coldrank.engines.native.lowering import NoPlan, lower
 from coldrank.engines.session import Session
 from coldrank.errors import ExportError
 from coldrank.features.values import Array, Columns, take
+from coldrank.kinds import kind_of
 from coldrank.spec import Spec
 from coldrank_export import checks
 from coldrank_export.graphs import export_graphs, save_graph
@@ -136,7 +137,7 @@ def code_digits(spec: Spec, sample: Sample) -> dict[str, int]:
     """Columns of codes that have one length and may start with 0. A client that sends one as a number loses the 0."""
     rows, found = sample.users + sample.contexts + sample.items, {}
     for name, column in spec.columns("user", "context", "item").items():
-        if column.kind == "category" and name not in (spec.data.user_id, spec.data.item_id):
+        if kind_of(column).raw_form == "code" and name not in (spec.data.user_id, spec.data.item_id):
             codes = [text for row in rows if re.fullmatch("[0-9]+", text := str(row.get(name)))]
             lengths = [len(code) for code in codes if len(code) > 1 and code[0] == "0"]
             if lengths and min(map(len, codes)) == max(lengths):

@@ -13,8 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 from coldrank.errors import RequestError, problems, shown, suggest
 from coldrank.features.bags import BagEncoder
 from coldrank.features.respell import Respeller
-from coldrank.features.values import MAX_TEXT, MISSING, Array, BadValue, Columns, choose, is_missing, key_of, to_column
+from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, to_column
 from coldrank.ids import Ids, scan_ids
+from coldrank.kinds import kind_of
 from coldrank.spec import Column, Section, Spec
 
 MAX_CANDIDATES = 100_000
@@ -105,9 +106,9 @@ class Reader:
         self._columns = {section: spec.inputs(section) for section in _SECTIONS}
         self._ids = {"user": data.user_id, "context": None, "item": data.item_id}
         self._wanted, self._digits = set(wanted), digits
-        self._kinds = {
-            section: {name: column.kind for name, column in columns.items() if name in self._wanted - digits.keys()}
-            | ({id_column: "category"} if (id_column := self._ids[section]) else {})
+        plain = self._wanted - digits.keys() | {data.user_id}
+        self._plain = {
+            section: {name: kind_of(column) for name, column in columns.items() if name in plain}
             for section, columns in self._columns.items()
         }
         self._ignored = {*data.ignore, data.label, data.time, spec.train.teacher_column}
@@ -120,16 +121,14 @@ class Reader:
 
     def _one_row(self, section: Section, row: dict[str, Any]) -> Given:
         """Plain values share two arrays, which costs a tenth of an array each. `_read` gets all the others."""
-        kinds, id_column = self._kinds[section], self._ids[section]
-        keys: dict[str, int] = {}
+        plain, id_column = self._plain[section], self._ids[section]
+        keys: dict[str, float] = {}
         numbers: dict[str, float] = {}
         others = {}
         for name, value in row.items():
-            kind, form = kinds.get(name), type(value)
-            if kind == "category" and _is_plain_category(value) and self._respell.keeps(name, value):
-                keys[name] = value if form is int else key_of(value)
-            elif kind == "number" and (form is float or _is_int64(value)) and self._respell.keeps(name, value):
-                numbers[name] = value
+            kind = plain.get(name)
+            if kind and (parsed := kind.parse_plain(value)) is not None and self._respell.keeps(name, value):
+                (numbers if kind.tokens else keys)[name] = parsed
             else:
                 others[name] = [value]
         given = self._read(section, others, 1, section + ".{name}") if others else Given(range(1), _NO_ID, {}, {})
@@ -211,14 +210,6 @@ class Reader:
         hint = suggest(str(name), self._columns[section])
         problem = f"this column belongs under {_FIELDS[home]!r}" if home else f"the spec has no such column{hint}"
         return RequestError(where.format(name=str(name)[:200], at=at), problem)
-
-
-def _is_int64(value: Any) -> bool:
-    return type(value) is int and MISSING < value < 2**63
-
-
-def _is_plain_category(value: Any) -> bool:
-    return len(value) <= MAX_TEXT if type(value) is str else _is_int64(value)
 
 
 def read_column(raw: list[Any], column: Column, digits: int) -> Array:

@@ -6,7 +6,7 @@ import pytest
 
 from coldrank.features.bags import BagEncoder
 from coldrank.features.index import KeyIndex
-from coldrank.features.state import Statistics
+from coldrank.features.state import Inputs, Statistics
 from coldrank.features.table import Table
 from coldrank.request import Reader
 from coldrank.spec import Csv, Spec
@@ -37,9 +37,9 @@ def test_a_request_reads_as_the_log_did(kind, sql, sent, file, tmp_path):
     columns = load_log(spec, path, Table.empty(), Table.empty()).columns
     bags = []
     if kind == "category":
-        statistics = Statistics(features=("x",), widths={"x": 1}, edges={}, prior=0.5)
-        words = BagEncoder(spec.all_features(), statistics, Table.empty().index).words(columns)
-        bags = [BagEncoder(spec.all_features(), statistics, KeyIndex(words))]
+        inputs = Inputs(spec, Statistics(features=("x",), widths={"x": 1}, edges={}, prior=0.5))
+        words = BagEncoder(spec.all_features(), inputs, Table.empty().index).words(columns)
+        bags = [BagEncoder(spec.all_features(), inputs, KeyIndex(words))]
     np.testing.assert_equal(Reader(spec, ["x"], {}, bags).items({"x": sent}).columns, columns)
 
 

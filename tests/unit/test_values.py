@@ -1,6 +1,10 @@
 """Raw values, keys and their lookup."""
 
+import datetime
+from decimal import Decimal
+
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -76,6 +80,46 @@ def test_numbers():
 def test_a_bad_value_is_located(bad, column):
     with pytest.raises(BadValue) as caught:
         to_column([1, 2, bad], column)
+    assert caught.value.position == 2
+
+
+@pytest.mark.parametrize(
+    ("column", "stored", "sent"),
+    [
+        (CATEGORY, pa.array(["a", None, " 7 ", "a", ""]), ["a", None, 7, "a", None]),
+        (CATEGORY, pa.array(["b", "a", None]).dictionary_encode(), ["b", "a", None]),
+        (CATEGORY, pa.array([2**53 + 1, None]), [2**53 + 1, None]),
+        (CATEGORY, pa.array([2**64 - 1, 3], pa.uint64()), [2**64 - 1, 3]),
+        (CATEGORY, pa.array([0.1, 7, None], pa.float32()), [0.1, 7, None]),
+        (CATEGORY, pa.array([Decimal("1.50"), Decimal("2.00")]), ["1.50", 2]),
+        (CATEGORY, pa.array([datetime.date(2024, 3, 1)]), ["2024-03-01"]),
+        (CATEGORY, pa.array([True, None, False]), [1, None, 0]),
+        (NUMBER, pa.array([3, None, 2**60 + 1]), [3, None, 2**60 + 1]),
+        (NUMBER, pa.array(["1.5", "", None]), [1.5, None, None]),
+        (NUMBER, pa.nulls(2), [None, None]),
+        (LIST, pa.array([["a", None, "7"], None, [], ["b"]]), [["a", 7], None, [], ["b"]]),
+        (LIST, pa.array([[9], [*range(100)], [None, 4]])[1:], [[*range(100)], [4]]),
+        (LIST, pa.array(["a|b", None, "[1, 2]"]), [["a", "b"], None, [1, 2]]),
+    ],
+)
+def test_an_arrow_array_reads_as_the_values_of_a_request(column, stored, sent):
+    np.testing.assert_array_equal(to_column(stored, column), to_column(sent, column), strict=True)
+    np.testing.assert_array_equal(to_column(pa.chunked_array([stored] * 2), column), to_column(sent * 2, column))
+    assert to_column(stored[:0], column).shape == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("values", "column"),
+    [
+        (["1", "1", "abc", "x", "abc"], NUMBER),
+        ([1.0, None, 1e30], CATEGORY),
+        ([[1.0, 2.0], None, [3.0, 1e30]], LIST),
+        ([[1], [], [1] * 5000], LIST),
+    ],
+)
+def test_a_bad_value_in_an_arrow_array_is_located(values, column):
+    with pytest.raises(BadValue) as caught:
+        to_column(pa.array(values), column)
     assert caught.value.position == 2
 
 

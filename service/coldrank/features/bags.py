@@ -2,68 +2,75 @@
 
 Each feature owns a few *tokens*, and its embedding is the sum of `weight * table[id]` over them:
 
-- a category has one token and a list one per value, weighted 1 / sqrt(count);
-- a number has one for its quantile bucket, and one whose weight is its rank in [-1.5, 1.5];
+- a column of keys, or a combine within the side, has one token per value, weighted 1 / sqrt(count);
+- a column of numbers has the tokens that its kind gives it;
 - a counter, or a match within the side, has fixed rows whose weights are its values.
 
-All features are encoded together, so a request costs a fixed number of numpy calls and not a few per feature.
+The features of one kind are encoded together, so a request costs a fixed number of numpy calls and not a few
+per feature.
 """
-
-import math
 
 import numpy as np
 
 from coldrank.features.counts import COUNTER_WIDTH, counter_values
 from coldrank.features.hashing import mix, salt, unmix
 from coldrank.features.index import KeyIndex
-from coldrank.features.state import Statistics
+from coldrank.features.state import Inputs
 from coldrank.features.values import MISSING, Array, Columns
+from coldrank.kinds import Tokens
 from coldrank.spec import Column, Counter, Feature, Match, operands
 
 MATCH_WIDTH = 3
-CONSTANT = ""  # the feature of a side that has no other, so that no tensor is ever empty
 
 
 class BagEncoder:
-    """The table starts with `reserved` rows (missing, unknown, buckets, fixed rows); the vocabulary follows."""
+    """The table starts with `reserved` rows (missing, unknown, each kind's, fixed rows); the vocabulary follows.
 
-    def __init__(self, features: dict[str, Feature], statistics: Statistics, vocabulary: KeyIndex) -> None:
-        self._features, self._statistics, self._vocabulary = features, statistics, vocabulary
-        self.names = list(features) or [CONSTANT]
-        self._numbers = [name for name in features if name in statistics.edges]
+    A side with no feature has one constant token, so that no tensor is ever empty.
+    """
+
+    def __init__(self, features: dict[str, Feature], inputs: Inputs, vocabulary: KeyIndex) -> None:
+        self._features, self._inputs, self._vocabulary = features, inputs, vocabulary
+        self.names = list(features)
         self._dense = [name for name, feature in features.items() if isinstance(feature, Counter | Match)]
-        self._keyed = [name for name in features if name not in self._numbers + self._dense]
-        self._sources = {name: operands(features[name]) or (name,) for name in self._keyed}
+        self._keyed: list[str] = []
+        by_kind: dict[type[Tokens], list[str]] = {}
+        for name in features:
+            if name in inputs.kinds and (kind := inputs.kinds[name].tokens):
+                by_kind.setdefault(kind, []).append(name)
+            elif name not in self._dense:
+                self._keyed.append(name)
+        self._sources = [operands(features[name]) or (name,) for name in self._keyed]
         self._hashed = [
             (at, name, feature.hash_buckets)
             for at, name in enumerate(self._keyed)
             if isinstance(feature := features[name], Column) and feature.hash_buckets
         ]
 
-        widths = [math.prod(statistics.widths[source] for source in self._sources[name]) for name in self._keyed]
+        widths = [inputs.width(sources) for sources in self._sources]
         self._keyed_owner = np.repeat(np.arange(len(widths)), widths).astype(np.int32)
         self._starts = np.cumsum([0, *widths])[:-1]
         self.has_lists = len(widths) < sum(widths)
         self._salts = np.array([salt(name) for name in self._keyed], np.uint64)[self._keyed_owner]
         self.missing_rows: Array = 2 * self._keyed_owner  # per keyed token; the next row stands for an unknown value
+        self.keyed_tokens = slice(0, sum(widths))
+        owners, row = [self._keyed[owner] for owner in self._keyed_owner], 2 * len(widths)
 
-        self._edges = [np.array(statistics.edges[name]) for name in self._numbers]
-        self._steps = [np.arange(len(edges), dtype=np.float64) for edges in self._edges]
-        sizes = np.array([len(edges) for edges in self._edges], np.int32)
-        self._rank_steps = 3 / np.maximum(sizes - 1, 1)
-        # Per number: a row for its rank, one for a missing value, then its buckets.
-        self._rank_rows = (2 * len(widths) + np.cumsum(sizes + 2) - (sizes + 2)).astype(np.int32)
-        first_fixed = 2 * len(widths) + int((sizes + 2).sum())
+        self._groups: list[tuple[Tokens, list[str], slice]] = []
+        self.bucket_tokens: list[int] = []  # per column of numbers: its first token
+        self.missing_number_rows: list[int] = []  # and that token's row when the value is missing
+        for kind, names in by_kind.items():
+            tokens = kind([inputs.fitted[name] for name in names], row)
+            self._groups.append((tokens, names, slice(len(owners), len(owners) + len(tokens.owners))))
+            self.bucket_tokens += range(len(owners), len(owners) + len(names))
+            self.missing_number_rows += tokens.missing_rows.tolist()
+            owners, row = owners + [names[owner] for owner in tokens.owners], row + tokens.rows
 
-        fixed = [name for name in self._dense for _ in range(self._dense_width(name))] if features else [CONSTANT]
-        self._fixed_rows = np.append(self._rank_rows, np.arange(first_fixed, first_fixed + len(fixed))).astype(np.int32)
-        self.reserved = first_fixed + len(fixed)
-        tokens = [self._keyed[owner] for owner in self._keyed_owner] + self._numbers * 2 + fixed
-        self.owners = np.array([self.names.index(name) for name in tokens])  # per token: its feature
-        self.keyed_tokens = slice(0, len(self._keyed_owner))
-        self.bucket_tokens = slice(self.keyed_tokens.stop, self.keyed_tokens.stop + len(self._numbers))
-        self._rank_tokens = slice(self.bucket_tokens.stop, self.bucket_tokens.stop + len(self._numbers))
-        self.missing_number_rows: Array = self._rank_rows + 1
+        self._fixed_tokens = slice(len(owners), None)
+        owners += [name for name in self._dense for _ in range(self._dense_width(name))]
+        self.owners = np.array([self.names.index(name) for name in owners] or [0])  # per token: its feature
+        self.reserved = row + len(self.owners[self._fixed_tokens])
+        self._fixed_rows = np.arange(row, self.reserved, dtype=np.int32)
 
     @property
     def rows(self) -> int:
@@ -73,7 +80,7 @@ class BagEncoder:
         return COUNTER_WIDTH if isinstance(self._features[name], Counter) else MATCH_WIDTH
 
     def _keys(self, columns: Columns) -> Array:
-        parts = [self._statistics.tuples(sources, columns) for sources in self._sources.values()]
+        parts = [self._inputs.tuples(sources, columns) for sources in self._sources]
         for at, name, buckets in self._hashed:
             parts[at] = np.where(parts[at] == MISSING, MISSING, (mix(parts[at], salt(name)) >> 16) % buckets)
         return np.concatenate(parts, axis=1)
@@ -87,7 +94,7 @@ class BagEncoder:
 
     def has_vocabulary(self, name: str) -> bool:
         feature = self._features.get(name)
-        return isinstance(feature, Column) and feature.kind == "category" and not feature.hash_buckets
+        return isinstance(feature, Column) and self._inputs.kinds[name].raw_form == "code" and not feature.hash_buckets
 
     def knows(self, name: str, keys: Array) -> Array:
         """bool [n]: which of a feature's keys have an embedding of their own."""
@@ -99,12 +106,13 @@ class BagEncoder:
         weights = np.ones(ids.shape, np.float32)
         if self._keyed:
             self._encode_keys(columns, ids[:, self.keyed_tokens], weights[:, self.keyed_tokens])
-        if self._numbers:
-            self._encode_numbers(columns, ids, weights)
-        ids[:, self._rank_tokens.start :] = self._fixed_rows
+        for tokens, names, at in self._groups:
+            tokens.encode([columns[name] for name in names], ids[:, at], weights[:, at])
+        if len(self._fixed_rows):
+            ids[:, self._fixed_tokens] = self._fixed_rows
         if self._dense:
             values = [self._dense_values(name, columns) for name in self._dense]
-            weights[:, self._rank_tokens.stop :] = np.concatenate(values, axis=1)
+            weights[:, self._fixed_tokens] = np.concatenate(values, axis=1)
         return ids, weights
 
     def _encode_keys(self, columns: Columns, ids: Array, weights: Array) -> None:
@@ -117,20 +125,11 @@ class BagEncoder:
             counts = np.add.reduceat(present, self._starts, axis=1, dtype=np.float32)
             weights[:] = present / np.sqrt(counts).take(self._keyed_owner, axis=1)
 
-    def _encode_numbers(self, columns: Columns, ids: Array, weights: Array) -> None:
-        numbers = np.concatenate([columns[name] for name in self._numbers], axis=1)
-        places = np.empty_like(numbers)
-        for position, (edges, steps) in enumerate(zip(self._edges, self._steps, strict=True)):
-            places[:, position] = np.interp(numbers[:, position], edges, steps)
-        present = numbers == numbers
-        ids[:, self.bucket_tokens] = np.where(present, places + 1, 0).astype(np.int32) + self.missing_number_rows
-        weights[:, self._rank_tokens] = np.where(present, places * self._rank_steps - 1.5, 0)
-
     def _dense_values(self, name: str, columns: Columns) -> Array:
         feature = self._features[name]
         if isinstance(feature, Counter):
-            return counter_values(columns[name], self._statistics.prior)
-        left, right = (self._statistics.keys(operand, columns) for operand in operands(feature))
+            return counter_values(columns[name], self._inputs.prior)
+        left, right = (self._inputs.tuples((operand,), columns) for operand in operands(feature))
         present = left != MISSING
         overlap = ((left[:, :, None] == right[:, None, :]) & present[:, :, None]).sum(axis=(1, 2))
         return np.stack([np.minimum(overlap, 1), np.log1p(overlap), overlap / np.maximum(present.sum(axis=1), 1)], 1)

@@ -13,7 +13,7 @@ import numpy as np
 from coldrank.errors import SpecError
 from coldrank.features.counts import counter_values
 from coldrank.features.hashing import codes, salt
-from coldrank.features.state import Statistics
+from coldrank.features.state import Inputs
 from coldrank.features.values import MISSING, Array, Columns
 from coldrank.spec import Combine, Counter, Feature, Match, Spec, operands
 
@@ -34,8 +34,8 @@ class Cross:
         return math.prod(self.widths.values())
 
 
-def check_size(name: str, feature: Feature, statistics: Statistics) -> None:
-    count = math.prod(statistics.widths[operand] for operand in operands(feature))
+def check_size(name: str, feature: Feature, inputs: Inputs) -> None:
+    count = inputs.width(operands(feature))
     if count > MAX_TUPLES:
         raise SpecError(
             f"features.cross.{name}: its lists make {count:,} tuples a row, past the limit of {MAX_TUPLES:,}; "
@@ -44,8 +44,8 @@ def check_size(name: str, feature: Feature, statistics: Statistics) -> None:
 
 
 class CrossEncoder:
-    def __init__(self, features: dict[str, Feature], spec: Spec, statistics: Statistics) -> None:
-        self._statistics = statistics
+    def __init__(self, features: dict[str, Feature], spec: Spec, inputs: Inputs) -> None:
+        self._inputs = inputs
 
         def crosses(kind: type[Combine | Match]) -> list[Cross]:
             found = []
@@ -54,7 +54,7 @@ class CrossEncoder:
                     split = {
                         entity: tuple(o for o in operands(feature) if spec.side(o) == entity) for entity in ENTITIES
                     }
-                    widths = {entity: math.prod(statistics.widths[o] for o in split[entity]) for entity in ENTITIES}
+                    widths = {entity: inputs.width(split[entity]) for entity in ENTITIES}
                     found.append(Cross(name, split, widths))
             return found
 
@@ -72,7 +72,7 @@ class CrossEncoder:
         """A side's keys, repeated so that token t of both sides makes tuple t."""
         parts = []
         for cross in self.combines:
-            keys = self._statistics.tuples(cross.operands[entity], columns)
+            keys = self._inputs.tuples(cross.operands[entity], columns)
             if entity == "user" and cross.widths["item"] > 1:
                 keys = keys.repeat(cross.widths["item"], axis=1)
             elif entity == "item" and cross.widths["user"] > 1:
@@ -86,9 +86,7 @@ class CrossEncoder:
         if self.combines:
             tensors[f"{entity}_codes"] = codes(self._combine_keys(entity, columns), self._salts[entity])
         if self.matches:
-            keys = np.concatenate(
-                [self._statistics.tuples(cross.operands[entity], columns) for cross in self.matches], 1
-            )
+            keys = np.concatenate([self._inputs.tuples(cross.operands[entity], columns) for cross in self.matches], 1)
             tensors[f"{entity}_keys"] = np.where(keys == MISSING, _ABSENT[entity], codes(keys, np.uint64(0)))
         return tensors
 
@@ -102,5 +100,5 @@ class CrossEncoder:
 
     def values(self, columns: Columns) -> dict[str, Array]:
         """float32 `pair_values` for the counters, where there are any."""
-        values = [counter_values(columns[name], self._statistics.prior) for name in self.counters]
+        values = [counter_values(columns[name], self._inputs.prior) for name in self.counters]
         return {"pair_values": np.concatenate(values, axis=1)} if values else {}

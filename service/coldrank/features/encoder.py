@@ -4,7 +4,7 @@ import numpy as np
 
 from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import ENTITIES, CrossEncoder, Entity, check_size
-from coldrank.features.state import Statistics, Vocabularies
+from coldrank.features.state import Inputs, Statistics, Vocabularies
 from coldrank.features.values import Array, Columns, missing_column
 from coldrank.spec import Counter, Feature, Side, Spec, operands
 
@@ -16,16 +16,14 @@ class Encoder:
 
     def __init__(self, spec: Spec, statistics: Statistics, vocabularies: Vocabularies) -> None:
         self.spec, self.statistics, self.vocabularies = spec, statistics, vocabularies
-        known = spec.all_features()
+        known, inputs = spec.all_features(), Inputs(spec, statistics)
         self.features = {name: known[name] for name in statistics.features}
         by_side: dict[Side, dict[str, Feature]] = {"user": {}, "item": {}, "pair": {}}
         for name, feature in self.features.items():
-            check_size(name, feature, statistics)
+            check_size(name, feature, inputs)
             by_side[spec.side(name)][name] = feature
-        self.bags = {
-            entity: BagEncoder(by_side[entity], statistics, getattr(vocabularies, entity)) for entity in ENTITIES
-        }
-        self.crosses = CrossEncoder(by_side["pair"], spec, statistics)
+        self.bags = {entity: BagEncoder(by_side[entity], inputs, getattr(vocabularies, entity)) for entity in ENTITIES}
+        self.crosses = CrossEncoder(by_side["pair"], spec, inputs)
         # Per side: the counters that it reads, each with its operands.
         self.counters = {
             side: {name: feature.counter for name, feature in features.items() if isinstance(feature, Counter)}

@@ -1,30 +1,41 @@
 """What an encoder learns from the training rows."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
-from coldrank.features.values import MISSING, Array, Columns, with_width
-from coldrank.spec import Strict
+from coldrank.features.values import Array, Columns
+from coldrank.kinds import Fitted, kind_of
+from coldrank.spec import Spec, Strict
 
 
 class Statistics(Strict):
     features: tuple[str, ...]  # those of the spec that the model reads
-    widths: dict[str, int]  # values read per list; 1 for any other input
-    edges: dict[str, tuple[float, ...]]  # distinct quantiles per number
+    widths: dict[str, int]  # each input's `Fitted.width`
+    edges: dict[str, tuple[float, ...]]  # each input's `Fitted.scale`, if it has one
     prior: float  # the label rate
 
-    def keys(self, name: str, columns: Columns) -> Array:
-        """An input as keys, [n, width]. A number's key is its bucket."""
-        if name not in self.edges:
-            return with_width(columns[name], self.widths[name])
-        numbers = columns[name]
-        return np.where(np.isnan(numbers), MISSING, np.searchsorted(self.edges[name], numbers, side="right"))
+
+class Inputs:
+    """The raw columns and histories of a spec, each with its kind and what was fitted to it."""
+
+    def __init__(self, spec: Spec, statistics: Statistics) -> None:
+        self.kinds = {name: kind_of(column) for name, column in spec.inputs("user", "context", "item").items()}
+        self.fitted = {name: Fitted(width, statistics.edges.get(name, ())) for name, width in statistics.widths.items()}
+        self.prior = statistics.prior
+
+    def width(self, names: tuple[str, ...]) -> int:
+        """The number of `tuples` a row."""
+        return math.prod(self.fitted[name].width for name in names)
 
     def tuples(self, names: tuple[str, ...], columns: Columns) -> Array:
-        return self.keys(names[0], columns) if len(names) == 1 else tuples([self.keys(name, columns) for name in names])
+        """One key for each way to pick a value from each of these inputs, [n, width]."""
+        if len(names) == 1:
+            return self.kinds[names[0]].keys(columns[names[0]], self.fitted[names[0]])
+        return tuples([self.tuples((name,), columns) for name in names])
 
 
 def _no_keys() -> KeyIndex:

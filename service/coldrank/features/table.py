@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldrank.features.index import KeyIndex
-from coldrank.features.values import MISSING, Array, Columns
+from coldrank.features.values import Array, Columns
+from coldrank.kinds.columns import blank_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Table:
     def read(self, name: str, rows: Array) -> Array:
         """A column at `rows`, missing where a row is -1."""
         column = self.columns[name]
-        blank = np.nan if column.dtype.kind == "f" else MISSING
+        blank = blank_of(column)
         if not len(column):
             return np.full((len(rows), 1), blank)
         values = column.take(rows, axis=0)

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_serializer, model_validator
 
 from coldrank.errors import shown
+from coldrank.kinds import KINDS
 from coldrank.spec.base import Strict
 
-Kind = Literal["category", "number", "list"]
+Kind = str  # the name of a registered `ColumnKind`
 Section = Literal["user", "context", "item", "cross"]
 SECTIONS: tuple[Section, ...] = ("user", "context", "item", "cross")
-DEFAULT_LIST_LENGTH = 64
 
 
 class Column(Strict):
@@ -24,17 +24,19 @@ class Column(Strict):
     @model_validator(mode="before")
     @classmethod
     def _from_bare_kind(cls, value: Any) -> Any:
-        if not isinstance(value, str | Column) and not (isinstance(value, dict) and "kind" in value):
+        value = {"kind": value} if isinstance(value, str) else value
+        kind = value.get("kind") if isinstance(value, dict) else getattr(value, "kind", None)
+        if kind not in list(KINDS):
+            *others, last = KINDS
             raise ValueError(
-                "expected category, number or list, or a mapping with kind, combine, match, counter or history, "
-                f"got {shown(value)}"
+                f"expected {', '.join(others)} or {last}, or a mapping with kind, combine, match, counter or history, "
+                f"got {shown(kind or value)}"
             )
-        return {"kind": value} if isinstance(value, str) else value
+        return value
 
     @model_validator(mode="after")
     def _options_fit_the_kind(self) -> Self:
-        allowed = {"list": self._options(), "category": ("hash_buckets",), "number": ()}[self.kind]
-        if misplaced := [option for option in self._options() if option not in allowed]:
+        if misplaced := [option for option in self._options() if option not in KINDS[self.kind].option_names]:
             raise ValueError(f"{misplaced[0]} does not apply to a {self.kind}")
         return self
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from coldrank.errors import suggest
+from coldrank.kinds import kind_of
 from coldrank.spec.base import Strict
 from coldrank.spec.data import Data
 from coldrank.spec.features import Column, Counter, Feature, Features, History, Match, Section, operands
@@ -98,7 +99,7 @@ class Spec(Strict):
     def _history_problem(self, section: Section, feature: History) -> str | None:
         if section != "user" or not self.data.user_id:
             return "a history belongs under features.user and needs data.user_id"
-        sources = [name for name, column in self.columns("item").items() if column.kind != "number"]
+        sources = [name for name, column in self.columns("item").items() if kind_of(column).keyed]
         if feature.history not in sources:
             return f"{feature.history!r} is no category or list of the item{suggest(feature.history, sources)}"
         return None
@@ -110,8 +111,8 @@ class Spec(Strict):
         for operand in operands(feature):
             if operand not in inputs:
                 return f"{operand!r} is no column under user, context or item{suggest(operand, inputs)}"
-            if isinstance(feature, Match | Counter) and inputs[operand].kind == "number":
-                return f"{operand!r} is a number; a match or a counter reads categories and lists"
+            if isinstance(feature, Match | Counter) and not kind_of(inputs[operand]).keyed:
+                return f"{operand!r} is a {inputs[operand].kind}; a match or a counter reads categories and lists"
             if isinstance(feature, Counter) and operand in self.histories():
                 return f"{operand!r} is a history; a counter counts raw columns"
         if section != "cross" and self.side(name) != ("item" if section == "item" else "user"):

@@ -1,5 +1,7 @@
 """From the encoder's tensors to one embedding per feature: fields [rows, F, D]."""
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -174,9 +176,10 @@ class Fields(nn.Module):
         self.items = SideFields("item", encoder.bags["item"], size, plain_numbers)
         self.crosses = CrossFields(encoder, size, squash)
         self._squash = {entity: squash and bag.has_lists for entity, bag in encoder.bags.items()}
-        groups = (encoder.bags["user"].names, encoder.bags["item"].names, encoder.crosses.names)
-        self.names = [name for group in groups for name in group]
-        self.counts = [len(group) for group in groups]
+        self.counts = [self.users.pooled.count, self.items.pooled.count, len(encoder.crosses.names)]
+        # Per field: its feature. A side with no feature has one constant field, whose name is None.
+        sides: list[Sequence[str | None]] = [bag.names or [None] for bag in encoder.bags.values()]
+        self.names = [*chain(*sides), *encoder.crosses.names]
         self.sizes = [count * size for count in self.counts]
 
     def user(self, x: Batch) -> Tensor:

@@ -1,0 +1,12 @@
+"""The kinds of raw column. Each is one class, which `register` makes known to specs, training and serving."""
+
+from coldrank.kinds.base import KINDS, ColumnKind, Fitted, Tokens, kind_of, recognised, register
+from coldrank.kinds.category import Category
+from coldrank.kinds.lists import List
+from coldrank.kinds.number import Number
+
+register(Category)
+register(Number)
+register(List)
+
+__all__ = ["KINDS", "ColumnKind", "Fitted", "Tokens", "kind_of", "recognised", "register"]
