@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from coldrank.features.hashing import codes, mix, salt, tuples, unmix
 from coldrank.features.index import KeyIndex
 from coldrank.features.values import MISSING, BadValue, key_of, to_column
+from coldrank.kinds import kind_of
 from coldrank.spec import Column
 
 CATEGORY, NUMBER, LIST = (Column(kind=kind) for kind in ("category", "number", "list"))
@@ -56,11 +57,59 @@ def test_a_list_is_the_same_as_text():
         ("[A, Children's film, NULL]", ["A", "Children's film"]),
         ("[ 1 22]", [1, 22]),
         (" [] ", []),
+        ("[12. 13.]", [12, 13]),
+        ("[ 0.5  -2.     nan\n 13.25]", [0.5, -2, 13.25]),
+        ("[1.2e+01 1.3e+09]", [12, 1_300_000_000]),
+        ("[ True False]", [True, False]),
+        ("[12 None 13]", [12, 13]),
+        ("[np.int64(12), np.uint8(13), np.float32(14.0), np.float64(nan), np.True_]", [12, 13, 14, 1]),
+        ("""[np.str_('a, [b]'), np.str_("it's")]""", ["a, [b]", "it's"]),
+        ("""['np.int64(12)', "12.", 'nan']""", ["np.int64(12)", "12.", "nan"]),
+        ("array([12., 13.], dtype=float32)", [12, 13]),
+        ("array(['a',\n       'b'], dtype='<U1')", ["a", "b"]),
+        ("tensor([12, 13])", [12, 13]),
+        ("(np.int64(12), 13)", [12, 13]),
+        ("('a',)", ["a"]),
+        ("()", []),
+        ('{12,"a b",NULL}', [12, "a b"]),
+        ("(US)", ["(US)"]),
+        ("(a, b)|(c, d)", ["(a, b)", "(c, d)"]),
+        ("{a}|{b}", ["{a}", "{b}"]),
         ("[A]|[B]", ["[A]", "[B]"]),
     ],
 )
 def test_a_printed_list_is_the_list(text, elements):
     assert to_column([text], LIST).tolist() == to_column([elements], LIST).tolist()
+
+
+@pytest.mark.parametrize("padding", [0, -1, "<pad>"])
+def test_padding_is_no_value_on_either_side(padding):
+    column, fill = Column(kind="list", padding=padding), [padding] * 98
+    own = ["12", "13"] if isinstance(padding, str) else [12, 13]
+    lists = [fill + own, own + fill, own, fill]
+    texts = ["|".join(map(str, each)) for each in lists]
+    for values in (lists, pa.array(lists), texts, pa.array(map(str, lists))):
+        assert to_column(values, column).tolist() == [[12, 13]] * 3 + [[MISSING] * 2]
+    assert Column.model_validate(column.model_dump()) == column
+
+
+def buckets_of(numbers):
+    kind, column = kind_of(NUMBER), numbers[:, None]
+    return kind.keys(column, kind.fit([column], len(column)))[:, 0]
+
+
+@pytest.mark.parametrize("common", [[0.0], [20.0], [1e6], [0.0, 1.0, 50.0]])
+def test_a_dominant_number_leaves_buckets_for_the_others(common):
+    others = np.append(np.random.default_rng(0).lognormal(3, 1, 500), 1e5)
+    buckets = buckets_of(np.concatenate([others, np.repeat(common, 10_000)]))
+    assert not set(buckets[: len(others)]) & set(buckets[len(others) :])
+    assert len(set(buckets[len(others) :])) == len(common)
+    assert np.bincount(buckets[: len(others)]).max() <= len(others) / 12
+
+
+def test_numbers_with_no_dominant_value_fill_sixteen_buckets_evenly():
+    sizes = np.bincount(buckets_of(np.arange(1601.0) ** 2))
+    assert sizes.tolist() == [0, *[100] * 16, 1]
 
 
 def test_numbers():
@@ -73,7 +122,7 @@ def test_numbers():
     [
         *[(value, NUMBER) for value in ("abc", "1,5", "nan", "inf", "1_0", [1], {}, 10**400)],
         *[(value, CATEGORY) for value in ([1], {"a": 1}, 1e30, "x" * 5000)],
-        *[(value, LIST) for value in ([[1]], {"a": 1}, [1] * 5000)],
+        *[(value, LIST) for value in ([[1]], {"a": 1}, [1] * 5000, "[  0   1   2 ... 997 998 999]")],
     ],
     ids=lambda value: str(value)[:12],
 )

@@ -17,14 +17,25 @@ from coldrank.kinds.keys import key_of
 DEFAULT_LENGTH = 64
 MAX_LIST = 4096  # values of one list
 _TOO_LONG = f"the list is past the limit of {MAX_LIST:,} values"
-_ELEMENT = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,"'\[\]][^,\[\]]*+""")
+_QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+_ELEMENT = re.compile(rf"""{_QUOTED}|np\.str_\((?:{_QUOTED})\)|[^\s,"'\[\]][^,\[\]]*+""")
 _BRACKETED = re.compile(rf"\s*+\[(?:[\s,]++|{_ELEMENT.pattern})*+\]\s*+")
-_SPACED_INTEGERS = re.compile(r"\s*+\[[\s\d-]*+\]\s*+")
+_SPACED = re.compile(r"\s*+\[(?:[\s\d.+-]++|(?<=[\d.])e[+-]|nan|None|True|False)*+\]\s*+")  # numpy sets no commas
+# The elements of `array([1, 2], dtype=int8)`, of a tuple, and of a set or a PostgreSQL array.
+_WRAPPED = re.compile(
+    r"\s*+(?:(?:array|tensor)\(\[(.*)\](?:,\s*+\w++=[^\[\]]*)?\)"
+    r"|\(((?:(?:[^(),|]++|\([^()]*+\))*+,)++(?:[^(),|]++|\([^()]*+\))*+|)\)"
+    r"|\{([^{}]*+)\})\s*+",
+    re.DOTALL,
+)
+_NUMPY_SCALAR = re.compile(r"np\.(?:\w++\((.*)\)|(True|False)_|(nan))", re.DOTALL)
+_NUMPY_DECIMAL = re.compile(r"-?\d++\.(?:\d*+e[+-]\d++)?")  # 12. and 1.2e+01
+_NO_ELEMENT = ("null", "NULL", "None", "nan", "NaN")
 
 
 class List(ColumnKind):
     name = "list"
-    option_names = ("separator", "max_length", "hash_buckets")
+    option_names = ("separator", "max_length", "padding", "hash_buckets")
     raw_form = "list"
     odd_values = OddValues(empty=[], unseen=["never seen", -77], huge=list(range(2000)), tiny=[1] * 2000)
 
@@ -36,13 +47,13 @@ class List(ColumnKind):
         return split_list(value, self.options.separator)
 
     def parse(self, values: Values) -> Array:
-        limit = self.options.max_length or DEFAULT_LENGTH
+        limit, absent = self.options.max_length or DEFAULT_LENGTH, (MISSING, key_of(self.options.padding))
 
         def keys(value: Any) -> list[int]:
             elements = self.elements(value)
             if len(elements) > MAX_LIST:
                 raise ValueError(_TOO_LONG)
-            return [key for key in map(key_of, elements) if key != MISSING][:limit]
+            return [key for key in map(key_of, elements) if key not in absent][:limit]
 
         rows = convert_each(keys, values)
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -59,7 +70,8 @@ class List(ColumnKind):
             keys = Category(self.options).parse_arrow(values.flatten())[:, 0]
         except BadValue as error:
             raise BadValue(str(error), int(rows[error.position])) from error
-        kept, limit = keys != MISSING, self.options.max_length or DEFAULT_LENGTH
+        kept = (keys != MISSING) & (keys != key_of(self.options.padding))
+        limit = self.options.max_length or DEFAULT_LENGTH
         lengths = np.bincount(rows[kept], minlength=len(values))
         places = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
         return _padded(keys[kept][places < limit], np.minimum(lengths, limit))
@@ -79,12 +91,23 @@ def _padded(keys: Array, lengths: Array) -> Array:
     return column
 
 
-def _printed_list(text: str) -> list[str]:
+def _printed_list(text: str) -> list[Any]:
     """The elements of a list as JSON, Python, numpy or SQL prints it."""
-    if _SPACED_INTEGERS.fullmatch(text):
-        return text.strip()[1:-1].split()
-    elements = (found[0].strip() for found in islice(_ELEMENT.finditer(text), MAX_LIST + 1))
-    return ["" if element in ("null", "NULL", "None") else _unquoted(element) for element in elements]
+    if _SPACED.fullmatch(text):
+        elements = text.strip()[1:-1].split(maxsplit=MAX_LIST)
+        if len(elements) > 1 and "..." in elements:
+            raise ValueError("the list was shortened with ... when it was printed; write it as JSON")
+    else:
+        elements = [found[0].strip() for found in islice(_ELEMENT.finditer(text), MAX_LIST + 1)]
+    return list(map(_printed_value, elements))
+
+
+def _printed_value(element: str) -> Any:
+    if scalar := _NUMPY_SCALAR.fullmatch(element):
+        element = "".join(scalar.groups(""))
+    if not element or element in _NO_ELEMENT:
+        return None
+    return float(element) if _NUMPY_DECIMAL.fullmatch(element) else _unquoted(element)
 
 
 def _unquoted(element: str) -> str:
@@ -101,8 +124,10 @@ def _unquoted(element: str) -> str:
 def split_list(value: Any, separator: str) -> Sequence[Any]:
     """The elements of one list value. Text that is no printed list splits at `|` and at the column's separator."""
     if isinstance(value, str):
-        if "[" in value and _BRACKETED.fullmatch(value):
-            return _printed_list(value)
+        wrapped = _WRAPPED.fullmatch(value)
+        text = f"[{''.join(wrapped.groups(''))}]" if wrapped else value
+        if "[" in text and _BRACKETED.fullmatch(text):
+            return _printed_list(text)
         return value.replace(separator, "|").split("|")
     if isinstance(value, list | tuple):
         return value

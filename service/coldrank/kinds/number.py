@@ -80,8 +80,19 @@ class Number(ColumnKind):
 
 
 def _edges(numbers: Array) -> tuple[float, ...]:
-    quantiles = np.quantile(numbers, np.linspace(0, 1, BUCKETS + 1), method="nearest") if len(numbers) else [0.0]
-    return tuple(np.unique(quantiles).tolist())
+    """Where the buckets start. A value that would fill a bucket gets its own, and the rest share the other buckets.
+
+    Plain quantiles of a number that is mostly 0 would all be 0, and leave one bucket for every other value.
+    """
+    distinct, counts = np.unique(numbers, return_counts=True)
+    buckets, edges = BUCKETS, []
+    while buckets > 1 and counts.max(initial=0) * buckets > counts.sum():
+        commonest = counts.argmax()
+        edges += distinct[commonest : commonest + 2].tolist()  # the next value ends its bucket
+        counts[commonest], buckets = 0, buckets - 1
+    if counts.any():
+        edges += np.quantile(distinct.repeat(counts), np.linspace(0, 1, buckets + 1), method="nearest").tolist()
+    return tuple(sorted(set(edges))) or (0.0,)
 
 
 def _number_of(value: Any) -> float:
