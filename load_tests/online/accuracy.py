@@ -46,22 +46,20 @@ def replay(run: Path, folder: Path, log: Events, round_events: int):
     """The frozen bundle, and the online scores of a time-ordered log: live, and with users' counters held."""
     store, registry = open_store(folder / "state"), ModelRegistry.create(folder / "models")
     settings = Settings(label_window=0, min_events=round_events, keep=1000)
-    events, scores, rounds, overlay = as_events(log), [], 0, None
+    events, scores, rounds, features = as_events(log), [], 0, None
     with learning(run, store, registry, settings) as learner:
         feeder, (_, frozen) = Feeder(learner), registry.current()
         for start in range(0, len(events), WRITE):
-            if overlay is None:
+            if features is None:
                 _, bundle = registry.current()
-                overlay = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
-            overlay, part = overlay.caught_up(store), events.take(slice(start, start + WRITE))
-            columns = overlay.completed(part.columns, len(part))
-            for side in ("user", "item", "pair"):
-                columns |= overlay.counted(side, columns)
+                features = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
+            features, part = features.caught_up(store), events.take(slice(start, start + WRITE))
+            columns = features.snapshot.completed(part.columns)
             held = columns | frozen.snapshot.counted("user", columns)
             scores.append([score_rows(bundle, each, len(part)) for each in (columns, held)])
             feeder.send(part)
             if start + WRITE < len(events) and learner.round():
-                rounds, overlay = rounds + 1, None
+                rounds, features = rounds + 1, None
     print(f"{len(registry.numbers()) - 1} of {rounds} rounds of {round_events:,} events passed the gate.\n")
     return frozen, *np.concatenate(scores, axis=1)
 

@@ -13,7 +13,7 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.live.features import LiveFeatures
 from coldrank.live.opening import open_store
-from coldrank_training.online.checkpoint import Checkpoint
+from coldrank_training.online.state import LearnerState
 
 parser = common.parser(__doc__)
 parser.add_argument("--kills", type=int, default=100)
@@ -40,9 +40,9 @@ def write(client: httpx.Client, stop: threading.Event) -> None:
         pass
 
 
-def totals(overlay: LiveFeatures, store) -> np.ndarray:
+def totals(features: LiveFeatures, store) -> np.ndarray:
     """Clicks and views over all users, once the rest of the store has been counted."""
-    return overlay.caught_up(store).baked(store, 0).snapshot.counts["user_rate"].totals.sum(axis=0)
+    return features.caught_up(store).snapshot.merged_counts()["user_rate"].totals.sum(axis=0)
 
 
 with common.scratch() as (models, state), ExitStack() as serving, ExitStack() as learning:
@@ -81,7 +81,7 @@ with common.scratch() as (models, state), ExitStack() as serving, ExitStack() as
     expected = Bundle(bundle).snapshot.counts["user_rate"].totals.sum(axis=0)
     expected += (sum(each["click"] for each in events), len(events))
     number, served = registry.current()
-    holders = served.snapshot, Checkpoint.latest(models / ".learner", "*").snapshot
+    holders = served.snapshot, LearnerState.latest(models / ".learner", "*").snapshot
     errors = [np.abs(totals(LiveFeatures.of(snapshot, {}, store), store) - expected).sum() for snapshot in holders]
 
 print("| Kills | Items acknowledged | lost | Events acknowledged | lost | Miscounted, served | learner | Versions |")

@@ -1,43 +1,32 @@
 """From the values that a request gives, and those that the server holds, to a model's input tensors."""
 
-from typing import Protocol
-
 from coldrank.bundle.bundle import Bundle
 from coldrank.features.crosses import Entity
 from coldrank.features.encoder import Tensors
+from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array, Columns
 from coldrank.request import Given, Reader
-from coldrank.spec import Side
-
-
-class Source(Protocol):
-    """What the server holds: a bundle's `FeatureSnapshot`, or an `LiveFeatures` of live changes on them."""
-
-    def stored(self, entity: Entity, keys: Array, rows: Array, names: list[str] | None = None) -> Columns: ...
-
-    def counted(self, side: Side, columns: Columns) -> Columns: ...
 
 
 class RequestEncoder:
     """Throughout, `rows` are the rows of the given users or items in the bundle's table, or -1."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._snapshot, self._encoder = bundle.snapshot, bundle.snapshot.encoder
+        self._encoder = bundle.snapshot.encoder
         inputs = self._encoder.inputs
         wanted = [*inputs["user"], *inputs["item"]]
         self.reader = Reader(bundle.spec, wanted, bundle.card.digits, self._encoder.bags.values())
         counted = {operand for operands in self._encoder.counters["pair"].values() for operand in operands}
         self._counted_item_columns = [name for name in inputs["item"] if name in counted]
 
-    def _raw(self, source: Source, entity: Entity, given: Given, rows: Array | None, names: list[str]) -> Columns:
+    def _raw(self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None, names: list[str]) -> Columns:
         """A value in the request beats the table's."""
         lacking = [name for name in names if name not in given.columns or name in given.gaps]
         if not lacking:
             return given.columns
-        rows = self._snapshot.table(entity).index.find(given.keys) if rows is None else rows
         return given.over(source.stored(entity, given.keys, rows, lacking))
 
-    def columns(self, source: Source, entity: Entity, given: Given, rows: Array | None = None) -> Columns:
+    def columns(self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None = None) -> Columns:
         """All that the encoder reads of one side, counters included."""
         columns = self._raw(source, entity, given, rows, list(self._encoder.inputs[entity]))
         return columns | source.counted(entity, columns)
@@ -45,10 +34,10 @@ class RequestEncoder:
     def user(self, columns: Columns) -> Tensors:
         return self._encoder.encode_entity("user", columns, 1)
 
-    def items(self, source: Source, given: Given, rows: Array | None = None) -> Tensors:
+    def items(self, source: FeatureStore, given: Given, rows: Array | None = None) -> Tensors:
         return self._encoder.encode_entity("item", self.columns(source, "item", given, rows), len(given.keys))
 
-    def pair(self, source: Source, user: Columns, items: Given, rows: Array | None = None) -> Tensors | None:
+    def pair(self, source: FeatureStore, user: Columns, items: Given, rows: Array | None = None) -> Tensors | None:
         """The values of the counters that read both sides, if the model has any."""
         if not self._encoder.counters["pair"]:
             return None

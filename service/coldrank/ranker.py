@@ -12,13 +12,14 @@ import orjson
 from pydantic import ValidationError
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.encoding import RequestEncoder, Source
+from coldrank.encoding import RequestEncoder
 from coldrank.engines.base import Device, Engine, EngineName, EngineOptions, Query
 from coldrank.engines.native.engine import NativeEngine
 from coldrank.engines.opening import open_engine
 from coldrank.errors import RequestError, SpecError, StoreError, explain
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.encoder import Tensors
+from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array, Columns, take
 from coldrank.ids import Ids
 from coldrank.live.catalog import LiveCatalog, Standing
@@ -145,8 +146,8 @@ class Ranker:
             entity: self._encoder.columns(source, entity, given) for entity, given in zip(ENTITIES, sides, strict=True)
         }
 
-    def _source(self, live: LiveCatalog | None) -> Source:
-        return self._snapshot if live is None else live.overlay
+    def _source(self, live: LiveCatalog | None) -> FeatureStore:
+        return self._snapshot if live is None else live.features.snapshot
 
     def _groups(
         self, live: LiveCatalog | None, items: Given, rows: Array, standing: Standing

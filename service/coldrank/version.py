@@ -5,6 +5,7 @@ import time
 import weakref
 
 from coldrank.errors import StoreError
+from coldrank.live import checkpoints
 from coldrank.live.catalog import LiveCatalog
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Backlog, Store
@@ -23,10 +24,10 @@ class Version:
         self.live: LiveCatalog | None = None
         self.backlog, self.synced_at = Backlog(0, None), time.monotonic()  # as of the last look at the store
         if store:
-            overlay = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
-            self.live = LiveCatalog(overlay, ranker.engine.prepare_items)
-            if overlay.position > store.head():
+            features = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
+            if features.position > store.head():
                 raise StoreError(f"{bundle.folder.path} is ahead of --state, which must be an earlier copy")
+            self.live = LiveCatalog(checkpoints.restore(features, store), ranker.engine.prepare_items)
             self.latest()
 
     def latest(self) -> LiveFeatures:
@@ -35,11 +36,11 @@ class Version:
             raise StoreError("there is no live state; start the server with --state")
         asked, (head, backlog) = time.monotonic(), self._store.standing()
         with self._lock:
-            if self.live.overlay.position < head:
+            if self.live.features.position < head:
                 self.live = self.live.caught_up(self._store)
             if asked > self.synced_at:
                 self.backlog, self.synced_at = backlog, asked
-            return self.live.overlay
+            return self.live.features
 
     def rank(self, request: ScoreRequest, deadline: float | None = None) -> Ranking:
         return self.ranker.rank(request, self.live, deadline)

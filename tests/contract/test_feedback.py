@@ -1,6 +1,7 @@
 """Feedback: once per id, counted at once, and with the values that offline training computes."""
 
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -8,18 +9,14 @@ import numpy as np
 import pytest
 
 from coldrank.errors import BacklogError, RequestError
+from coldrank.events.batch import Events
 from coldrank.events.times import microseconds
-from coldrank.features.values import MISSING, with_width
+from coldrank.features.values import MISSING, key_of
 from coldrank.live.bodies import read_events
-from coldrank.live.events import Events
+from coldrank.live.event_log import events_of
 from coldrank.live.features import LiveFeatures
-from coldrank.spec import load_spec
 from coldrank.spec.data import Csv
-from coldrank_training.data.dataset import load_dataset
-from coldrank_training.data.log import StoredLog
-from coldrank_training.data.timeline import Timeline
-from coldrank_training.online.moments import counters_at_arrival, last_tie
-from live_support import LATER, Live, event, metric, writable
+from live_support import LATER, Live, altered, event, metric, writable
 
 
 @pytest.fixture
@@ -28,7 +25,7 @@ def live(bundle_path, tmp_path):
 
 
 def stored(live):
-    return Events.stack([Events.unpack(batch.payload) for batch in live.store.batches(0)])
+    return Events.stack([events_of(batch) for batch in live.store.batches(0)])
 
 
 def past(live, user="u"):
@@ -59,6 +56,29 @@ def test_an_event_keeps_the_values_of_its_arrival(live):
     assert stored(live).columns["price"][:, 0].tolist() == [5, 6, 5]
 
 
+def test_an_event_keeps_its_raw_values(live):
+    live.send(event("a", "yes", "ann", genres=["g1", "g 2"], play_time=1.5), event("b", user=7))
+    values = {name: column.to_pylist() for name, column in stored(live).values.items()}
+    assert (values["user_id"], values["click"]) == (["ann", "7"], ["yes", "0"])
+    assert (values["genres"], values["play_time"]) == (['["g1","g 2"]', None], ["1.5", None])
+
+
+def test_a_model_with_another_spec_reads_the_raw_values(bundle_path, tmp_path):
+    """The first model ignores `genres`, and has the kinds of `brand` and `noise_weight` the other way round."""
+
+    def other_columns(name, text):
+        text = text.replace('"genres"', '"tags"').replace('"brand"', "\0")
+        text = text.replace('"noise_weight"', '"brand"').replace("\0", '"noise_weight"')
+        return text.replace('"play_time"', '"genres"') if name == "spec.json" else text
+
+    first = Live(altered(bundle_path, tmp_path / "first", other_columns), tmp_path / "state")
+    first.send(event("a", 1, "u", brand=4, genres="g1|g2", noise_weight="heavy"))
+    second = Live(bundle_path, tmp_path / "state")
+    columns = second.version.latest().read(events_of(next(second.store.batches(0)))).columns
+    assert (columns["brand"].tolist(), columns["genres"].tolist()) == ([[4]], [[key_of("g1"), key_of("g2")]])
+    assert np.isnan(columns["noise_weight"]).all()
+
+
 def test_written_values_are_read_as_the_log_read_them(live):
     live.writer.put("item", [{"item_id": 2, "brand": "NA"}])
     live.send(event("a", tab="NA"))
@@ -75,31 +95,9 @@ def test_a_counter_of_the_item_moves_every_item_that_shares_it(live):
     assert live.rank([5]).scores == live.rank([{"item_id": 5, "price": price}]).scores != before
 
 
-def test_a_replay_gives_the_values_of_offline_training(live, spec_path):
-    """Times are coarsened, so that ties lie across writes, and across the learner's rounds."""
-    spec = load_spec(spec_path)
-    dataset = load_dataset(spec, spec_path.parent)
-    log = dataset.valid.take(np.argsort(dataset.valid.times))
-    log = log.with_facts(time=LATER * 10**6 + np.arange(len(log)) // 150)
-    offline = Timeline.of(spec, StoredLog.of([*dataset.train, log]), dataset.users).log.read(len(dataset.train))
-    ids = {name: log.columns[name] for name in ("user_id", "item_id", "tab")}
-    sent = Events.of([str(at) for at in range(len(log))], log.times, log.labels > 0, ids)
-    for start in range(0, len(log), 97):
-        live.writer.record(sent.take(slice(start, start + 97)))
-
-    overlay, tie = LiveFeatures.of(live.bundle.snapshot, {}, live.store), None
-    for start in range(0, len(log), 130):
-        events, expected = (each.take(slice(start, start + 130)) for each in (stored(live), offline))
-        online = events.columns | counters_at_arrival(overlay, tie, events)
-        assert online.keys() == expected.columns.keys()
-        for name, column in expected.columns.items():
-            np.testing.assert_array_equal(with_width(online[name], column.shape[1]), column, name)
-        overlay, tie = overlay.with_events([events]).baked(live.store, 0), last_tie(tie, events)
-
-
 def test_what_a_batch_model_was_trained_on_is_not_counted_again(live):
     live.send(event("in the log", user="u"), event("after it", user="u", at=10))
-    arrived, snapshot = stored(live).facts["arrived"][0], live.bundle.snapshot
+    arrived, snapshot = stored(live)["arrived"][0], live.bundle.snapshot
     retrained = replace(
         snapshot,
         origin=snapshot.origin.model_copy(
@@ -107,8 +105,8 @@ def test_what_a_batch_model_was_trained_on_is_not_counted_again(live):
         ),
     )
     live.send(event("late", user="u", at=1))
-    overlay = LiveFeatures.of(retrained, {}, live.store).caught_up(live.store)
-    assert overlay.counted("user", stored(live).columns)["user_rate"][0].tolist() == [0, 2]
+    features = LiveFeatures.of(retrained, {}, live.store).caught_up(live.store)
+    assert features.snapshot.counted("user", stored(live).columns)["user_rate"][0].tolist() == [0, 2]
 
 
 def test_a_copy_of_a_bundle_counts_the_same_events(live, bundle_path, tmp_path):
@@ -117,6 +115,15 @@ def test_a_copy_of_a_bundle_counts_the_same_events(live, bundle_path, tmp_path):
     copy = shutil.copytree(bundle_path, tmp_path / "copy")
     os.utime(copy / "manifest.json", (LATER * 2, LATER * 2))
     assert Live(copy, live.folder).inputs("u")["user_rate"] == live.inputs("u")["user_rate"] == [0, 1]
+
+
+def test_a_bundle_that_goes_by_its_files_time_is_dated_once(bundle_path, tmp_path):
+    """As one of format 1 may."""
+    undated = altered(bundle_path, tmp_path / "undated", lambda _, text: re.sub(r'"trained_at": [\d.]+,', "", text))
+    live = Live(undated, tmp_path / "state")
+    live.send(event("late", user="u") | {"time": live.bundle.snapshot.origin.last_time // 10**6 - 60})
+    os.utime(undated / "manifest.json", (2**32, 2**32))
+    assert Live(undated, live.folder).inputs("u")["user_rate"] == [0, 1]
 
 
 def test_a_label_is_spelt_as_in_a_log(live):
@@ -130,7 +137,7 @@ def test_at_the_cap_new_events_are_refused_and_nothing_is_dropped(bundle_path, t
     live.send(event("a"), event("b"))
     with pytest.raises(BacklogError, match="limit is 3"):
         live.send(event("c"), event("d"))
-    assert (live.send(event("a", 1), event("b")), stored(live).ids.tolist()) == ((0, 1, 1), ["a", "b", "a"])
+    assert (live.send(event("a", 1), event("b")), stored(live)["id"].tolist()) == ((0, 1, 1), ["a", "b", "a"])
     live.store.release(3, 3, 0)
     assert live.send(event("c"), event("d")) == (2, 0, 0)
 
@@ -144,11 +151,7 @@ def test_at_the_cap_new_events_are_refused_and_nothing_is_dropped(bundle_path, t
     ],
 )
 def test_spellings_of_a_time(live, time):
-    assert read_events(live.bundle.spec, {}, [event("a", "true", time=time)]).facts[0].tolist()[:3] == (
-        LATER * 10**6,
-        1,
-        1,
-    )
+    assert read_events(live.bundle.spec, {}, [event("a", "true", time=time)])["time"].tolist() == [LATER * 10**6]
 
 
 @pytest.mark.parametrize(("day_first", "time"), [(True, "01.02.2027 13:00"), (False, "2/1/27 1:00 PM")])
@@ -158,7 +161,7 @@ def test_the_spec_says_whether_the_day_comes_first(day_first, time):
 
 def test_spellings_of_a_label(live):
     rows = [event(at, label) for at, label in enumerate(("Yes", "no", "TRUE", False, "1.0", 0.0))]
-    assert read_events(live.bundle.spec, {}, rows).facts["click"].tolist() == [True, False] * 3
+    assert read_events(live.bundle.spec, {}, rows)["label"].tolist() == [True, False] * 3
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ state, and the scores that they gave. Never replace one. For a new format versio
 `PYTHONPATH=tests python tests/contract/test_formats.py tests/contract/formats/v2.tar.xz`.
 """
 
+import base64
 import json
+import lzma
 import sys
 import tarfile
 import tempfile
@@ -17,11 +19,14 @@ import torch
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.spec import load_spec
 from coldrank_export.checks import encoded
-from coldrank_training.online.checkpoint import Checkpoint
+from coldrank_training.online.learner import Learner
+from coldrank_training.online.settings import Settings
+from coldrank_training.online.state import LearnerState
 from coldrank_training.run import Run
-from live_support import Live, event, taste
+from live_support import Live, RedisServer, event, taste
 from support import coldrank, train_quickly, write_small_log
 
+FORMATS = Path(__file__).with_name("formats")
 ITEMS = [0, 1, 2, 3, "hit", "new", "never seen"]
 
 
@@ -38,16 +43,47 @@ def observed(folder):
         "bundle": Live(folder / "bundle", folder / "empty").rank(ITEMS).scores.tolist(),
         "state": [*live.rank(ITEMS).scores.tolist(), live.rank(ITEMS).unknown_items, *live.send(event("last", 1))],
         "models": [number, *learned.rank(ITEMS).scores.tolist()],
-        "checkpoint": [Checkpoint.latest(folder / "models/.learner", "*").seen],
+        "checkpoint": [LearnerState.latest(folder / "models/.learner", "*").record.seen],
     }
 
 
-@pytest.mark.parametrize("archive", sorted(Path(__file__).with_name("formats").glob("*.tar.xz")), ids=lambda p: p.name)
+@pytest.mark.parametrize("archive", sorted(FORMATS.glob("*.tar.xz")), ids=lambda p: p.name)
 def test_it_opens_and_scores_as_it_did(archive, tmp_path):
     with tarfile.open(archive) as file:
         file.extractall(tmp_path, filter="data")
     expected = json.loads((tmp_path / "expected.json").read_text())
     assert observed(tmp_path) == {name: pytest.approx(values, abs=1e-3) for name, values in expected.items()}
+
+
+def test_a_state_that_version_1_wrote_in_redis(tmp_path):
+    """The file has every key of that Redis, and what the bundle of `v1.tar.xz` then scored."""
+    with tarfile.open(FORMATS / "v1.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    stored = json.loads(lzma.decompress((FORMATS / "v1-redis.json.xz").read_bytes()))
+    with RedisServer(tmp_path / "redis") as server:
+        for key, dump in stored["keys"].items():
+            server.client.restore(key, 0, base64.b64decode(dump))
+        live = Live(tmp_path / "bundle", server.url)
+        assert live.rank(ITEMS).scores.tolist() == pytest.approx(stored["scores"], abs=1e-3)
+        assert live.send(event("last", 1), {"event_id": "waiting", "click": 1}, event("another")) == (1, 1, 1)
+        clicks, views = stored["user_rate"]
+        assert Live(tmp_path / "bundle", server.url).inputs()["user_rate"] == [clicks + 1, views + 1]
+
+
+def test_a_learner_goes_on_from_what_version_1_wrote(tmp_path):
+    with tarfile.open(FORMATS / "v1.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    live, registry = Live(tmp_path / "bundle", tmp_path / "state"), ModelRegistry(tmp_path / "models")
+    learner = Learner(tmp_path / "run", live.store, registry, Settings(label_window=0))
+    snapshot = learner.features.snapshot
+    [tie] = snapshot.ties["user_rate"].tables
+    assert (snapshot.totals("user_rate", tie.index.keys) - tie.columns["before"])[:, 1].tolist() == [1]
+    live.send(*(row | {"click": 0} for row in taste(300, "new")))
+    assert learner.round()
+    mine, servers = (
+        each.snapshot.merged_counts() for each in (learner.features.caught_up(live.store), live.version.latest())
+    )
+    assert mine["user_rate"].totals.sum(axis=0).tolist() == servers["user_rate"].totals.sum(axis=0).tolist()
 
 
 def write_archive(path):

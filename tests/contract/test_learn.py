@@ -10,10 +10,8 @@ import pytest
 
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import DataError, StoreError
-from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, key_of
 from coldrank.live.bodies import read_events
-from coldrank.live.features import LiveFeatures
 from coldrank_training.online.follow import follow, replay
 from coldrank_training.online.learner import Learner, learning
 from coldrank_training.online.online_model import OnlineModel
@@ -42,12 +40,11 @@ def start(run_path, live, registry):
 
 def examples(run, live, rows):
     events = read_events(run.snapshot.spec, {}, rows)
-    columns = run.snapshot.completed(LiveFeatures.of(run.snapshot, {}, live.store).completed(events.columns, len(rows)))
-    return Events.of(columns, events.facts["click"])
+    return events.with_columns(run.snapshot.completed(events.columns))
 
 
 def views(snapshot, user):
-    return snapshot.counts["user_rate"].read(np.array([[key_of(user)]]))[0].tolist()
+    return snapshot.counts["user_rate"].read(np.array([key_of(user)]))[0].tolist()
 
 
 def unpublishable(count, prefix="e"):
@@ -150,7 +147,7 @@ def test_a_click_is_learned_once_whether_in_time_or_late(live, start, monkeypatc
     assert learner.round()
     own = taught[0].take(taught[0].columns["user_id"][:, 0] == key_of("u"))
     assert list(zip(own.views, own.labels, strict=True)) == expected
-    assert views(learner.overlay.snapshot, "u") == [1, 1]
+    assert views(learner.features.snapshot, "u") == [1, 1]
 
 
 def test_impressions_are_held_out_even_when_their_clicks_come_last(live, registry, start):

@@ -13,6 +13,7 @@ from coldrank import Ranker
 from coldrank.features.index import KeyIndex
 from coldrank.features.layers import Layers
 from coldrank.features.table import Table
+from coldrank.live import checkpoints
 from coldrank.request import ScoreRequest
 from coldrank.spec import Spec, load_spec
 from live_support import Live, altered, event, writable
@@ -235,3 +236,7 @@ def test_counters_reach_written_items_and_those_of_the_bundle(built, spec_path, 
         ]
         assert seen[-1] == pytest.approx(live.rank(inline).scores, abs=1e-4)
     assert live.rank(ids).unknown_items == 1
+    checkpoints.save(live.version.latest(), live.store)
+    assert Live(live.bundle.folder.path, live.folder, engine=engine).rank(ids).scores == pytest.approx(
+        seen[-1], abs=1e-4
+    )

@@ -1,5 +1,6 @@
 """The contract of a store. A new kind joins by one more parameter of `location`."""
 
+import contextlib
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -143,6 +144,19 @@ def test_a_click_expires_with_its_impression_and_not_with_its_own_batch(store):
     write(store, ids="a")
     store.release(3, 3, 9)
     assert store.seen_events(["a"]) == {"a": SeenEvent(4, None)}
+
+
+def test_records_are_kept_with_a_write_or_alone_and_take_no_position(store):
+    with store.exclusive():
+        store.keep({"a": b"\0first", "b": b"second"})
+    with store.exclusive():
+        store.append({"item": {1: b"row"}}, Batch(1, 1, 0, b"x"), {"e": SeenEvent(1, None)})
+        store.keep({"b": b"", "c": b"third"})
+    with contextlib.suppress(KeyError), store.exclusive():
+        store.keep({"a": b"void"})
+        raise KeyError
+    assert ([store.record(name) for name in "abc"], store.head()) == ([b"\0first", None, b"third"], 1)
+    assert (store.rows("item", [1]), store.seen_events(["e", "c"])) == ({1: b"row"}, {"e": SeenEvent(1, None)})
 
 
 def test_ids_stay_text(store):

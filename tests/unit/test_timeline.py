@@ -76,7 +76,7 @@ def test_the_latest_values_cover_the_whole_log(log):
     for key in range(7):
         expected = by_hand(log, key, key, [], 99)
         assert users.columns["items"][key].tolist() == expected["items"]
-        assert counts["item_rate"].read(np.array([[key]]))[0].tolist() == expected["item_rate"]
+        assert counts["item_rate"].read(np.array([key]))[0].tolist() == expected["item_rate"]
 
 
 @pytest.mark.parametrize("time", [0, 13, 30])

@@ -9,58 +9,20 @@ from pydantic import RootModel
 from coldrank.bundle.folder import Draft, Folder
 from coldrank.bundle.origin import Origin
 from coldrank.features.counts import Counts
-from coldrank.features.crosses import Entity
 from coldrank.features.encoder import Encoder
-from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.state import Statistics, Vocabularies
+from coldrank.features.store import FeatureStore
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, missing_column
-from coldrank.spec import Side, Spec
+from coldrank.features.values import Columns
+from coldrank.spec import Spec
 
 
 @dataclass(frozen=True)
-class FeatureSnapshot:
-    encoder: Encoder
-    users: Table  # with each user's latest histories
-    items: Table
-    counts: dict[str, Counts]  # by counter, at the end of the training rows
+class FeatureSnapshot(FeatureStore):
+    """A feature store with a note of the events that it has seen. Only its merged tables are saved."""
+
     origin: Origin = field(default_factory=Origin)
-
-    @property
-    def spec(self) -> Spec:
-        return self.encoder.spec
-
-    def table(self, entity: Entity) -> Table:
-        return self.users if entity == "user" else self.items
-
-    def stored(self, entity: Entity, keys: Array, rows: Array, names: list[str] | None = None) -> Columns:
-        """What the table knows of the encoder's inputs for these ids, which lie at `rows` (-1: nowhere)."""
-        table, inputs = self.table(entity), self.encoder.inputs[entity]
-        id_column = self.spec.data.user_id if entity == "user" else self.spec.data.item_id
-        one = slice(row := int(rows[0]), row + 1) if len(rows) == 1 and rows[0] >= 0 else None
-        columns = {}
-        for name in inputs if names is None else names:
-            if name in table.columns:
-                columns[name] = table.columns[name][one] if one else table.read(name, rows)
-            else:
-                columns[name] = keys[:, None] if name == id_column else missing_column(inputs[name], len(rows))
-        return columns
-
-    def counted(self, side: Side, columns: Columns) -> Columns:
-        """The clicks and views of a side's counters."""
-        return {
-            name: self.counts[name].read(tuples([columns[operand] for operand in operands]))
-            for name, operands in self.encoder.counters[side].items()
-        }
-
-    def completed(self, columns: Columns) -> Columns:
-        """Raw log rows with the histories and counters that the server would give them, unless they have their own."""
-        histories = [name for name in self.spec.histories() if name in self.encoder.inputs["user"].keys() - columns]
-        if histories and self.spec.data.user_id:
-            keys = columns[self.spec.data.user_id][:, 0]
-            columns = columns | self.stored("user", keys, self.users.index.find(keys), histories)
-        return {name: c for side in self.encoder.counters for name, c in self.counted(side, columns).items()} | columns
 
     def save(self, draft: Draft) -> None:
         draft.document("spec", self.spec, indent=1)

@@ -15,10 +15,17 @@ class Counts:
     index: KeyIndex
     totals: Array  # int64 [keys + 1, 2]: clicks and views; the last row is zero, for the keys that are not found
 
+    @classmethod
+    def of(cls, index: KeyIndex, totals: Array) -> "Counts":
+        return cls(index, np.concatenate([totals, np.zeros((1, 2), np.int64)]))
+
+    @classmethod
+    def empty(cls) -> "Counts":
+        return cls.of(KeyIndex(np.empty(0, np.int64)), np.empty((0, 2), np.int64))
+
     def read(self, keys: Array) -> Array:
-        """int64 [n, 2] for keys [n, L]. The counts of a list are the sums over its values."""
-        totals = self.totals.take(self.index.find(keys), axis=0)
-        return totals[:, 0] if keys.shape[1] == 1 else np.asarray(totals.sum(axis=1))
+        """int64 [n, 2] for keys [n]."""
+        return self.totals.take(self.index.find(keys), axis=0)
 
 
 def counter_values(counts: Array, prior: float) -> Array:

@@ -1,22 +1,26 @@
 """The bodies of writes: their shape, and their values checked against the spec."""
 
-import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import orjson
+import pyarrow as pa
 from pydantic import Field
 
 from coldrank.errors import RequestError, shown, suggest
-from coldrank.events.times import microseconds
+from coldrank.events.batch import Events
+from coldrank.events.labels import parse_labels
+from coldrank.events.times import parse_times
 from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import Entity
-from coldrank.features.values import CLICK, NO_CLICK, Columns
-from coldrank.live.events import Events
-from coldrank.live.rows import id_column_of
-from coldrank.request import Body, Reader
+from coldrank.features.respell import Respeller
+from coldrank.features.store import id_column_of
+from coldrank.features.values import Array, BadValue, Columns
+from coldrank.request import Body, Reader, read_column
 from coldrank.spec import Spec
 
 MAX_ROWS = 10_000  # of one write
@@ -54,40 +58,56 @@ def row_keys(spec: Spec, entity: Entity, rows: list[dict[str, Any]]) -> list[int
 def read_events(
     spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]], bags: Iterable[BagEncoder] = ()
 ) -> Events:
+    """Their raw values are kept as text, spelt as they would be in the training log."""
     _check_count(rows, "events")
     data, inputs = spec.data, spec.inputs("user", "context", "item")
     accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, spec.train.teacher_column}
-    reader, columns = Reader(spec, inputs, digits, bags), Columns()
+    respell, columns, values = Respeller(data, bags), Columns(), {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
         if name not in accepted:
             at = next(at for at, row in enumerate(rows) if name in row)
             raise RequestError(f"events[{at}].{name[:200]}", f"the spec has no such column{suggest(name, inputs)}")
-        if name in inputs:
-            columns[name] = reader.column(name, [row.get(name) for row in rows], inputs[name], "events[{at}].{name}")
-    now = time.time_ns() // 1000
+        with _naming(name):
+            raw = [row.get(name) for row in rows]
+            if name in inputs:
+                raw = respell(name, raw)
+                columns[name] = read_column(raw, inputs[name], digits.get(name, 0))
+            values[name] = _as_text(raw, digits.get(name, 0))
+    with _naming("event_id"):
+        ids = [_event_id(row.get("event_id"), at) for at, row in enumerate(rows)]
+    with _naming(data.label):
+        labels = parse_labels(values.get(data.label, pa.nulls(len(rows), pa.string())))
+    times = np.full(len(rows), time.time_ns() // 1000)
+    if data.time in values:
+        timed = np.flatnonzero(values[data.time].is_valid())
+        with _naming(data.time, timed):
+            times[timed] = parse_times(values[data.time].drop_null(), data.csv)
+    raw_values = pa.table({name: text for name, text in values.items() if name != "event_id"})
+    return Events.of(columns, labels, raw_values, id=ids, time=times)
 
-    def each(name: str | None, read: Any) -> list[Any]:
-        values = []
-        for at, row in enumerate(rows):
-            try:
-                values.append(read(row.get(name) if name else None))
-            except (ValueError, OverflowError) as error:
-                raise RequestError(f"events[{at}].{name}", str(error)) from error
-        return values
 
-    ids, clicks = each("event_id", _event_id), each(data.label, _label)
-    times = each(data.time, lambda value: now if value is None else microseconds(value, data.csv))
-    return Events.of(ids, np.array(times, np.int64), np.array(clicks, bool), columns)
+@contextmanager
+def _naming(name: str | None, rows: Array | None = None) -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        at = error.position if rows is None else rows[error.position]
+        raise RequestError(f"events[{at}].{name}", str(error)) from error
 
 
-def _event_id(value: Any) -> str:
+def _as_text(raw: list[Any], digits: int) -> pa.Array:
+    """With `digits`, an integer is a code that gets its leading zeros back."""
+    texts = []
+    for at, value in enumerate(raw):
+        try:
+            is_text = value is None or type(value) is str
+            texts.append(value if is_text else str(value).zfill(digits) if type(value) is int else orjson.dumps(value))
+        except orjson.JSONEncodeError as error:
+            raise BadValue("is nested too deeply", at) from error
+    return pa.array(texts, pa.string())
+
+
+def _event_id(value: Any, at: int) -> str:
     if type(value) not in (str, int) or not 0 < len(str(value)) <= MAX_EVENT_ID:
-        raise ValueError(f"expected text of 1 to {MAX_EVENT_ID} characters or an integer, got {shown(value)}")
+        raise BadValue(f"expected text of 1 to {MAX_EVENT_ID} characters or an integer, got {shown(value)}", at)
     return str(value)
-
-
-def _label(value: Any) -> bool:
-    text = str(value).strip() if isinstance(value, str | int | float) else ""
-    if not re.fullmatch(CLICK, text) and not re.fullmatch(NO_CLICK, text):
-        raise ValueError(f"expected 0 or 1, got {shown(value)}")
-    return bool(re.fullmatch(CLICK, text))

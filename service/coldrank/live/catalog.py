@@ -1,4 +1,4 @@
-"""The catalog as it is now: an overlay, and the engine's tensors for each item that it has changed."""
+"""The catalog as it is now: the live features, and the engine's tensors for each item that has changed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from coldrank.features.encoder import Tensors
-from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.layers import Layers
 from coldrank.features.table import Table
@@ -35,26 +34,28 @@ class LiveCatalog:
     Once the arrays are full, the rows that are still in use move to new ones of twice their size.
     """
 
-    overlay: LiveFeatures
+    features: LiveFeatures
     prepare: Callable[[Tensors], Tensors]  # the engine's `prepare_items`
     tensors: Tensors = field(default_factory=dict)
     used: int = 0
     slots: Layers = field(default_factory=Layers)  # by key: "slot", the row in `tensors`, and "deleted"
 
     def caught_up(self, store: Store) -> "LiveCatalog":
-        overlay = self.overlay.caught_up(store)
-        if overlay is self.overlay:
-            return self
-        catalog = replace(self, overlay=overlay)
-        keys = np.unique(np.concatenate([np.empty(0, np.int64), *overlay.changed_items]))
-        rows = overlay.snapshot.items.index.find(keys)
-        exists = (rows >= 0) | overlay.rows["item"].holds(keys)  # an event may name any id
+        features = self.features.caught_up(store)
+        if not features.changed_items:
+            return self if features is self.features else replace(self, features=features)
+        catalog, snapshot = replace(self, features=replace(features, changed_items=())), features.snapshot
+        keys = np.unique(np.concatenate(features.changed_items))
+        rows = snapshot.items.index.find(keys)
+        exists = (rows >= 0) | snapshot.changed_rows["item"].holds(keys)  # an event may name any id
         return catalog._recomputed(keys[exists], rows[exists]) if exists.any() else catalog
 
     def _prepared(self, keys: Array, rows: Array) -> Tensors:
-        columns = self.overlay.stored("item", keys, rows)
-        columns |= self.overlay.counted("item", columns)
-        return self.prepare(self.overlay.snapshot.encoder.encode_entity("item", columns, len(keys)))
+        snapshot = self.features.snapshot
+        columns = snapshot.stored("item", keys, rows)
+        return self.prepare(
+            snapshot.encoder.encode_entity("item", columns | snapshot.counted("item", columns), len(keys))
+        )
 
     def _recomputed(self, keys: Array, rows: Array) -> "LiveCatalog":
         catalog = self
@@ -65,7 +66,8 @@ class LiveCatalog:
             for name, values in prepared.items():
                 catalog.tensors[name][catalog.used + start :][: len(values)] = values
         slots = np.arange(catalog.used, catalog.used + len(keys), dtype=np.int32)
-        table = Table(KeyIndex(keys), {"slot": slots[:, None], "deleted": self.overlay.deleted(keys)[:, None]})
+        deleted = self.features.snapshot.is_deleted("item", keys)
+        table = Table(KeyIndex(keys), {"slot": slots[:, None], "deleted": deleted[:, None]})
         return replace(catalog, used=catalog.used + len(keys), slots=catalog.slots.plus(table))
 
     def _with_room(self, count: int, like: Tensors) -> "LiveCatalog":
@@ -89,9 +91,4 @@ class LiveCatalog:
                 unknown = np.where(held, table.columns["deleted"].take(found), unknown)
                 fresh &= ~held
         # A counter that many items share, such as their brand's, moves too often for all of them to be recomputed.
-        overlay = self.overlay
-        for name, operands in overlay.snapshot.encoder.counters["item"].items():
-            if overlay.snapshot.spec.data.item_id not in operands and overlay.totals[name].tables:
-                columns = overlay.stored("item", keys, rows, list(operands))
-                fresh |= overlay.totals[name].holds(tuples([columns[operand] for operand in operands])).any(axis=1)
-        return Standing(unknown, fresh, slots)
+        return Standing(unknown, fresh | self.features.moved(keys, rows, own=False), slots)

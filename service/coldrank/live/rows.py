@@ -7,7 +7,6 @@ import orjson
 
 from coldrank.features.crosses import Entity
 from coldrank.live.store import Store
-from coldrank.spec import Spec
 
 
 class Row(TypedDict):
@@ -18,10 +17,6 @@ class Row(TypedDict):
 
 
 DELETED = orjson.dumps(Row(values={}, hides=True, gone=True))
-
-
-def id_column_of(spec: Spec, entity: Entity) -> str | None:
-    return spec.data.user_id if entity == "user" else spec.data.item_id
 
 
 def stored_rows(store: Store, entity: Entity, keys: Sequence[int]) -> dict[int, Row]:

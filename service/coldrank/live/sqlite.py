@@ -13,8 +13,9 @@ from filelock import FileLock
 from coldrank.errors import DiskError, StateError
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.live.store import Backlog, Batch, Rows, SeenEvent, Store
+from coldrank.migrations import state as migration
 
-VERSION = 1
+VERSION = 2
 _APPLICATION = 0x434F4C44  # "COLD"
 _BUSY_SECONDS = 20
 _PAGE = 500  # values bound to one statement
@@ -25,6 +26,7 @@ _SCHEMA = (
     "CREATE TABLE batches (last INTEGER PRIMARY KEY, size INT, arrived REAL, payload BLOB)",
     "CREATE TABLE marks (id TEXT PRIMARY KEY, position INT, delay REAL) WITHOUT ROWID",
     "CREATE INDEX marks_by_position ON marks (position)",
+    "CREATE TABLE records (name TEXT PRIMARY KEY, body BLOB)",
     f"PRAGMA application_id = {_APPLICATION}",
     f"PRAGMA user_version = {VERSION}",
 )
@@ -50,6 +52,10 @@ class SqliteStore(Store):
                 self._ask("INSERT INTO state VALUES (?, 0, 0, 0, 0)", uuid.uuid4().hex)
         if self._ask("PRAGMA application_id") != [(_APPLICATION,)]:
             raise StateError(f"{self._path} is not coldrank's; choose another folder")
+        if self._ask("PRAGMA user_version") == [(1,)]:
+            with self.exclusive():
+                for statement in migration.SQLITE:
+                    self._ask(statement)
         if (version := self._ask("PRAGMA user_version")[0][0]) != VERSION:
             raise StateError(f"{self._path} has state format {version}, and this release reads {VERSION}")
         self._ask("PRAGMA journal_mode = WAL")  # a restored backup has lost it
@@ -110,6 +116,16 @@ class SqliteStore(Store):
                 "UPDATE state SET head = ?, unreleased = unreleased + ?", (head, batch.size if batch else 0)
             )
         return head
+
+    def keep(self, records: Mapping[str, bytes]) -> None:
+        with self._database() as database:
+            database.executemany("REPLACE INTO records VALUES (?, ?)", [each for each in records.items() if each[1]])
+            database.executemany(
+                "DELETE FROM records WHERE name = ?", [[name] for name in records if not records[name]]
+            )
+
+    def record(self, name: str) -> bytes | None:
+        return next((body for (body,) in self._ask("SELECT body FROM records WHERE name = ?", name)), None)
 
     def rows(self, entity: Entity, keys: Sequence[int]) -> dict[int, bytes]:
         return dict(self._among("SELECT key, body FROM rows WHERE half = ? AND key", keys, entity))

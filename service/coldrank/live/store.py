@@ -64,6 +64,14 @@ class Store(Protocol):
         The batch starts after the head. Returns the new head.
         """
 
+    def keep(self, records: Mapping[str, bytes]) -> None:
+        """Once in an `exclusive` block: replace named records, together with any `append`. An empty one is removed.
+
+        A record has no position. It holds what is derived from the writes, such as a checkpoint.
+        """
+
+    def record(self, name: str) -> bytes | None: ...
+
     def rows(self, entity: Entity, keys: Sequence[int]) -> dict[int, bytes]:
         """Those of these rows that were ever written."""
 

@@ -9,11 +9,10 @@ from hashlib import sha256
 import numpy as np
 
 from coldrank.errors import DataError
-from coldrank.events.batch import Events as Rows
+from coldrank.events.batch import Events
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import take
-from coldrank.live.events import Events
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import OutageError, Store
 from coldrank.live.writer import Writer
@@ -67,14 +66,14 @@ class Feeder:
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        self._base = self._overlay = learner.overlay
+        self._base = self._features = learner.features
         self._writer = Writer(learner.store, self.latest)
 
     def latest(self) -> LiveFeatures:
-        if self._base is not self._learner.overlay:
-            self._base = self._overlay = self._learner.overlay
-        self._overlay = self._overlay.caught_up(self._learner.store)
-        return self._overlay
+        if self._base is not self._learner.features:
+            self._base = self._features = self._learner.features
+        self._features = self._features.caught_up(self._learner.store)
+        return self._features
 
     def send(self, events: Events) -> int:
         """Returns how many were new."""
@@ -82,27 +81,27 @@ class Feeder:
         return sum(self._writer.record(events.take(slice(start, start + _WRITE))).stored for start in starts)
 
 
-def as_events(rows: Rows) -> Events:
+def as_events(rows: Events) -> Events:
     """In order of time. Their ids come from the log's content, so a replay that is run again adds nothing twice."""
     digest = sha256()
     for array in (rows.labels, *([] if rows.times is None else [rows.times]), *rows.columns.values()):
         digest.update(array.tobytes())
     times = np.zeros(len(rows), np.int64) if rows.times is None else rows.times
     prefix = digest.hexdigest()[:16]
-    events = Events.of([f"{prefix}:{row}" for row in range(len(rows))], times, rows.labels > 0, rows.columns)
+    events = rows.with_facts(id=[f"{prefix}:{row}" for row in range(len(rows))], time=times)
     return events.take(np.argsort(times, kind="stable"))
 
 
 def replay(learner: Learner, pattern: str) -> None:
     """Rows no later than the end of the run's training log are left out, since the run has counted them."""
-    snapshot, size = learner.overlay.snapshot, learner.settings.max_events
+    snapshot, size = learner.features.snapshot, learner.settings.max_events
     # The writer joins the tables, with their live changes; here they only say which columns the file may lack.
     users, items = (
         Table(KeyIndex(t.index.keys[:0]), take(t.columns, slice(0))) for t in (snapshot.users, snapshot.items)
     )
     events = as_events(load_log(snapshot.spec, pattern, users, items))
     if snapshot.origin.last_time is not None:
-        new = events.take(events.facts["time"] > snapshot.origin.last_time)
+        new = events.take(events["time"] > snapshot.origin.last_time)
         if not len(new):
             raise DataError(f"{pattern}: no row is later than the run's training log, so there is nothing to learn")
         if len(new) < len(events):

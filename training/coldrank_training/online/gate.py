@@ -6,9 +6,8 @@ import numpy as np
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Quality
-from coldrank.events.batch import Events as Rows
+from coldrank.events.batch import Events
 from coldrank.features.values import Array, Columns
-from coldrank.live.events import Events
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Store
 from coldrank.spec import Spec
@@ -26,7 +25,7 @@ class Verdict(NamedTuple):
 
 def evaluator_of(spec: Spec, events: Events) -> Evaluator:
     """Feedback keeps every negative, whatever the training log did."""
-    evaluator = Evaluator.of(Rows.of(events.columns, events.facts["click"]), spec)
+    evaluator = Evaluator.of(events, spec)
     return Evaluator(evaluator.labels, evaluator.users)
 
 
@@ -36,10 +35,10 @@ def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Sto
     The current version is given the same counters and histories, as the server would give it.
     """
     theirs = LiveFeatures.of(current.snapshot, current.card.digits, store)
-    learned = held.facts["position"] <= theirs.position
-    fair = ~learned & ~theirs.snapshot.origin.covers(held.facts["time"], held.facts["arrived"])
+    learned = held["position"] <= theirs.position
+    fair = ~learned & ~theirs.snapshot.origin.covers(held["time"], held["arrived"])
     held, scores = held.take(fair), scores[fair]
-    if held.facts["click"].all() or not held.facts["click"].any():
+    if held["label"].all() or not held["label"].any():
         return Verdict("the events that neither model has learned lack clicks, or lack views without one")
     if not np.isfinite(scores).all():
         return Verdict("its scores are not numbers")
@@ -49,7 +48,7 @@ def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Sto
         for name, feature in current.spec.all_features().items()
         if name in current.snapshot.counts and name in held.columns and ours.get(name) == feature
     }
-    rival = score_rows(current, theirs.completed(held.columns, len(held)) | alike, len(held))
+    rival = score_rows(current, theirs.read(held).columns | alike, len(held))
     evaluator = evaluator_of(spec, held)
     mine, other = evaluator(scores), evaluator(rival)
     if mine.logloss > other.logloss:

@@ -14,18 +14,18 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.folder import Folder
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import DataError, ExportError, StoreError
-from coldrank.events.batch import Events as Rows
-from coldrank.features.values import Array, take
-from coldrank.live.events import Events
+from coldrank.events.batch import Events
+from coldrank.features.values import Array
+from coldrank.live import checkpoints
+from coldrank.live.event_log import events_between
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
 from coldrank_training.metrics import Evaluator
 from coldrank_training.online import gate
-from coldrank_training.online.checkpoint import Checkpoint
-from coldrank_training.online.moments import counters_at_arrival, last_tie
 from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.online.settings import Settings
+from coldrank_training.online.state import LearnerState, Record
 from coldrank_training.run import RUN, Run
 
 log = logging.getLogger("coldrank")
@@ -49,26 +49,22 @@ class Learner:
     def __init__(self, path: Path, store: Store, registry: ModelRegistry, settings: Settings) -> None:
         self.store, self.registry, self.settings = store, registry, settings
         run, folder = Run.load(path), Folder(path, RUN, verify=False)
-        self._sample, self._home, self._lineage = run.sample, registry.path / ".learner", f"{folder.id}-{store.id}"
-        saved = Checkpoint.latest(self._home, self._lineage)
+        self._sample, self._home, self._name = run.sample, registry.path / ".learner", f"{folder.id}-{store.id}"
+        saved, rate = LearnerState.latest(self._home, self._name), settings.learning_rate
         if saved is None:
-            self.online_model, saved = (
-                OnlineModel.of(run, settings.learning_rate),
-                Checkpoint(run.snapshot, {}, None, 0),
-            )
+            self.online_model, saved = OnlineModel.of(run, rate), LearnerState(run.snapshot, {}, Record())
         else:
-            self.online_model = OnlineModel(
-                run.summary.model, saved.snapshot.encoder, saved.online_model, settings.learning_rate
-            )
-        if saved.seen > store.head():
+            self.online_model = OnlineModel(run.summary.model, saved.snapshot.encoder, saved.model, rate)
+        self._seen = saved.record.seen
+        if self._seen > store.head():
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
             )
-        self.overlay = LiveFeatures.of(saved.snapshot, code_digits(run.snapshot.spec, run.sample), store)
-        self._tie, self._seen = saved.tie, saved.seen
+        features = LiveFeatures.of(saved.snapshot, code_digits(run.snapshot.spec, run.sample), store)
+        self.features = checkpoints.restore(features, store, with_counts=False)
         if registry.current() is None:
             self._publish(run.export(self._home / "candidate", settings.precision))
-        log.info("Learning from position %d", self.overlay.position)
+        log.info("Learning from position %d", self.features.position)
 
     def _ripe(self, after: int, before: float) -> Iterator[Batch]:
         for batch in self.store.batches(after):
@@ -92,60 +88,52 @@ class Learner:
                 break
         if fresh < min(least or settings.min_events, settings.max_events):
             return False
-        position, parts = self.overlay.position, []
-        for batch in self.store.batches(position):
-            parts.append(Events.after(position, batch))
-            if batch.end >= end:
-                break
-        overlay = self.overlay.with_rows(self.store.changed(position)[1])
-        events = overlay.news(parts)
+        position = self.features.position
+        features = self.features.with_rows(self.store.changed(position)[1])
+        events = features.news(events_between(self.store, position, end))
         if len(events):
-            self._study(overlay, events, end)
+            self._learn(features, events, end)
         else:
-            self.overlay = overlay.baked(self.store, end)
+            self.features = features.merged(self.store, end)
         self._seen = end
-        Checkpoint(self.overlay.snapshot, self.online_model.state(), self._tie, end).save(self._home, self._lineage)
+        LearnerState(self.features.snapshot, self.online_model.state(), Record(seen=end)).save(self._home, self._name)
         self.release()
         return True
 
-    def _study(self, overlay: LiveFeatures, events: Events, end: int) -> None:
+    def _learn(self, features: LiveFeatures, events: Events, end: int) -> None:
         """The newest quarter of the impressions is held out for the gate, and learned in the next round."""
-        columns = events.columns | counters_at_arrival(overlay, self._tie, events)
-        views, delays = events.facts["view"], self._delays(events)
+        events = events.with_columns(events.columns | features.with_events(events)[0])
+        views, delays = events.views, self._delays(events)
         shown = np.flatnonzero(views)
         rows = shown[len(shown) - min(len(shown) // 4, _MOST_HELD) :]
         cut = int(rows[0]) if len(rows) else len(events)
         in_time = delays <= self.settings.label_window
-        wanted = np.flatnonzero((views | ~in_time)[:cut])
-        examples = Rows.of(columns, in_time | ~views, view=views).take(wanted)
-        scores = self.online_model.learn(examples, overlay.position)
+        examples = events.with_facts(label=in_time | ~views).take(np.flatnonzero((views | ~in_time)[:cut]))
+        scores = self.online_model.learn(examples, features.position)
         if not np.isfinite(scores).all():
             raise DataError("online learning diverged; start it again with a smaller --learning-rate")
 
-        learned = events.take(slice(cut))
-        self._tie = last_tie(self._tie, learned) if overlay.totals else None
-        position = int(events.facts["position"][cut]) - 1 if cut < len(events) else end
-        baked = overlay.with_events([learned]).baked(self.store, position)
-        self.overlay = replace(baked, snapshot=replace(baked.snapshot, encoder=self.online_model.encoder))
+        position = int(events["position"][cut]) - 1 if cut < len(events) else end
+        _, features = features.with_events(events.take(slice(cut)))
+        features = replace(features, snapshot=replace(features.snapshot, encoder=self.online_model.encoder))
+        self.features = features.merged(self.store, position)
         losses = Evaluator(examples.labels, None).losses(scores)[examples.views]
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
-
-        held = Events(events.ids[rows], events.facts[rows], take(columns, rows))
-        held.facts["click"] = np.isfinite(delays[rows])
-        if len(held):
-            self._offer(held)
+        if len(rows):
+            self._offer(events.take(rows).with_facts(label=np.isfinite(delays[rows])))
 
     def _delays(self, events: Events) -> Array:
         """Seconds from each event's impression to its click, as far as it is known by now, or infinity."""
-        seen = self.store.seen_events(events.ids.tolist())
-        later = [seen[name].delay if name in seen else None for name in events.ids]
-        return np.where(events.facts["click"], events.facts["delay"], [np.inf if d is None else d for d in later])
+        ids = events["id"].tolist()
+        seen = self.store.seen_events(ids)
+        later = [seen[name].delay if name in seen else None for name in ids]
+        return np.where(events["label"], events["delay"], [np.inf if d is None else d for d in later])
 
     def _offer(self, held: Events) -> None:
-        online_model, snapshot, verdict = self.online_model, self.overlay.snapshot, gate.Verdict(None)
+        online_model, snapshot, verdict = self.online_model, self.features.snapshot, gate.Verdict(None)
         if current := self.registry.current():
-            scores = online_model.score(Rows.of(held.columns, held.facts["click"]))
+            scores = online_model.score(held)
             verdict = gate.compare(snapshot.spec, held, scores, current[1], self.store)
         sides = (("candidate", verdict.candidate), ("current", verdict.current))
         fields = {name: quality.model_dump() for name, quality in sides if quality}
@@ -173,6 +161,8 @@ class Learner:
         """Let the store expire what neither this learner nor the served version needs any more."""
         current = self.registry.current()
         served = current[1].snapshot.origin.position_in(self.store.id) if current else 0
-        self.store.release(
-            self._seen, min(served, self.overlay.position), time.time() - 3600 * self.settings.keep_hours
-        )
+        expiry = time.time() - 3600 * self.settings.keep_hours
+        oldest = next(self.store.batches(checkpoints.position_of(self.features.snapshot, self.store) or 0), None)
+        if oldest and oldest.arrived < expiry:  # an earlier version, once rolled back to, has to count these too
+            checkpoints.save(self.features, self.store)
+        self.store.release(self._seen, min(served, self.features.position), expiry)

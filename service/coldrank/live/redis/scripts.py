@@ -4,7 +4,9 @@ Redis runs a script alone and logs it whole, but never rolls one back. So each m
 and its first line has Redis refuse it beforehand when memory is short, unless it says `allow-oom` or `no-writes`.
 """
 
-VERSION = 1
+from coldrank.migrations import state as migration
+
+VERSION = 2
 _NAMES = (
     "state",  # hash: format, id, head, its writer, events ever stored, seen, released
     "lock",  # string: the token of whoever may write
@@ -15,6 +17,7 @@ _NAMES = (
     "payloads",  # hash: a batch's end -> payload
     "ids",  # hash: a batch's end -> JSON list of the event ids that expire with it
     "marks",  # hash: event id -> mark
+    "records",  # hash: name -> body
 )
 KEYS = [f"coldrank:{name}" for name in _NAMES]
 LOCK = "coldrank:lock"
@@ -24,6 +27,7 @@ if redis.call('EXISTS', unpack(KEYS)) == 0 then
     redis.call('HSET', KEYS[1], 'format', {VERSION}, 'id', ARGV[1], 'head', 0, 'writer', '', 'events', 0,
         'seen', 0, 'released', 0)
 end
+{migration.REDIS}
 return redis.call('HMGET', KEYS[1], 'format', 'id')
 """
 
@@ -54,6 +58,12 @@ end
 local function entries(after, count)
     return call('ZRANGE', index, '(' .. after, '+inf', 'BYSCORE', 'LIMIT', 0, count)
 end
+local function keep(first, last)
+    for at = first, last, 2 do
+        local name, body = args[at], args[at + 1]
+        if body == '' then call('HDEL', records, name) else call('HSET', records, name, body) end
+    end
+end
 local function unwritten() return string.match(call('INFO', 'persistence'), 'aof_buffer_length:(%d+)') end
 """
 
@@ -76,6 +86,7 @@ STANDING = _script(
 )
 ROWS = _script("no-writes", "return chunked('HMGET', rows, args)")
 MARKS = _script("no-writes", "return chunked('HMGET', marks, args)")
+RECORD = _script("no-writes", "return call('HGET', records, args[1])")
 UNWRITTEN = _script("no-writes", "return tonumber(unwritten() or 0)")
 
 # The rows of whole writes after a position, about `count` of them, and the position that they reach.
@@ -110,20 +121,22 @@ ACQUIRE = _script(
 APPEND = _script(
     "",
     """
-    local token, writer, before, head, size, arrived, payload, new_ids, count = unpack(args, 1, 9)
+    local token, writer, before, head, size, arrived, payload, new_ids, row_count, mark_count = unpack(args, 1, 10)
     if call('HGET', writers, writer) == head then return end  -- the client sent it again, for want of a reply
     if call('GET', lock) ~= token or field('head') ~= before then return nil, 'fenced' end
     if not unwritten() then return nil, 'volatile' end
-    call('HLEN', marks)  -- which fails now, and not halfway, if the key is of another type
+    call('HLEN', marks)  -- these fail now, and not halfway, if a key is of another type
+    call('HLEN', records)
     for _, command in ipairs({{'HSET', rows, '', ''}, {'ZADD', order, 0, ''}, {'DEL', lock}}) do
         if not redis.acl_check_cmd(unpack(command)) then return nil, 'forbidden' end
     end
 
-    local last_row, scored, events = 9 + 2 * count, {}, field('events') + size
-    for at = 10, last_row, 2 do scored[at - 9], scored[at - 8] = head, args[at] end
-    chunked('HSET', rows, args, 10, last_row)
+    local last_row, scored, events = 10 + 2 * row_count, {}, field('events') + size
+    for at = 11, last_row, 2 do scored[at - 10], scored[at - 9] = head, args[at] end
+    chunked('HSET', rows, args, 11, last_row)
     chunked('ZADD', order, scored)
-    chunked('HSET', marks, args, last_row + 1)
+    chunked('HSET', marks, args, last_row + 1, last_row + 2 * mark_count)
+    keep(last_row + 2 * mark_count + 1, #args)
     if size ~= '0' then
         call('ZADD', index, head, string.format('%s %s %d %s', head, size, events, arrived))
         call('HSET', payloads, head, payload)
@@ -134,6 +147,9 @@ APPEND = _script(
     call('DEL', lock)
     """,
 )
+
+# Records without a write. A checkpoint is what lets events expire, so a full Redis must take one too.
+KEEP = _script("allow-oom", "if call('GET', lock) ~= args[1] then return nil, 'fenced' end keep(2, #args)")
 
 # Expires the oldest batches that are due, about `room` events of them, and tells whether there may be more.
 RELEASE = _script(

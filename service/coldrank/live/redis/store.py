@@ -51,6 +51,7 @@ class _Turn(threading.local):
     token: str = ""
     head: int = 0  # when the block began
     write: Sequence[Any] = ()
+    records: Sequence[Any] = ()
 
 
 class RedisStore(Store):
@@ -98,7 +99,7 @@ class RedisStore(Store):
     def exclusive(self) -> Iterator[None]:
         turn, lock = self._turn, Lock(self._link.client, scripts.LOCK, sleep=_POLL_SECONDS, thread_local=False)
         lock.do_acquire = self._acquire  # type: ignore[method-assign]  # its own SET fails on a full Redis
-        turn.token, turn.write, committed = uuid.uuid4().hex, (), False
+        turn.token, committed = uuid.uuid4().hex, False
         if not lock.acquire(blocking_timeout=_BUSY_SECONDS, token=turn.token):
             raise OutageError(f"{self._link.name}: other writers held the lock for {_BUSY_SECONDS} s; try again")
         try:
@@ -106,10 +107,12 @@ class RedisStore(Store):
             if turn.write:
                 # If the outcome stays unknown, this writer's name must not vouch for another write at that position.
                 writer, turn.writer = turn.writer or uuid.uuid4().hex, ""
-                self._run(scripts.APPEND, turn.token, writer, turn.head, *turn.write)
+                self._run(scripts.APPEND, turn.token, writer, turn.head, *turn.write, *turn.records)
                 turn.writer, committed = writer, True
+            elif turn.records:
+                self._run(scripts.KEEP, turn.token, *turn.records)
         finally:
-            turn.write = ()
+            turn.write = turn.records = ()
             if not committed:
                 with suppress(StateError), self._link.calling(), suppress(LockError):  # or else it runs out
                     lock.release()
@@ -130,8 +133,15 @@ class RedisStore(Store):
         ]
         packed = [(name, _MARK.pack(at, math.nan if delay is None else delay)) for name, (at, delay) in seen.items()]
         new = orjson.dumps([name for name, event in seen.items() if event.position > self._turn.head])
-        self._turn.write = (*batch, new, len(named), *chain(*named, *packed))
+        self._turn.write = (*batch, new, len(named), len(packed), *chain(*named, *packed))
         return batch.end
+
+    def keep(self, records: Mapping[str, bytes]) -> None:
+        self._turn.records = list(chain(*records.items()))
+
+    def record(self, name: str) -> bytes | None:
+        body: bytes | None = self._run(scripts.RECORD, name)[1]
+        return body
 
     def rows(self, entity: Entity, keys: Sequence[int]) -> dict[int, bytes]:
         bodies = self._look_up(scripts.ROWS, [_ROW.pack(ENTITIES.index(entity), key) for key in keys])

@@ -1,0 +1,170 @@
+"""The feature store: the current values of users, items, counters and histories."""
+
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from coldrank.features.counts import Counts
+from coldrank.features.crosses import ENTITIES, Entity
+from coldrank.features.encoder import Encoder
+from coldrank.features.hashing import tuples
+from coldrank.features.index import KeyIndex
+from coldrank.features.layers import Layers
+from coldrank.features.replay import counting, remembering, replay
+from coldrank.features.table import Table
+from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, take, with_width
+from coldrank.spec import Side, Spec
+
+_UNCHANGED = Layers()
+
+
+def id_column_of(spec: Spec, entity: Entity) -> str | None:
+    return spec.data.user_id if entity == "user" else spec.data.item_id
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    """Training, the server and the learner all read it and update it through these methods, so their values agree.
+
+    It never changes: an update gives a new store, which shares the large tables and lays the changes over them. So a
+    request never sees half of a write.
+    """
+
+    encoder: Encoder  # it says which columns and counters are read
+    users: Table  # with each user's latest histories
+    items: Table
+    counts: dict[str, Counts]  # by counter
+    _: KW_ONLY
+    changed_rows: dict[Entity, Layers] = field(default_factory=lambda: dict.fromkeys(ENTITIES, _UNCHANGED))
+    deletions: dict[Entity, Layers] = field(default_factory=lambda: dict.fromkeys(ENTITIES, _UNCHANGED))
+    changed_counts: dict[str, Layers] = field(default_factory=dict)
+    ties: dict[str, Layers] = field(default_factory=dict)  # by counter or history; see `replay`
+
+    @property
+    def spec(self) -> Spec:
+        return self.encoder.spec
+
+    def table(self, entity: Entity) -> Table:
+        return self.users if entity == "user" else self.items
+
+    def stored(self, entity: Entity, keys: Array, rows: Array | None = None, names: list[str] | None = None) -> Columns:
+        """Some columns for these ids, by default all that the encoder reads. `rows` are theirs in the table, or -1."""
+        table, inputs, id_column = self.table(entity), self.encoder.inputs[entity], id_column_of(self.spec, entity)
+        rows = table.index.find(keys) if rows is None else rows
+        one = slice(row := int(rows[0]), row + 1) if len(rows) == 1 and rows[0] >= 0 else None
+        columns = {}
+        for name in inputs if names is None else names:
+            if name in table.columns:
+                columns[name] = table.columns[name][one] if one else table.read(name, rows)
+            else:
+                columns[name] = keys[:, None] if name == id_column else missing_column(inputs[name], len(rows))
+        return self.changed_rows[entity].over(keys, columns)
+
+    def is_deleted(self, entity: Entity, keys: Array) -> Array:
+        return self.deletions[entity].over(keys, {"deleted": np.zeros((len(keys), 1), bool)})["deleted"][:, 0]
+
+    def totals(self, counter: str, keys: Array) -> Array:
+        """int64 [n, 2]: the clicks and views of keys [n]."""
+        base = {"totals": self.counts[counter].read(keys)}
+        return self.changed_counts.get(counter, _UNCHANGED).over(keys, base)["totals"]
+
+    def counted(self, side: Side, columns: Columns) -> Columns:
+        """The clicks and views of a side's counters. Those of a list are the sums over its values."""
+        found = {}
+        for name, operands in self.encoder.counters[side].items():
+            keys = tuples([columns[operand] for operand in operands])
+            totals = self.totals(name, keys.ravel())
+            found[name] = totals if keys.shape[1] == 1 else totals.reshape(*keys.shape, 2).sum(axis=1)
+        return found
+
+    def joined(self, columns: Columns, count: int, *, fill_gaps: bool = False) -> Columns:
+        """Some rows with every column and history of the spec. Those that they lack come from the tables.
+
+        With `fill_gaps`, so does each missing value in the columns that they have.
+        """
+        inputs = self.spec.inputs("user", "context", "item")
+        whole = columns | {name: missing_column(inputs[name], count) for name in inputs if name not in columns}
+        for entity in ENTITIES:
+            names = [name for name in self.table(entity).columns if fill_gaps or name not in columns]
+            if names and (id_column := id_column_of(self.spec, entity)):
+                for name, stored in self.stored(entity, whole[id_column][:, 0], names=names).items():
+                    whole[name] = choose(is_missing(whole[name]), stored, whole[name])
+        return whole
+
+    def completed(self, columns: Columns, *, fill_gaps: bool = False) -> Columns:
+        """As `joined`, and with the counters too, unless the rows have their own. That is all the encoder reads."""
+        whole = self.joined(columns, len(next(iter(columns.values()))), fill_gaps=fill_gaps)
+        return {name: c for side in self.encoder.counters for name, c in self.counted(side, whole).items()} | whole
+
+    def with_rows(self, entity: Entity, changed: Table, deleted: Array | None = None) -> Self:
+        """`changed` has whole rows, and `deleted` says for each whether its id is now unknown."""
+        flags = Table(
+            changed.index, {"deleted": (np.zeros(len(changed), bool) if deleted is None else deleted)[:, None]}
+        )
+        return replace(
+            self,
+            changed_rows=self.changed_rows | {entity: self.changed_rows[entity].plus(changed)},
+            deletions=self.deletions | {entity: self.deletions[entity].plus(flags)},
+        )
+
+    def with_totals(self, counter: str, keys: Array, totals: Array) -> Self:
+        layers = self.changed_counts.get(counter, _UNCHANGED).plus(Table(KeyIndex(keys), {"totals": totals}))
+        return replace(self, changed_counts=self.changed_counts | {counter: layers})
+
+    def replay_counters(self, columns: Columns, times: Array, clicks: Array, views: Array) -> tuple[Columns, Self]:
+        """The counters that each of some events saw, and the store after them all."""
+        seen, store, update = Columns(), self, counting(clicks, views)
+        for counters in self.encoder.counters.values() if len(times) else ():
+            for name, operands in counters.items():
+                keys, ties = tuples([columns[operand] for operand in operands]), self.ties.get(name, _UNCHANGED)
+                run = replay(keys, times, partial(self.totals, name), ties, update)
+                sums = [np.bincount(run.events, each, len(times)) for each in run.seen.T]
+                seen[name] = np.stack(sums, axis=1).astype(np.int64)
+                store = replace(store.with_totals(name, run.keys, run.rows), ties=store.ties | {name: run.ties})
+        return seen, store
+
+    def replay_histories(self, columns: Columns, times: Array, clicks: Array) -> tuple[Columns, Self]:
+        """The histories that each of some events saw, and the store after them all."""
+        seen, store = Columns(), self
+        for name, history in self.spec.histories().items() if len(times) else ():
+            users, ties = columns[self.spec.data.user_id or ""], self.ties.get(name, _UNCHANGED)
+            run = replay(
+                users, times, partial(self._history, name), ties, remembering(clicks, columns[history.history])
+            )
+            seen[name] = np.full((len(times), history.length), MISSING)
+            seen[name][run.events] = run.seen
+            clicked = np.isin(run.keys, users[clicks])
+            rows = store.stored("user", run.keys[clicked], names=list(self.users.columns)) | {name: run.rows[clicked]}
+            store = store.with_rows("user", Table(KeyIndex(run.keys[clicked]), rows))
+            store = replace(store, ties=store.ties | {name: run.ties})
+        return seen, store
+
+    def _history(self, name: str, users: Array) -> Array:
+        return with_width(self.stored("user", users, names=[name])[name], self.spec.histories()[name].length)
+
+    def merged_counts(self) -> dict[str, Counts]:
+        counts = dict(self.counts)
+        for name, layers in self.changed_counts.items():
+            table = layers.onto(Table(counts[name].index, {"totals": counts[name].totals[:-1]}))
+            counts[name] = Counts.of(table.index, table.columns["totals"])
+        return counts
+
+    def merged(self) -> Self:
+        """The same values, with the changes merged into the tables."""
+        users, items = (self.changed_rows[entity].onto(self.table(entity)) for entity in ENTITIES)
+        unchanged = dict.fromkeys(ENTITIES, _UNCHANGED)
+        return replace(
+            self,
+            users=_without(users, self.is_deleted("user", users.index.keys)),
+            items=_without(items, self.is_deleted("item", items.index.keys)),
+            counts=self.merged_counts(),
+            changed_rows=unchanged,
+            deletions=unchanged,
+            changed_counts={},
+        )
+
+
+def _without(table: Table, rows: Array) -> Table:
+    return Table(KeyIndex(table.index.keys[~rows]), take(table.columns, ~rows)) if rows.any() else table
