@@ -12,13 +12,17 @@ import torch
 from onnx.external_data_helper import set_external_data
 from torch import Tensor, nn
 
-from coldrank.bundle.card import STAGES, Signature, Stage
+from coldrank.bundle.card import STAGES, Stage
 from coldrank.engines.widen import gathered_only
 from coldrank.errors import ExportError
-from coldrank_export.staged import Batch, Staged
+from coldrank.features.encoder import Encoder
+from coldrank.spec import Side
+from coldrank.tensors import ROWS, SCORES
+from coldrank_export.staged import Batch, Staged, to_torch
 
 OPSET = 18
 _LARGE_TABLE_BYTES = 1 << 20
+Sides = dict[str, Side]  # by tensor
 
 
 class _Watched(dict[str, Tensor]):
@@ -39,15 +43,15 @@ class _Watched(dict[str, Tensor]):
 class _Stages(nn.Module):
     """The three stages side by side, unconnected. One export and a split take a third of the time of three exports."""
 
-    def __init__(self, model: Staged, inputs: dict[Stage, Batch], calibration: list[float]) -> None:
+    def __init__(self, model: Staged, inputs: dict[Stage, Batch], sides: Sides, calibration: list[float]) -> None:
         super().__init__()
-        self.model, self.calibration = model, calibration
+        self.model, self.sides, self.calibration = model, sides, calibration
         self.names = [(stage, name) for stage, tensors in inputs.items() for name in tensors]
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         given = list(zip(self.names, tensors, strict=True))
         user, item, x = ({name: tensor for (of, name), tensor in given if of == stage} for stage in STAGES)
-        x |= {name: table.index_select(0, x["pair_rows"]) for name, table in x.items() if name.startswith("item_")}
+        x |= {name: table.index_select(0, x[ROWS]) for name, table in x.items() if self.sides[name] == "item"}
         scale, shift = self.calibration
         scores = torch.sigmoid(self.model.pair(x).float() * scale + shift)
         return (*self.model.user(user).values(), *self.model.item(item).values(), scores)
@@ -57,29 +61,32 @@ def in_precision(x: Batch, dtype: torch.dtype) -> Batch:
     return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in x.items()}
 
 
-def _signatures(model: Staged, example: Batch) -> tuple[dict[Stage, Batch], dict[Stage, list[str]]]:
+def _signatures(
+    model: Staged, encoder: Encoder, dtype: torch.dtype
+) -> tuple[dict[Stage, Batch], dict[Stage, list[str]], Sides]:
     """Example inputs and output names by stage. Sizes are above 1, so that the exporter fixes none of them."""
-    x = {name: tensor.repeat(7, 1) for name, tensor in example.items()}
+    x = in_precision(to_torch(encoder.encode(encoder.blank(7), 7)), dtype)
+    sides: Sides = {name: side for side, names in encoder.encode_sides(encoder.blank(), 1).items() for name in names}
     inputs: dict[Stage, Batch] = {}
-    outputs: dict[Stage, list[str]] = {"pair": ["pair_scores"]}
+    outputs: dict[Stage, list[str]] = {"pair": [SCORES]}
     for stage in STAGES:
         read: set[str] = set()
         result = getattr(model, stage)(_Watched(x, read))
         inputs[stage] = {name: tensor for name, tensor in x.items() if name in read}
         if stage != "pair":
             x, outputs[stage] = x | result, list(result)
+            sides |= dict.fromkeys(result, stage)
     sizes = {"user": 1, "item": 7, "pair": 5}
-    inputs["pair"] = {name: tensor[: sizes[name[:4]]] for name, tensor in inputs["pair"].items()}
-    inputs["pair"]["pair_rows"] = torch.arange(5, dtype=torch.int32)
-    return inputs, outputs
+    inputs["pair"] = {name: tensor[: sizes[sides[name]]] for name, tensor in inputs["pair"].items()}
+    inputs["pair"][ROWS] = torch.arange(5, dtype=torch.int32)
+    return inputs, outputs, sides | {ROWS: "pair", SCORES: "pair"}
 
 
-def export_graphs(model: Staged, example: Batch, dtype: torch.dtype) -> dict[Stage, onnx.ModelProto]:
-    """`example` is one encoded row."""
+def export_graphs(model: Staged, encoder: Encoder, dtype: torch.dtype) -> tuple[dict[Stage, onnx.ModelProto], Sides]:
     calibration = model.calibration.tolist()
     model = copy.deepcopy(model).cpu().to(dtype).eval().requires_grad_(False)
-    inputs, outputs = _signatures(model, in_precision(example, dtype))
-    module = _Stages(model, inputs, calibration).eval()
+    inputs, outputs, sides = _signatures(model, encoder, dtype)
+    module = _Stages(model, inputs, sides, calibration).eval()
     axes = {("user", "user"): "users", ("item", "item"): "items", ("pair", "item"): "rows", ("pair", "pair"): "pairs"}
     shapes = {key: {0: torch.export.Dim(axis)} for key, axis in axes.items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of every optional package that is absent
@@ -89,13 +96,13 @@ def export_graphs(model: Staged, example: Batch, dtype: torch.dtype) -> dict[Sta
             ([inputs[stage][name].clone() for stage, name in module.names],),
             input_names=[f"{stage}:{name}" for stage, name in module.names],
             output_names=[f"{stage}:{name}" for stage in STAGES for name in outputs[stage]],
-            dynamic_shapes=([shapes.get((stage, name[:4])) for stage, name in module.names],),
+            dynamic_shapes=([shapes.get((stage, sides[name])) for stage, name in module.names],),
             opset_version=OPSET,
             verbose=False,
         )
     if program is None:
         raise ExportError("torch exported no graph")
-    return {stage: _extract(program.model, stage, list(inputs[stage]), outputs[stage]) for stage in STAGES}
+    return {stage: _extract(program.model, stage, list(inputs[stage]), outputs[stage]) for stage in STAGES}, sides
 
 
 def _extract(whole: ir.Model, stage: Stage, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
@@ -110,7 +117,7 @@ def _extract(whole: ir.Model, stage: Stage, inputs: list[str], outputs: list[str
     return model
 
 
-def save_graph(model: onnx.ModelProto, path: Path) -> Signature:
+def save_graph(model: onnx.ModelProto, path: Path) -> None:
     """Large tables go to a file beside the graph, which has no 2 GB limit and which workers share by mapping it."""
     tables = gathered_only(model.graph)
     for tensor in model.graph.initializer:
@@ -120,5 +127,3 @@ def save_graph(model: onnx.ModelProto, path: Path) -> Signature:
     onnx.save(model, path)
     for data in path.parent.glob(f"{path.name}.*.data"):
         data.chmod(path.stat().st_mode)
-    graph = model.graph
-    return Signature(inputs=tuple(each.name for each in graph.input), outputs=tuple(each.name for each in graph.output))

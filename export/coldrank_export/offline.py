@@ -10,6 +10,7 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.engines.session import Session
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import Array, Columns, take
+from coldrank.tensors import ROWS, SCORES
 
 _CHUNK = 32768
 
@@ -30,14 +31,14 @@ def pair_calls(
     """The pair stage's inputs for raw log rows: one call per distinct user and context, and the rows it scores."""
     for start in range(0, count, _CHUNK):
         size = min(_CHUNK, count - start)
-        x = snapshot.encoder.encode(snapshot.completed(take(columns, slice(start, start + size))), size)
-        sent = np.concatenate([array.view(np.int32) for name, array in x.items() if name.startswith("user_")], axis=1)
+        rows_here = snapshot.completed(take(columns, slice(start, start + size)))
+        users, items, pairs = snapshot.encoder.encode_sides(rows_here, size).values()
+        sent = np.concatenate([array.view(np.int32) for array in users.values()], axis=1)
         _, groups, sizes = np.unique(sent.view(f"V{sent[0].nbytes}")[:, 0], return_inverse=True, return_counts=True)
-        x |= user.run(user.typed(x)) | item.run(item.typed(x))
+        users |= user.run(user.typed(users))
+        pairs |= items | item.run(item.typed(items))
         for rows in np.split(np.argsort(groups, kind="stable").astype(np.int32), np.cumsum(sizes)[:-1]):
-            at = {"user": rows[:1], "item": rows, "pair": rows}
-            call = {name: array[at[name[:4]]] for name, array in x.items()}
-            yield start + rows, call | {"pair_rows": np.arange(len(rows), dtype=np.int32)}
+            yield start + rows, take(users, rows[:1]) | take(pairs, rows) | {ROWS: np.arange(len(rows), dtype=np.int32)}
 
 
 def score_rows(bundle: Bundle, columns: Columns, count: int) -> Array:
@@ -45,5 +46,5 @@ def score_rows(bundle: Bundle, columns: Columns, count: int) -> Array:
     user, item, pair = (Session(bundle.graph(stage), bundle.folder.path, "cpu") for stage in STAGES)
     scores = np.empty(count, np.float32)
     for rows, call in pair_calls(bundle.snapshot, user, item, columns, count):
-        scores[rows] = pair.run(pair.typed(call))["pair_scores"]
+        scores[rows] = pair.run(pair.typed(call))[SCORES]
     return scores

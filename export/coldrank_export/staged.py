@@ -26,11 +26,11 @@ class Staged(nn.Module):
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
 
     def user(self, x: Batch) -> Batch:
-        """`user_` tensors [B, ...] from the encoder's. Runs once per request."""
+        """Tensors [B, ...] from the encoder's. Runs once per request."""
         raise NotImplementedError
 
     def item(self, x: Batch) -> Batch:
-        """`item_` tensors [N, ...] from the encoder's. Runs once per item, ahead of time."""
+        """Tensors [N, ...] from the encoder's. Runs once per item, ahead of time."""
         raise NotImplementedError
 
     def pair(self, x: Batch) -> Tensor:

@@ -11,7 +11,7 @@ import onnx
 import torch
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
-from coldrank.bundle.card import Card, Precision, Quality, Signature
+from coldrank.bundle.card import Card, Precision, Quality
 from coldrank.bundle.folder import Draft, writing
 from coldrank.bundle.sample import Sample
 from coldrank.bundle.snapshot import FeatureSnapshot
@@ -19,14 +19,16 @@ from coldrank.engines.native.constants import constants_of
 from coldrank.engines.native.lowering import NoPlan, lower
 from coldrank.engines.session import Session
 from coldrank.errors import ExportError
+from coldrank.features.crosses import ENTITIES
 from coldrank.features.values import Array, Columns, take
 from coldrank.kinds import kind_of
 from coldrank.spec import Spec
+from coldrank.tensors import Signature
 from coldrank_export import checks
 from coldrank_export.graphs import export_graphs, save_graph
 from coldrank_export.offline import catalog_chunks, pair_calls, score_rows
 from coldrank_export.quantize import quantize
-from coldrank_export.staged import Staged, to_torch
+from coldrank_export.staged import Staged
 
 INT8_GAUC_LOSS = 0.001
 _BATCH = 4096
@@ -56,18 +58,19 @@ def write_bundle(
     if precision != "fp32":
         some = [(take(held.columns, slice(_BATCH)), min(held.count, _BATCH)) for held in holdouts.values()]
         figures = checks.check_fp16(model, snapshot, sample, [checks.encoded(snapshot, *rows) for rows in some])
-    example = to_torch(snapshot.encoder.encode(snapshot.encoder.blank(), 1))
-    graphs = export_graphs(model, example, torch.float32 if precision == "fp32" else torch.float16)
+    graphs, sides = export_graphs(model, snapshot.encoder, torch.float32 if precision == "fp32" else torch.float16)
     with writing(path, BUNDLE) as draft:
-        stages = {stage: save_graph(graphs[stage], draft.file(f"{stage}.onnx")) for stage in ("user", "item")}
+        for stage in ENTITIES:
+            save_graph(graphs[stage], draft.file(f"{stage}.onnx"))
         if precision == "int8":
             if "valid" not in holdouts:
                 raise ExportError("int8 needs validation rows for its scales")
             valid = holdouts["valid"]
             calls = pair_calls(snapshot, _session(draft, "user"), _session(draft, "item"), valid.columns, valid.count)
             graphs["pair"] = quantize(graphs["pair"], (call for _, call in calls))
-        stages["pair"] = save_graph(graphs["pair"], draft.file("pair.onnx"))
-        _write_plan(draft)
+        save_graph(graphs["pair"], draft.file("pair.onnx"))
+        stages = {stage: Signature.of(graph.graph, sides) for stage, graph in graphs.items()}
+        _write_plan(draft, stages["pair"])
         _write_catalog(draft, snapshot, stages["pair"])
         snapshot.save(draft)
         draft.document("sample", sample)
@@ -91,18 +94,17 @@ def _session(draft: Draft, stage: str) -> Session:
     return Session(onnx.load(draft.file(f"{stage}.onnx"), load_external_data=False), draft.path, "cpu")
 
 
-def _write_plan(draft: Draft) -> None:
+def _write_plan(draft: Draft, pair: Signature) -> None:
     """A model that the native engine cannot run gets none."""
     model = onnx.load(draft.file("pair.onnx"), load_external_data=False)
     with suppress(NoPlan):
-        draft.document("plan", lower(model.graph, constants_of(model, draft.path)), indent=1)
+        draft.document("plan", lower(model.graph, pair.inputs, constants_of(model, draft.path)), indent=1)
 
 
 def _write_catalog(draft: Draft, snapshot: FeatureSnapshot, pair: Signature) -> None:
-    names = [name for name in pair.inputs if name.startswith("item_")]
     tables: dict[str, Array] = {}
     for rows, tensors in catalog_chunks(snapshot, _session(draft, "item")):
-        for name in names:
+        for name in pair.item_inputs():
             array = tensors[name]
             if name not in tables:
                 shape = (len(snapshot.items), *array.shape[1:])

@@ -119,9 +119,26 @@ def test_damage_is_noticed(copy, name):
 def test_another_format_is_named(copy, run_path):
     with pytest.raises(StoreError, match="is a coldrank run, not a bundle"):
         Bundle(run_path)
-    (copy / "manifest.json").write_text((copy / "manifest.json").read_text().replace('"version": 1', '"version": 99'))
+    (copy / "manifest.json").write_text((copy / "manifest.json").read_text().replace('"version": 2', '"version": 99'))
     with pytest.raises(StoreError, match="format 99"):
         Bundle(copy)
+
+
+def test_the_card_declares_each_tensors_side_type_and_shape(bundle_path):
+    pair = json.loads((bundle_path / "card.json").read_text())["stages"]["pair"]
+    assert pair["inputs"]["item_hidden"] == {"side": "item", "type": "float16", "shape": [32]}
+    assert pair["inputs"]["user_vector"] == {"side": "user", "type": "float16", "shape": [16]}
+    assert pair["inputs"]["pair_values"] == {"side": "pair", "type": "float16", "shape": [3]}
+    assert pair["outputs"] == {"pair_scores": {"side": "pair", "type": "float32", "shape": []}}
+
+
+def test_a_card_that_disagrees_with_a_graph_is_refused(copy):
+    card = json.loads((copy / "card.json").read_text())
+    card["stages"]["pair"]["inputs"]["item_hidden"]["shape"] = [31]
+    (copy / "card.json").write_text(json.dumps(card))
+    reseal(copy, "card.json")
+    with pytest.raises(StoreError, match=r"pair\.onnx does not have the tensors that card\.json declares"):
+        Bundle(copy).graph("pair")
 
 
 def test_a_pickle_is_never_loaded(copy):

@@ -1,19 +1,24 @@
 """A bundle, opened."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from pydantic import RootModel
 
 from coldrank.bundle.card import Card, Stage
+from coldrank.bundle.card_migration import with_roles
 from coldrank.bundle.folder import Folder, Format
 from coldrank.bundle.plan import Plan
 from coldrank.bundle.sample import Sample, SampleRows
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import StoreError
 from coldrank.features.encoder import Tensors
+from coldrank.tensors import Signature
 
-BUNDLE = Format("bundle", 1, "coldrank export")
+BUNDLE = Format("bundle", 2, "coldrank export")
 _PLAIN_ATTRIBUTES = ("FLOAT", "INT", "STRING", "TENSOR", "FLOATS", "INTS")
 
 
@@ -21,9 +26,16 @@ class Bundle:
     def __init__(self, path: str | Path, *, verify: bool = True) -> None:
         self.folder = Folder(Path(path), BUNDLE, verify=verify)
         self.version = self.folder.id
-        self.card = self.folder.document("card", Card)
+        self.card = self.folder.document("card", Card) if self.folder.version > 1 else self._migrated_card()
         self.snapshot = FeatureSnapshot.load(self.folder)
         self.spec = self.snapshot.spec
+
+    def _migrated_card(self) -> Card:
+        stored = self.folder.document("card", RootModel[dict[str, Any]]).root
+        try:
+            return Card.model_validate(with_roles(stored, self._read_graph))
+        except (KeyError, TypeError, ValueError) as error:
+            raise StoreError(f"{self.folder.path} is damaged: card.json does not describe its graphs") from error
 
     def sample(self) -> Sample:
         return self.folder.document("sample", Sample)
@@ -36,24 +48,27 @@ class Bundle:
         return self.folder.document("plan", Plan) if "plan.json" in self.folder.files else None
 
     def catalog(self) -> Tensors:
-        """The pair stage's `item_` tensors for every item, memory-mapped."""
-        names = [name for name in self.card.stages["pair"].inputs if name.startswith("item_")]
-        catalog = {name: self.folder.array(f"catalog/{name}") for name in names}
+        """The pair stage's item tensors for every item, memory-mapped."""
+        catalog = {name: self.folder.array(f"catalog/{name}") for name in self.card.stages["pair"].item_inputs()}
         if any(array.shape[:1] != (len(self.snapshot.items),) for array in catalog.values()):
             raise StoreError(f"{self.folder.path} is damaged: its catalog does not have a row for each item")
         return catalog
 
     def graph(self, stage: Stage) -> onnx.ModelProto:
         """A stage's graph. Its large tables stay on disk, in the one file beside it."""
+        model, declared = self._read_graph(stage), self.card.stages[stage]
+        with suppress(KeyError, ValueError):
+            if Signature.of(model.graph, declared.sides()) == declared:
+                return model
+        raise StoreError(f"{self.folder.path / stage}.onnx does not have the tensors that card.json declares")
+
+    def _read_graph(self, stage: Stage) -> onnx.ModelProto:
         path = self.folder.file(f"{stage}.onnx")
         try:
             model = onnx.load(path, format="protobuf", load_external_data=False)
         except DecodeError as error:
             raise StoreError(f"{path} is not an ONNX graph") from error
-        graph, signature = model.graph, self.card.stages[stage]
-        names = tuple(tuple(value.name for value in values) for values in (graph.input, graph.output))
-        if names != (signature.inputs, signature.outputs):
-            raise StoreError(f"{path} does not have the tensors that card.json declares")
+        graph = model.graph
         # Nested graphs could hide a tensor whose data lies outside the bundle.
         attributes = [attribute for node in graph.node for attribute in node.attribute]
         plain = all(onnx.AttributeProto.AttributeType.Name(each.type) in _PLAIN_ATTRIBUTES for each in attributes)

@@ -3,22 +3,12 @@
 from typing import Literal
 
 from coldrank.spec import Strict
+from coldrank.tensors import Signature
 
 Stage = Literal["user", "item", "pair"]
 STAGES: tuple[Stage, ...] = ("user", "item", "pair")
 Precision = Literal["fp16", "fp32", "int8"]
 TOLERANCE: dict[Precision, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 0.1}  # of a probability
-
-
-class Signature(Strict):
-    """A stage's tensors. A name starts with `user_`, `item_` or `pair_`, which says what its rows are.
-
-    An input is the encoder's or an earlier stage's. The pair stage takes whole tables of `item_` tensors together with
-    `pair_rows`, the candidates' rows in them, and gives `pair_scores`: float32 probabilities.
-    """
-
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
 
 
 class Quality(Strict):

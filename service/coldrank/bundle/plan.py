@@ -1,7 +1,7 @@
 """The plan of the pair stage: what `pair.onnx` computes, as the few steps that the native engine knows.
 
 A step yields `width` float32 columns for each candidate, and reads tensors by name and earlier steps by number.
-A tensor is an input of the graph (`user_`, `item_` or `pair_`) or one of its constants, so a plan holds no weights.
+A tensor is an input of the graph or one of its constants, so a plan holds no weights.
 """
 
 from typing import Annotated, Literal

@@ -10,6 +10,7 @@ from coldrank.engines.session import Session, cuda_problem
 from coldrank.errors import DeviceError
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import take
+from coldrank.tensors import ROWS, SCORES
 
 _SUB_BATCH = {"cpu": 512, "cuda": 16384}
 
@@ -46,7 +47,7 @@ class OrtEngine:
         return encoded | self._user.run(self._user.typed(encoded))
 
     def prepare_items(self, encoded: Tensors) -> Tensors:
-        """The pair stage's `item_` tensors, as the catalog holds them."""
+        """The pair stage's item tensors, as the catalog holds them."""
         parts: dict[int, Tensors] = {}
 
         def work(piece: slice) -> None:
@@ -65,7 +66,7 @@ class OrtEngine:
             if query.items is not None:  # they may be many, and a GPU would be sent them all
                 rows, items = np.arange(len(rows), dtype=np.int32), take(query.items, rows)
             pair = self._pair.typed(take(query.pair, piece)) if query.pair else {}
-            scores[piece] = self._pair.run({**shared, **items, **pair, "pair_rows": rows})["pair_scores"]
+            scores[piece] = self._pair.run({**shared, **items, **pair, ROWS: rows})[SCORES]
 
         self._fanout.run(work, len(scores), self._sub_batch)
         return Scored(scores)

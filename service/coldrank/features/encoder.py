@@ -40,10 +40,13 @@ class Encoder:
         ids, weights = self.bags[entity].encode(columns, count)
         return {f"{entity}_ids": ids, f"{entity}_weights": weights, **self.crosses.encode(entity, columns)}
 
-    def encode(self, columns: Columns, count: int) -> Tensors:
-        """All tensors, for rows that each have their own user and item."""
+    def encode_sides(self, columns: Columns, count: int) -> dict[Side, Tensors]:
+        """All tensors by their side, for rows that each have their own user and item."""
         user, item = (self.encode_entity(entity, columns, count) for entity in ENTITIES)
-        return user | item | self.crosses.values(columns)
+        return {"user": user, "item": item, "pair": self.crosses.values(columns)}
+
+    def encode(self, columns: Columns, count: int) -> Tensors:
+        return {name: array for side in self.encode_sides(columns, count).values() for name, array in side.items()}
 
     def blank(self, count: int = 1) -> Columns:
         """Rows in which everything is missing."""

@@ -4,7 +4,6 @@ import math
 import time
 
 import numpy as np
-import onnx
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.engines.base import EngineOptions, Query, Scored
@@ -15,6 +14,7 @@ from coldrank.engines.native.program import Kernel, Program, Sharing, Tensor
 from coldrank.engines.ort import OrtEngine
 from coldrank.errors import ColdrankError, StoreError
 from coldrank.features.values import Array, take
+from coldrank.tensors import ROWS
 
 _WORTH_A_THREAD = 0.0004  # seconds of work; a thread takes time to wake, and its cache is cold
 _TIMED_CANDIDATES = 1000
@@ -25,14 +25,9 @@ def load_program(bundle: Bundle) -> Program:
     """From the bundle's plan or, where it has none, from its graph. Raises `NoPlan`."""
     model = bundle.graph("pair")
     constants = constants_of(model, bundle.folder.path)
-    inputs = {}
-    for value in model.graph.input:
-        kind = value.type.tensor_type
-        if value.name != "pair_rows":
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-            width = math.prod(dim.dim_value for dim in kind.shape.dim[1:])
-            inputs[value.name] = Tensor(value.name.partition("_")[0], dtype, width)
-    return Program(bundle.plan() or lower(model.graph, constants), inputs, constants)
+    roles = {name: role for name, role in bundle.card.stages["pair"].inputs.items() if name != ROWS}
+    inputs = {name: Tensor(role.side, np.dtype(role.type), math.prod(role.shape)) for name, role in roles.items()}
+    return Program(bundle.plan() or lower(model.graph, roles, constants), inputs, constants)
 
 
 class NativeEngine:

@@ -29,6 +29,7 @@ from coldrank.bundle.plan import (
 )
 from coldrank.engines.native.fusion import fused
 from coldrank.features.values import Array
+from coldrank.tensors import ROWS, Role
 
 _STEP = 1 << 32  # an entry of a view is step * _STEP + column
 _MAX_WIDTH = 1 << 16  # the core's
@@ -40,9 +41,9 @@ class NoPlan(Exception):
     """The graph does something that a plan cannot say."""
 
 
-def lower(graph: onnx.GraphProto, constants: dict[str, Array]) -> Plan:
+def lower(graph: onnx.GraphProto, inputs: dict[str, Role], constants: dict[str, Array]) -> Plan:
     """Raises `NoPlan`."""
-    lowering = _Lowering(graph, constants)
+    lowering = _Lowering(graph, inputs, constants)
     try:
         outputs = {value.name: lowering.step_of(lowering.view(value.name)) for value in graph.output}
     except (ValueError, LookupError, TypeError, RecursionError) as error:  # shapes and operands of another kind
@@ -60,12 +61,9 @@ def _require(condition: object, node: onnx.NodeProto) -> None:
 
 
 class _Lowering:
-    def __init__(self, graph: onnx.GraphProto, constants: dict[str, Array]) -> None:
-        self._constants = constants
+    def __init__(self, graph: onnx.GraphProto, inputs: dict[str, Role], constants: dict[str, Array]) -> None:
+        self._inputs, self._constants = inputs, constants
         self._makers = {name: node for node in graph.node for name in node.output}
-        self._shapes = {
-            value.name: (1, *(dim.dim_value for dim in value.type.tensor_type.shape.dim[1:])) for value in graph.input
-        }
         self._views: dict[str, Array] = {}
         self._numbers: dict[Step, int] = {}
         self.steps: list[Step] = []
@@ -122,7 +120,7 @@ class _Lowering:
             constant = self._constants[name]
             return self._add(Constant(width=constant.size, value=name)).reshape(constant.shape)
         if tensor := self._input(name):
-            shape = self._shapes[tensor]
+            shape = 1, *self._inputs[tensor].shape
             return self._add(Read(width=int(np.prod(shape)), tensor=tensor)).reshape(shape)
         node = self._makers[name]
         if node.op_type.lower() in (*get_args(Unary), *get_args(Binary)):
@@ -149,20 +147,20 @@ class _Lowering:
     def _input(self, name: str) -> str | None:
         """The graph's input that a tensor is, or that it gathers the candidates' rows of."""
         node = self._makers.get(name)
-        if node and node.op_type == "Gather" and self._origin(node.input[1]) == "pair_rows":
-            return str(node.input[0]) if node.input[0] in self._shapes else None
-        return name if name in self._shapes else None
+        if node and node.op_type == "Gather" and self._origin(node.input[1]) == ROWS:
+            return str(node.input[0]) if node.input[0] in self._inputs else None
+        return name if name in self._inputs else None
 
     def _keys(self, name: str) -> Keys:
         name = self._origin(name)
         if tensor := self._input(name):
-            return Keys(tensor=tensor, start=0, count=self._shapes[tensor][1])
+            return Keys(tensor=tensor, start=0, count=self._inputs[tensor].shape[0])
         whole = self._keys(self._operands(name, "Slice")[0])
         kept = self._sliced(self._makers[name], np.arange(whole.count)[None])[0]
         return Keys(tensor=whole.tensor, start=whole.start + int(kept[0]), count=len(kept))
 
     def _user_and_item(self, names: Sequence[str]) -> list[Keys]:
-        return sorted(map(self._keys, names), key=lambda keys: not keys.tensor.startswith("user_"))
+        return sorted(map(self._keys, names), key=lambda keys: self._inputs[keys.tensor].side != "user")
 
     def _op_Gather(self, node: onnx.NodeProto) -> Array:
         table = self._constants.get(node.input[0])

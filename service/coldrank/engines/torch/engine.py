@@ -12,6 +12,7 @@ from coldrank.engines.torch.runner import SIZES, Runner
 from coldrank.errors import DeviceError
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import take
+from coldrank.tensors import ROWS
 
 _WIDTH = 1024  # candidates per tile; a GPU sorts so few in one kernel
 
@@ -73,5 +74,5 @@ def _tile(query: Query, piece: slice) -> Tensors:
     tile = query.user | take(query.pair or {}, piece)
     tile["bids"] = np.ones(len(rows)) if query.bids is None else query.bids[piece]
     if query.items is None:
-        return tile | {"pair_rows": rows}
-    return tile | take(query.items, rows) | {"pair_rows": np.arange(len(rows), dtype=np.int32)}
+        return tile | {ROWS: rows}
+    return tile | take(query.items, rows) | {ROWS: np.arange(len(rows), dtype=np.int32)}

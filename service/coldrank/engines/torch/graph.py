@@ -17,7 +17,6 @@ from coldrank.errors import DeviceError
 from coldrank.features.values import Array
 
 Batch = dict[str, Tensor]
-Layout = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]  # by tensor: its type, and the shape of one row
 
 
 def torch_type(kind: np.dtype[Any]) -> torch.dtype:
@@ -39,10 +38,7 @@ class Graph:
         graph, self._device, self._half = model.graph, device, half
         if unknown := sorted({node.op_type for node in graph.node} - OPERATORS.keys()):
             raise DeviceError(f"--engine torch has no operator {', '.join(unknown)}; use the default engine")
-        self.inputs: Layout = {}
-        for value in graph.input:
-            declared = value.type.tensor_type
-            self.inputs[value.name] = self._type(declared.elem_type), tuple(d.dim_value for d in declared.shape.dim[1:])
+        self.types = {value.name: self._type(value.type.tensor_type.elem_type) for value in graph.input}
         self.outputs = [value.name for value in graph.output]
 
         constants = {

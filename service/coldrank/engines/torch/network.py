@@ -3,27 +3,35 @@
 A tile is one user with a fixed number N of candidates. T tiles, from any requests, are scored in one call.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import STAGES
-from coldrank.engines.torch.graph import Batch, Graph, Layout
+from coldrank.engines.torch.graph import Batch, Graph
+from coldrank.tensors import SCORES
 
 
 class Network:
     def __init__(self, bundle: Bundle, device: torch.device, half: bool) -> None:
-        self.device = device
+        self.device, self._stages = device, bundle.card.stages
         self._user, self._item, self._pair = (Graph(bundle.graph(s), bundle.folder.path, device, half) for s in STAGES)
         tables = bundle.catalog() if len(bundle.snapshot.items) else {}
-        self._catalog = {name: self._pair.place(table, self._pair.inputs[name][0]) for name, table in tables.items()}
+        self._catalog = {name: self._pair.place(table, self._pair.types[name]) for name, table in tables.items()}
 
-    def layout(self, inline: bool) -> Layout:
-        """What a tile has to bring. With `inline` that includes its items, and `pair_rows` counts among those."""
+    def layout(self, width: int, inline: bool) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+        """The type and shape of all that a tile has to bring. With `inline` that includes its items' tensors."""
         known = {*self._user.outputs, *self._item.outputs, *(() if inline else self._catalog)}
-        needed = self._user.inputs | (self._item.inputs if inline else {}) | self._pair.inputs
-        return {name: form for name, form in needed.items() if name not in known} | {"bids": (np.dtype(np.float64), ())}
+        graphs = zip(STAGES, (self._user, self._item, self._pair), strict=True)
+        return {
+            name: (graph.types[name], (1 if role.side == "user" else width, *role.shape))
+            for stage, graph in graphs
+            for name, role in self._stages[stage].inputs.items()
+            if name not in known and (inline or stage != "item")
+        } | {"bids": (np.dtype(np.float64), (width,))}
 
     def rank(self, tiles: Batch, inline: bool) -> tuple[Tensor, Tensor]:
         """Probabilities [T, N], and each tile's positions [T, N] by falling score x bid, with ties in order.
@@ -32,7 +40,7 @@ class Network:
         """
 
         def score(tile: Batch) -> Tensor:
-            return self._pair(tile | self._user(tile) | (self._item(tile) if inline else self._catalog))["pair_scores"]
+            return self._pair(tile | self._user(tile) | (self._item(tile) if inline else self._catalog))[SCORES]
 
         bids = tiles["bids"]
         if len(bids) == 1:  # vmap would split each fused product and bias into two kernels

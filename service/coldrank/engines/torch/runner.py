@@ -29,8 +29,7 @@ class Runner:
 
         # A tile's tensors lie side by side in one row of bytes, so the first T rows are all that a call needs.
         fields, end = [], 0
-        for name, (kind, row) in network.layout(inline).items():
-            shape = (1 if name.startswith("user_") else width, *row)
+        for name, (kind, shape) in network.layout(width, inline).items():
             size = math.prod(shape) * kind.itemsize
             fields.append((name, kind, shape, slice(end, end + size)))
             end += math.ceil(size / _ALIGNMENT) * _ALIGNMENT
