@@ -16,7 +16,7 @@ from coldrank.bundle.sample import Row, Sample
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import ExportError, StoreError
 from coldrank.features.respell import Respeller
-from coldrank.features.values import Array, Columns, choose, is_missing, to_column
+from coldrank.features.values import Array, Columns, to_column
 from coldrank.kinds import kind_of
 from coldrank.kinds.base import OddValues
 from coldrank.native import library
@@ -57,20 +57,13 @@ def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
 def _flat(snapshot: FeatureSnapshot, case: Case) -> Batch:
     """A request as flat training rows, built without the server's code for requests."""
     _, user, context, items = case
-    spec, columns = snapshot.spec, Columns()
-    respell = Respeller(spec.data, snapshot.encoder.bags.values())
-    for entity, rows, id_column in (("user", [user | context], spec.data.user_id), ("item", items, spec.data.item_id)):
-        table = snapshot.users if entity == "user" else snapshot.items
-        inputs = spec.inputs("user", "context") if entity == "user" else spec.inputs("item")
-        side = {
-            name: to_column(respell(name, [row.get(name) for row in rows]), column) for name, column in inputs.items()
-        }
-        for name in table.columns.keys() & side.keys() if id_column else ():
-            stored = table.read(name, table.index.find(side[id_column or ""][:, 0]))
-            side[name] = choose(is_missing(side[name]), stored, side[name])
-        columns |= {name: column.repeat(len(items) // len(rows), axis=0) for name, column in side.items()}
-    counts = {name: c for side in snapshot.encoder.counters for name, c in snapshot.counted(side, columns).items()}
-    return to_torch(snapshot.encoder.encode(columns | counts, len(items)))
+    rows = [user | context | item for item in items]
+    respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
+    columns = {
+        name: to_column(respell(name, [row.get(name) for row in rows]), column)
+        for name, column in snapshot.spec.inputs("user", "context", "item").items()
+    }
+    return to_torch(snapshot.encoder.encode(snapshot.completed(columns, fill_gaps=True), len(rows)))
 
 
 def encoded(snapshot: FeatureSnapshot, columns: Columns, count: int) -> Batch:
