@@ -26,6 +26,7 @@ from coldrank.spec import Spec
 from coldrank.tensors import Signature
 from coldrank_export import checks
 from coldrank_export.graphs import export_graphs, save_graph
+from coldrank_export.made_up import with_made_up_users
 from coldrank_export.offline import catalog_chunks, pair_calls, score_rows
 from coldrank_export.quantize import quantize
 from coldrank_export.staged import Staged
@@ -73,7 +74,7 @@ def write_bundle(
         _write_plan(draft, stages["pair"])
         _write_catalog(draft, snapshot, stages["pair"])
         snapshot.save(draft)
-        draft.document("sample", sample)
+        draft.document("sample", with_made_up_users(sample, snapshot.encoder))
         spec = snapshot.spec
         card = Card(
             model=name, hidden=spec.model.hidden, precision=precision, stages=stages, digits=code_digits(spec, sample)

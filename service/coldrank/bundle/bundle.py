@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -20,6 +20,7 @@ from coldrank.tensors import Signature
 
 BUNDLE = Format("bundle", 2, "coldrank export")
 _PLAIN_ATTRIBUTES = ("FLOAT", "INT", "STRING", "TENSOR", "FLOATS", "INTS")
+Rows = TypeVar("Rows", bound=SampleRows)
 
 
 class Bundle:
@@ -38,11 +39,22 @@ class Bundle:
             raise StoreError(f"{self.folder.path} is damaged: card.json does not describe its graphs") from error
 
     def sample(self) -> Sample:
-        return self.folder.document("sample", Sample)
+        return self._with_user_ids(self.folder.document("sample", Sample))
 
     def sample_rows(self) -> SampleRows:
         """The sample without the catalog's ids, which may be millions."""
-        return self.folder.document("sample", SampleRows)
+        return self._with_user_ids(self.folder.document("sample", SampleRows))
+
+    def _with_user_ids(self, sample: Rows) -> Rows:
+        """Made-up users borrow the keys of known ones, so that their requests read embeddings, histories and counters.
+
+        A key is an integer, and an integer is its own key, so the server finds the user by it.
+        """
+        name, keys = self.spec.data.user_id, self.snapshot.users.index.keys
+        if not name or not len(keys):
+            return sample
+        users = [{name: int(keys[at * len(keys) // len(sample.users)])} | row for at, row in enumerate(sample.users)]
+        return sample.model_copy(update={"users": users})
 
     def plan(self) -> Plan | None:
         return self.folder.document("plan", Plan) if "plan.json" in self.folder.files else None

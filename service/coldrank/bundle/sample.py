@@ -10,12 +10,15 @@ Row = dict[str, Any]
 
 
 class SampleRows(Strict):
-    """Rows hold the spec's raw columns of their section, id included, and leave out what is missing."""
+    """Rows hold the spec's raw columns of their section, id included, and leave out what is missing.
+
+    A run's rows are real. A bundle stores made-up users and contexts, with no user id.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
     users: list[Row]  # up to 1,000
-    contexts: list[Row]  # up to 1,000, from the log
+    contexts: list[Row]  # up to 1,000
     items: list[Row]  # up to 2,000
 
 

@@ -1,6 +1,7 @@
 """What a kind of column must say and do, and the registry of kinds."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -8,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from coldrank.kinds.columns import MISSING, Array, BadValue, Values, with_width
+
+COMMON = 5  # rows of a sample that must share a value before a made-up user may have it
 
 
 class Options(Protocol):
@@ -135,6 +138,20 @@ class ColumnKind(ABC):
     @abstractmethod
     def to_json(self, cell: list[Any], spell: Callable[[int], Any]) -> Any:
         """One row of a column as a client would send it, or None if it is missing. `spell` gives a key's value."""
+
+    def made_up(self, values: list[Any], fitted: Fitted, random: np.random.Generator) -> list[Any]:
+        """As many JSON values as some real users have, which are like theirs but tell nothing about any one of them."""
+        return drawn(common(values), len(values), random)
+
+
+def common(values: list[Any]) -> list[Any]:
+    """The values without the rare ones, which could point to one person."""
+    counts = Counter(map(repr, values))
+    return [value for value in values if counts[repr(value)] >= COMMON]
+
+
+def drawn(pool: Sequence[Any], count: int, random: np.random.Generator) -> list[Any]:
+    return [pool[at] for at in random.integers(len(pool), size=count)] if pool else [None] * count
 
 
 KINDS: dict[str, type[ColumnKind]] = {}

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from coldrank.kinds.base import ColumnKind, Fitted, OddValues
+from coldrank.kinds.base import ColumnKind, Fitted, OddValues, common, drawn
 from coldrank.kinds.category import Category
 from coldrank.kinds.columns import MISSING, Array, BadValue, Values, convert_each
 from coldrank.kinds.keys import key_of
@@ -82,6 +82,12 @@ class List(ColumnKind):
 
     def to_json(self, cell: list[Any], spell: Callable[[int], Any]) -> Any:
         return [spell(key) for key in cell if key != MISSING] or None
+
+    def made_up(self, values: list[Any], fitted: Fitted, random: np.random.Generator) -> list[Any]:
+        """Lists of the real lengths, filled with common elements."""
+        pool = common([element for value in values for element in dict.fromkeys(value or ())])
+        lengths = drawn([len(value or ()) for value in values], len(values), random)
+        return [drawn(pool, length, random) if pool and length else None for length in lengths]
 
 
 def _padded(keys: Array, lengths: Array) -> Array:

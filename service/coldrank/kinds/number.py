@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from coldrank.errors import shown
-from coldrank.kinds.base import ColumnKind, Fitted, OddValues, Tokens
+from coldrank.kinds.base import ColumnKind, Fitted, OddValues, Tokens, common, drawn
 from coldrank.kinds.columns import MISSING, Array, Values, convert_all
 from coldrank.kinds.keys import WORDS, stripped
 
@@ -77,6 +77,11 @@ class Number(ColumnKind):
 
     def to_json(self, cell: list[Any], spell: Callable[[int], Any]) -> Any:
         return cell[0] if math.isfinite(cell[0]) else None
+
+    def made_up(self, values: list[Any], fitted: Fitted, random: np.random.Generator) -> list[Any]:
+        """In place of each rare number stands one of the edges, which a bundle holds anyway."""
+        shared = common(values)
+        return drawn(shared + drawn(fitted.scale, len(values) - len(shared), random), len(values), random)
 
 
 def _edges(numbers: Array) -> tuple[float, ...]:
