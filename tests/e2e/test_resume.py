@@ -71,7 +71,7 @@ def test_a_streamed_sparse_fit_resumes_exactly(spec_path, tmp_path, monkeypatch,
         job = recipe.job(problem := recipe.problem("din"), "din", Setting(30))
         if distils:
             teacher = Teacher.of("one", problem, recipe.run([replace(job, epochs=0.2)]))
-            job = replace(recipe.lesson(problem, teacher.members[0], teacher, 30, "student"), epochs=2)
+            job = replace(recipe.distillation_job(problem, teacher.members[0], teacher, 30, "student"), epochs=2)
     unbroken = fit.Fitting(job).run()
 
     def stop(epoch):

@@ -8,8 +8,8 @@ import numpy as np
 from coldrank.errors import SpecError
 from coldrank.features.values import Array
 from coldrank.spec import Strict
+from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.fit import logits_of
-from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS
@@ -46,18 +46,18 @@ def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool =
     """Each model finds its own L2 strength on the validation rows. Test rows, if there are any, are only reported."""
     if not models or len(set(models)) < len(models):
         raise SpecError("--models: name each model once, such as cold,two-tower")
-    problems = {model: recipe.problem(model) for model in models}
-    for model, problem in problems.items():
-        MODELS[model](problem.encoder)  # one that cannot read this spec says so before any training
+    encoded = {model: recipe.problem(model) for model in models}
+    for model, data in encoded.items():
+        MODELS[model](data.encoder)  # one that cannot read this spec says so before any training
     dataset, random = recipe.dataset, np.random.default_rng(0)
     split, log = ("valid", dataset.valid) if dataset.test is None else ("test", dataset.test)
     evaluator = Evaluator.of(log, recipe.spec)
     results: dict[str, Result] = {}
     first: dict[Metric, tuple[float, Array]] = {}
-    for model, problem in problems.items():
-        l2, networks = (_distilled if distil else _plain)(recipe, problem, model, seeds)
-        x = problem.encoded(log)
-        scores = [logits_of(network.to(problem.device).probabilities, x) for network in networks]
+    for model, data in encoded.items():
+        l2, networks = (_distilled if distil else _plain)(recipe, data, model, seeds)
+        x = data.encode(log)
+        scores = [logits_of(network.to(data.device).probabilities, x) for network in networks]
         qualities, figures = [evaluator(each) for each in scores], {}
         for metric in METRICS:
             values = [getattr(quality, metric) for quality in qualities]
@@ -71,13 +71,13 @@ def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool =
     return Comparison(split=split, rows=len(log), baseline=models[0], distilled=distil, models=results)
 
 
-def _plain(recipe: Recipe, problem: Problem, model: str, seeds: int) -> tuple[float, list[Network]]:
-    setting, best = next(iter(recipe.search(problem, model).items()))
-    more = recipe.run([recipe.job(problem, model, setting, 200 + seed) for seed in range(1, seeds)])
+def _plain(recipe: Recipe, data: EncodedDataset, model: str, seeds: int) -> tuple[float, list[Network]]:
+    setting, best = next(iter(recipe.search(data, model).items()))
+    more = recipe.run([recipe.job(data, model, setting, 200 + seed) for seed in range(1, seeds)])
     return setting.l2, [fit.model for fit in (best, *more)]
 
 
-def _distilled(recipe: Recipe, problem: Problem, model: str, seeds: int) -> tuple[float, list[Network]]:
+def _distilled(recipe: Recipe, data: EncodedDataset, model: str, seeds: int) -> tuple[float, list[Network]]:
     """The whole default recipe for each seed. The L2 strength is the first seed's."""
     specs = (recipe.spec.with_settings("train", seed=recipe.spec.train.seed + seed) for seed in range(seeds))
     runs = [replace(recipe, spec=spec, trials=[]).train(model) for spec in specs]

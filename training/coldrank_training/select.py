@@ -6,7 +6,7 @@ from coldrank.bundle.folder import check_replaceable
 from coldrank.engines.base import Device
 from coldrank.spec import Spec
 from coldrank_training.data.log import Dataset
-from coldrank_training.fitting.problem import pick_device
+from coldrank_training.fitting.encoded import pick_device
 from coldrank_training.fitting.progress import Progress, fingerprint
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.trainer import Trainer
@@ -15,7 +15,7 @@ from coldrank_training.run import RUN
 from coldrank_training.selection.record import Budget
 from coldrank_training.selection.search import Effort
 from coldrank_training.selection.selector import BudgetError, Outcome, Selector
-from coldrank_training.selection.timing import Stopwatch
+from coldrank_training.selection.timing import ModelTimer
 
 SELECTION = "selection.json"
 
@@ -27,11 +27,11 @@ def select(
     check_replaceable(output, RUN)
     trains_on = pick_device(device)
     progress = Progress(output, fingerprint(spec, dataset, trains_on.type))
-    stopwatch = Stopwatch(budget, device, dataset.sample, progress, effort.seconds)
+    timer = ModelTimer(budget, device, dataset.sample, progress, effort.seconds)
     try:
         with Trainer(progress, quiet=quiet) as trainer:
             trainer.console.print(*dataset.notes, str(progress), sep="\n")
-            outcome = Selector(Recipe(spec, dataset, trains_on, trainer), stopwatch, effort).select()
+            outcome = Selector(Recipe(spec, dataset, trains_on, trainer), timer, effort).select()
     except BudgetError:
         progress.forget("timings")  # the machine may have been busy; the fits serve any budget
         raise

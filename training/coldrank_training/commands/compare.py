@@ -34,7 +34,7 @@ def compare(
     spec = changed(seeded_spec(spec_file, seed), changes or ())
     from coldrank_training import compare as comparing
     from coldrank_training.data.dataset import load_dataset
-    from coldrank_training.fitting.problem import features_for, pick_device
+    from coldrank_training.fitting.encoded import features_for, pick_device
     from coldrank_training.fitting.recipe import Recipe
     from coldrank_training.fitting.trainer import Trainer
 

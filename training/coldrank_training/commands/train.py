@@ -34,7 +34,7 @@ def train(
     from coldrank.bundle.folder import check_replaceable
     from coldrank_training.data.dataset import load_dataset
     from coldrank_training.fitting import distributed
-    from coldrank_training.fitting.problem import features_for, pick_device
+    from coldrank_training.fitting.encoded import features_for, pick_device
     from coldrank_training.fitting.progress import Progress, fingerprint
     from coldrank_training.fitting.recipe import Recipe
     from coldrank_training.fitting.trainer import Trainer
@@ -75,6 +75,6 @@ def print_summary(summary: "Summary") -> None:
             "item popularity": summary.popularity,
         }
     )
-    typer.echo(f"Kept: {summary.chosen}")
+    typer.echo(f"Best model: {summary.chosen} (validation GAUC {summary.quality['valid'].gauc:.4f})")
     if summary.recall is not None:
         typer.echo(f"Recall of the teacher's top 10 in the top 100 of 1,000: {summary.recall:.1%}")

@@ -8,19 +8,19 @@ from scipy.special import expit
 
 from coldrank.features.values import Array
 
-_PULL = 2.0  # towards no change; it matters only where there are few rows
+_PRIOR_WEIGHT = 2.0  # of a penalty that keeps the scale near 1. It matters only where there are few rows
 
 
 def platt(logits: Array, labels: Array) -> tuple[float, float]:
     """The scale and shift of the logits with the least logloss. The scale stays positive, so no order changes."""
-    logits, pull = logits.astype(np.float64), _PULL / len(logits)
+    logits, prior = logits.astype(np.float64), _PRIOR_WEIGHT / len(logits)
 
     def loss(fitted: Array) -> tuple[float, list[float]]:
         scale, shift = fitted
         z = logits * scale + shift
         errors = expit(z) - labels
-        value = (np.logaddexp(0, z) - labels * z).mean() + pull * (scale - 1) ** 2 / 2
-        return value, [(errors * logits).mean() + pull * (scale - 1), errors.mean()]
+        value = (np.logaddexp(0, z) - labels * z).mean() + prior * (scale - 1) ** 2 / 2
+        return value, [(errors * logits).mean() + prior * (scale - 1), errors.mean()]
 
     scale, shift = minimize(loss, [1.0, 0.0], jac=True, bounds=[(0.05, 20), (None, None)], method="L-BFGS-B").x
     return float(scale), float(shift)

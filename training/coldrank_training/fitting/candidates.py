@@ -12,10 +12,10 @@ from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.values import Array, Columns, take
 from coldrank_export.staged import Batch, Staged, to_torch
 from coldrank_training.data.log import Dataset
-from coldrank_training.fitting.problem import rows_of
+from coldrank_training.fitting.encoded import rows_of
 
-POOL = 200_000  # users, and items
-POOL_PARTS = 8  # of the log, that a pool is drawn from
+POOL = 200_000  # the most users, and the most items, that pairs are drawn from at a time
+POOL_PARTS = 8  # a pool's rows come from this many parts of the log
 
 
 def catalog_rows(snapshot: FeatureSnapshot, dataset: Dataset, random: np.random.Generator, most: int = POOL) -> Columns:
@@ -28,7 +28,7 @@ def catalog_rows(snapshot: FeatureSnapshot, dataset: Dataset, random: np.random.
     return {name: table.read(name, rows) if name in table.columns else table.index.keys[rows, None] for name in names}
 
 
-def asking_rows(snapshot: FeatureSnapshot, log: Events, random: np.random.Generator, most: int = POOL) -> Columns:
+def query_rows(snapshot: FeatureSnapshot, log: Events, random: np.random.Generator, most: int = POOL) -> Columns:
     """Up to `most` of a log's rows, for their users and contexts, with the histories that the server has."""
     rows = random.permutation(len(log))[:most]
     return snapshot.completed(take(log.columns, rows))

@@ -11,16 +11,16 @@ from torch import Tensor
 from coldrank.bundle.card import Quality
 from coldrank.features.values import Array, Columns, stack
 from coldrank_training.fitting import distributed
-from coldrank_training.fitting.candidates import POOL, POOL_PARTS, Pairs, asking_rows, catalog_rows
+from coldrank_training.fitting.candidates import POOL, POOL_PARTS, Pairs, catalog_rows, query_rows
 from coldrank_training.fitting.dropout import FeatureDropout
-from coldrank_training.fitting.fit import Fit, judged
-from coldrank_training.fitting.problem import Problem
+from coldrank_training.fitting.encoded import EncodedDataset
+from coldrank_training.fitting.fit import Fit, calibrated_quality
 from coldrank_training.fitting.stream import Step
 from coldrank_training.models import Network
 
 _PAIRS_PER_USER = 4
-_ROWS_PER_POOL = 2 * POOL  # each asks for half a user
-_EXAM_USERS, _EXAM_LIST = 300, 1000
+_ROWS_PER_POOL = 2 * POOL  # training rows between one pool and the next, since a step draws one user per two rows
+_RECALL_USERS, _RECALL_LIST = 300, 1000
 
 
 @dataclass(frozen=True)
@@ -28,60 +28,60 @@ class Teacher:
     """The mean of some models' calibrated logits. It may read other features than its student does."""
 
     name: str
-    problem: Problem
+    data: EncodedDataset
     members: list[Network]
     valid: Quality
 
     @classmethod
-    def of(cls, name: str, problem: Problem, fits: list[Fit]) -> "Teacher":
+    def of(cls, name: str, data: EncodedDataset, fits: list[Fit]) -> "Teacher":
         logits = np.mean([fit.logits * float(fit.model.calibration[0]) for fit in fits], axis=0)
-        return cls(name, problem, [fit.model for fit in fits], judged(logits, problem)[0])
+        return cls(name, data, [fit.model for fit in fits], calibrated_quality(logits, data)[0])
 
     @cached_property
-    def exam(self) -> tuple[Columns, Columns, Array, Array] | None:
+    def recall_set(self) -> tuple[Columns, Columns, Array, Array] | None:
         """Users, items, lists of those items, and the teacher's logits for them. None if there are too few items."""
-        problem, random = self.problem, np.random.default_rng(0)
-        items = catalog_rows(problem.snapshot, problem.dataset, random, 50_000)
-        users = asking_rows(problem.snapshot, problem.dataset.valid, random, _EXAM_USERS)
-        pairs = Pairs(problem.snapshot, users, items, problem.device)
-        if pairs.sizes["item"] < _EXAM_LIST or not problem.spec.columns("item"):
+        data, random = self.data, np.random.default_rng(0)
+        items = catalog_rows(data.snapshot, data.dataset, random, 50_000)
+        users = query_rows(data.snapshot, data.dataset.valid, random, _RECALL_USERS)
+        pairs = Pairs(data.snapshot, users, items, data.device)
+        if pairs.sizes["item"] < _RECALL_LIST or not data.spec.columns("item"):
             return None
         count = math.ceil(pairs.sizes["user"] / 3)
-        lists = np.stack([random.choice(pairs.sizes["item"], _EXAM_LIST, replace=False) for _ in range(count)])
+        lists = np.stack([random.choice(pairs.sizes["item"], _RECALL_LIST, replace=False) for _ in range(count)])
         return users, items, lists, pairs.lists(self.members, lists)
 
 
-class Imitation:
+class DistillationLoss:
     """The squared error against the teacher's logits, on the log's own pairs and on pairs that it never showed.
 
     A pre-ranker scores every retrieved item, while the log holds only those that an earlier ranker liked. Users are
     drawn as the log has them; items half as the log has them and half evenly from the catalog.
     """
 
-    def __init__(self, problem: Problem, teacher: Teacher, seed: int) -> None:
-        self._problem, self._teacher, self._seed = problem, teacher, seed
-        self._dropout = FeatureDropout(problem.encoder, problem.device)
+    def __init__(self, data: EncodedDataset, teacher: Teacher, seed: int) -> None:
+        self._data, self._teacher, self._seed = data, teacher, seed
+        self._dropout = FeatureDropout(data.encoder, data.device)
         self._pools: dict[int, tuple[Pairs, Pairs]] = {}
 
     def _pool(self, number: int) -> tuple[Pairs, Pairs]:
         """Some of the log's rows and of the catalog's items, as the student and as the teacher read them."""
         if number not in self._pools:
             self._pools.clear()
-            problem, taught = self._problem, self._teacher.problem
+            data, teacher_data = self._data, self._teacher.data
             random = np.random.default_rng([self._seed, distributed.rank(), number])
-            users = asking_rows(taught.snapshot, problem.dataset.train.draw(POOL, random, POOL_PARTS), random)
-            catalog, other = catalog_rows(taught.snapshot, problem.dataset, random), next(iter(users.values()))
+            users = query_rows(teacher_data.snapshot, data.dataset.train.draw(POOL, random, POOL_PARTS), random)
+            catalog, other = catalog_rows(teacher_data.snapshot, data.dataset, random), next(iter(users.values()))
             items = {name: stack([users.get(name, other), column]) for name, column in catalog.items()}
-            own = Pairs(problem.snapshot, users, items, problem.device)
+            own = Pairs(data.snapshot, users, items, data.device)
             self._pools[number] = (
                 own,
-                own if taught is problem else Pairs(taught.snapshot, users, items, problem.device),
+                own if teacher_data is data else Pairs(teacher_data.snapshot, users, items, data.device),
             )
         return self._pools[number]
 
     def __call__(self, model: Network, step: Step) -> Tensor:
-        problem, generator = self._problem, step.generator
-        passed = step.number * problem.train.total // problem.steps_per_epoch // distributed.count()
+        data, generator = self._data, step.generator
+        passed = step.number * data.train.total // data.steps_per_epoch // distributed.count()
         student, teacher = self._pool(passed // _ROWS_PER_POOL)
         count, logged = max(len(step.rows) // 2, 1), student.sizes["user"]
         users = torch.randint(logged, (count,), generator=generator)
@@ -96,12 +96,12 @@ class Imitation:
         return (batch.logits(model) - targets).square().mean() / 8  # logloss's own curvature at a probability of 1/2
 
 
-def recall(problem: Problem, model: Network, teacher: Teacher) -> float | None:
+def recall(data: EncodedDataset, model: Network, teacher: Teacher) -> float | None:
     """The share of the teacher's top 10 in the model's top 100, for validation users and 1,000 catalog items."""
-    if teacher.exam is None:
+    if teacher.recall_set is None:
         return None
-    users, items, lists, answers = teacher.exam
-    return recall_of(answers, Pairs(problem.snapshot, users, items, problem.device).lists([model], lists), 10, 100)
+    users, items, lists, answers = teacher.recall_set
+    return recall_of(answers, Pairs(data.snapshot, users, items, data.device).lists([model], lists), 10, 100)
 
 
 def recall_of(teacher: Array, student: Array, top: int, within: int) -> float:

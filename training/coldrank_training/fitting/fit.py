@@ -23,17 +23,17 @@ from coldrank_export.staged import Batch
 from coldrank_training.checkpoint import Checkpoint, Parts
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.calibrate import calibration
+from coldrank_training.fitting.encoded import EncodedDataset, rows_of
 from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
-from coldrank_training.fitting.objectives import Objective, Supervised
+from coldrank_training.fitting.objectives import LabelLoss, Objective
 from coldrank_training.fitting.optimizer import TableSettings
-from coldrank_training.fitting.problem import Problem, rows_of
 from coldrank_training.fitting.progress import resume
 from coldrank_training.metrics import Point
 from coldrank_training.models import Network
 
 CHECKPOINT_SECONDS = 30.0
 _PATIENCE = 4  # checks without a gain
-_AVERAGES = 50  # an epoch, at most: each is a pass over all the weights
+_AVERAGES = 50  # the most updates of the running average in an epoch, since each one reads all the weights
 _LEAST_STEPS = 60  # between checks
 _PARTS = ("weights", "average", "optimizer", "best", "logits")
 
@@ -51,15 +51,15 @@ class Fit:
 @dataclass(frozen=True)
 class Job:
     name: str
-    problem: Problem
+    data: EncodedDataset
     build: Callable[[], Network]
-    l2: float  # the precision of a Gaussian prior on the embeddings, so its effect does not depend on the log's length
+    l2: float  # the L2 penalty on the embeddings, against the loss summed over all rows. Larger values regularise more
     seed: int
     objective: Objective | None = None
     epochs: float | None = None
-    pace: float = 1.0  # a factor on the learning rate
-    keep_last: bool = False  # in place of the best check's weights
-    resumable: bool = True  # not if its objective learns something too
+    lr_factor: float = 1.0
+    keep_last: bool = False  # keep the last weights, and not those that did best on the validation rows
+    resumable: bool = True  # false if the objective has weights of its own, which a checkpoint would miss
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[Any]:
@@ -75,23 +75,23 @@ def logits_of(model: Callable[[Batch], Tensor], x: Batch) -> Array:
     return torch.cat(parts).float().cpu().numpy()
 
 
-def judged(logits: Array, problem: Problem) -> tuple[Quality, tuple[float, float]]:
+def calibrated_quality(logits: Array, data: EncodedDataset) -> tuple[Quality, tuple[float, float]]:
     """Validation figures after calibration on those same rows, and that calibration."""
     if not np.isfinite(logits).all():
         raise DataError("training diverged; set a smaller train.learning_rate")
-    scale, shift = calibration(logits, problem.evaluator.labels, problem.evaluator.negative_rate)
-    return problem.evaluator(expit(logits.astype(np.float64) * scale + shift)), (scale, shift)
+    scale, shift = calibration(logits, data.evaluator.labels, data.evaluator.negative_rate)
+    return data.evaluator(expit(logits.astype(np.float64) * scale + shift)), (scale, shift)
 
 
 def merit(quality: Quality) -> float:
-    """What fits are compared by. GAUC is the aim; AUC rests on many more pairs, and steadies it."""
+    """The validation score that fits are compared by. GAUC is the aim, and AUC, which is less noisy, steadies it."""
     return (quality.gauc + quality.auc) / 2
 
 
 class _Record(Strict):
     step: int
     finished: bool
-    waited: int
+    checks_without_gain: int
     losses: list[float]
     curve: list[Point]
     best: Quality | None
@@ -102,11 +102,11 @@ class Fitting:
 
     def __init__(self, job: Job, checkpoint: Path | None = None) -> None:
         torch.manual_seed(job.seed)  # initial weights come from torch's one global generator
-        problem, self.job, self._checkpoint = job.problem, job, checkpoint
-        tables = TableSettings(weight_decay=job.l2 / problem.train.total, sparse=True)
-        rate = job.pace * problem.spec.train.learning_rate
-        self._loop = TrainingLoop(job.build().to(problem.device), rate, lambda name: tables)
-        self._step, self._waited, self.finished = 0, 0, False
+        data, self.job, self._checkpoint = job.data, job, checkpoint
+        tables = TableSettings(weight_decay=job.l2 / data.train.total, sparse=True)
+        rate = job.lr_factor * data.spec.train.learning_rate
+        self._loop = TrainingLoop(job.build().to(data.device), rate, lambda name: tables)
+        self._step, self._checks_without_gain, self.finished = 0, 0, False
         self._losses: list[Tensor] = []
         self._curve: list[Point] = []
         self._best: Fit | None = None
@@ -115,21 +115,21 @@ class Fitting:
 
     @property
     def epoch(self) -> float:
-        return self._step / self.job.problem.steps_per_epoch
+        return self._step / self.job.data.steps_per_epoch
 
     @flushing_denormals()
     @torch.enable_grad()
     def run(self, report: Callable[[float], None] = lambda epoch: None) -> Fit:
         """Returns the average of the recent weights at the best check."""
-        job, problem, per_epoch = self.job, self.job.problem, self.job.problem.steps_per_epoch
-        last = math.ceil(per_epoch * (job.epochs or problem.spec.train.epochs))
+        job, data, per_epoch = self.job, self.job.data, self.job.data.steps_per_epoch
+        last = math.ceil(per_epoch * (job.epochs or data.spec.train.epochs))
         average_every, check_every = max(per_epoch // _AVERAGES, 4), max(per_epoch // 2, _LEAST_STEPS)
-        objective, steps = job.objective or Supervised(problem), problem.train.steps(per_epoch, job.seed, self._step)
+        objective, steps = job.objective or LabelLoss(data), data.train.steps(per_epoch, job.seed, self._step)
         shared, due = distributed.averaging(self._loop.optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
         while not self.finished:
-            with fast_products(problem.device):
+            with fast_products(data.device):
                 loss = shared(partial(objective, self._loop.model, next(steps)))
-            self._loop.step(loss * problem.train.weight)
+            self._loop.step(loss * data.train.weight)
             self._losses.append(loss.detach())
             self._step += 1
             if self._step % average_every == 0 or self._step == last:
@@ -137,7 +137,7 @@ class Fitting:
                 report(self.epoch)
             if self._step % check_every == 0 or self._step == last:
                 self._check()
-                self.finished = self._step == last or self._waited == _PATIENCE
+                self.finished = self._step == last or self._checks_without_gain == _PATIENCE
             if (now := time.monotonic()) >= due or self.finished:
                 self.save()
                 due = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - now))
@@ -147,17 +147,17 @@ class Fitting:
         return self._best
 
     def _check(self) -> None:
-        problem, rows = self.job.problem, len(self.job.problem.evaluator.labels)
+        data, rows = self.job.data, len(self.job.data.evaluator.labels)
         own = slice(*(rows * at // distributed.count() for at in (distributed.rank(), distributed.rank() + 1)))
-        logits = np.concatenate(distributed.from_all(logits_of(self._loop.average, rows_of(problem.valid, own))))
-        quality, scale_and_shift = judged(logits, problem)
+        logits = np.concatenate(distributed.from_all(logits_of(self._loop.average, rows_of(data.valid, own))))
+        quality, scale_and_shift = calibrated_quality(logits, data)
         gain = merit(quality) - max((merit(point.valid) for point in self._curve), default=-math.inf)
         self._curve.append(Point(epoch=self.epoch, train_loss=float(torch.stack(self._losses).mean()), valid=quality))
         self._losses.clear()
         if gain > 0 or self.job.keep_last:
             self._best = Fit(copy.deepcopy(self._loop.average), quality, logits, self._curve, name=self.job.name)
             self._best.model.calibration.copy_(torch.tensor(scale_and_shift))
-        self._waited = 0 if gain > 1e-4 or self.job.keep_last else self._waited + 1
+        self._checks_without_gain = 0 if gain > 1e-4 or self.job.keep_last else self._checks_without_gain + 1
 
     def save(self) -> None:
         if self._checkpoint is None or distributed.rank():
@@ -168,7 +168,7 @@ class Fitting:
         record = _Record(
             step=self._step,
             finished=self.finished,
-            waited=self._waited,
+            checks_without_gain=self._checks_without_gain,
             losses=losses,
             curve=self._curve,
             best=best and best.valid,
@@ -176,8 +176,9 @@ class Fitting:
         Checkpoint.save(self._checkpoint, record, parts)
 
     def _restore(self, record: _Record, parts: Parts) -> None:
-        self._step, self.finished, self._waited, self._curve = record.step, record.finished, record.waited, record.curve
-        self._losses = [torch.tensor(loss, device=self.job.problem.device) for loss in record.losses]
+        self._step, self.finished, self._curve = record.step, record.finished, record.curve
+        self._checks_without_gain = record.checks_without_gain
+        self._losses = [torch.tensor(loss, device=self.job.data.device) for loss in record.losses]
         if record.best:
             model = copy.deepcopy(self._loop.average).restored(parts["best"])
             self._best = Fit(model, record.best, parts["logits"]["valid"], self._curve, name=self.job.name)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from coldrank_training.fitting.dropout import FeatureDropout
-from coldrank_training.fitting.problem import Problem
+from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.stream import Step
 from coldrank_training.models import Network
 
@@ -18,12 +18,12 @@ class Objective(Protocol):
         """The loss of one step."""
 
 
-class Supervised:
+class LabelLoss:
     """Logloss on the training rows. A share of each target may come from `train.teacher_column`, not the label."""
 
-    def __init__(self, problem: Problem, ranker_share: float = 0) -> None:
-        self._dropout, self._share = FeatureDropout(problem.encoder, problem.device), ranker_share
-        self._sampling = math.log(problem.spec.data.negative_rate)
+    def __init__(self, data: EncodedDataset, ranker_share: float = 0) -> None:
+        self._dropout, self._share = FeatureDropout(data.encoder, data.device), ranker_share
+        self._sampling = math.log(data.spec.data.negative_rate)
 
     def __call__(self, model: Network, step: Step) -> Tensor:
         x = step.window.take(step.rows)

@@ -21,7 +21,7 @@ _SWEEP_ROWS = 8192
 class TableSettings:
     """How Adam treats an embedding table."""
 
-    learning_rate_factor: float = 1.0
+    lr_factor: float = 1.0
     weight_decay: float = 0.0
     epsilon: float = 1e-8
     sparse: bool = False  # whether a large table updates only the rows that a batch read
@@ -91,7 +91,7 @@ class Optimizer:
             if table in owners:
                 settings = tables(name)
                 owners[table].sparse = settings.sparse and len(table) >= SPARSE_FROM
-                rate = settings.learning_rate_factor * learning_rate
+                rate = settings.lr_factor * learning_rate
                 if owners[table].sparse:
                     self._sparse[table] = _SparseTable(table, rate, settings)
                 else:

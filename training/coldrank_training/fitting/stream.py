@@ -103,7 +103,7 @@ class Stream:
     def _packed(self, tensors: Tensors) -> Array:
         end = 0
         for name, array in tensors.items():
-            self._layout[name] = slice(end, end := end + array.shape[1]), torch.from_numpy(array).dtype
+            self._layout[name] = slice(end, end := end + array.shape[1]), torch.tensor(array[:0]).dtype
         return np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1)
 
     def _window(self, source: _Blocks | Window, numbers: Array) -> Window:

@@ -58,9 +58,9 @@ class Trainer:
                 raise
 
     def _fit(self, job: Job) -> Fit:
-        spec, checkpoint = job.problem.spec, None
+        spec, checkpoint = job.data.spec, None
         if self._progress and job.resumable:
-            key = job.name, job.l2, job.seed, job.epochs, spec.model_dump_json(), list(job.problem.encoder.features)
+            key = job.name, job.l2, job.seed, job.epochs, spec.model_dump_json(), list(job.data.encoder.features)
             checkpoint = self._progress.step("fits", *key)
         with self._building:
             fitting = Fitting(job, checkpoint)

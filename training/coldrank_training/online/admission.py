@@ -11,7 +11,7 @@ from coldrank.spec import Side
 from coldrank_training.models.embeddings import Combines, SideFields
 from coldrank_training.models.network import Network
 
-_MOST_WAITING = 1_000_000  # per vocabulary; past it, the rarest are forgotten
+_MOST_WAITING = 1_000_000  # rare values that are counted, per vocabulary. Beyond that, the rarest are forgotten
 
 
 def admit(encoder: Encoder, waiting: Columns, columns: Columns) -> tuple[Encoder, Columns]:

@@ -86,7 +86,7 @@ def learning_chart(trials: Sequence[Trial], chosen: str, metric: str, label: str
         for trial in trials:
             curve = [point.epoch for point in trial.curve], [getattr(point.valid, metric) for point in trial.curve]
             if trial.name == chosen:
-                axes.plot(*curve, ".-", color=_BLUE, linewidth=2, zorder=3, label="the fit that was kept")
+                axes.plot(*curve, ".-", color=_BLUE, linewidth=2, zorder=3, label="the best model")
             else:
                 axes.plot(*curve, ".-", color=_GREY, linewidth=1, markersize=3, label=others)
                 others = ""

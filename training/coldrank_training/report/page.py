@@ -8,8 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from coldrank.events.batch import Events
 from coldrank_export.staged import Batch
+from coldrank_training.fitting.encoded import encode_log
 from coldrank_training.fitting.fit import logits_of
-from coldrank_training.fitting.problem import encode_log
 from coldrank_training.metrics import Evaluator
 from coldrank_training.report import charts
 from coldrank_training.report.rows import PAPER_HEAD, paper_cells, reported_split

@@ -9,17 +9,17 @@ from torch.nn import functional
 
 from coldrank.features.encoder import Encoder
 from coldrank_export.staged import Batch
+from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.fit import Fit, Job, logits_of
-from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.stream import Step, Window
 from coldrank_training.models.cold import Cold
 
 _FITS = 2
 _STEPS = 500  # at least
 _EPOCHS = 3  # at least
-_WARM_UP = 0.25  # of the steps: an embedding has to learn something before its gate can judge it
+_WARM_UP = 0.25  # of the steps: an embedding has to learn something before its gate can measure it
 _FOLDS = 5  # a fit holds one of them back
-_PRICE = 3.0  # nats, over all the held rows, that an open gate has to earn
+_GATE_PENALTY = 3.0  # a gate stays open only if it lowers the summed logloss of the held rows by this much
 _LEARNING_RATE = 0.03
 _FIRST_GATE = 0.75
 
@@ -68,12 +68,12 @@ class GatedCold(Cold):
         return self.head(gated(fields, gates, noisy=self.training))
 
 
-class _TwoLevels:
+class _BilevelLoss:
     """The network learns from most training rows and the gates from the rest, where memorising earns nothing."""
 
-    def __init__(self, problem: Problem, model: GatedCold, fold: int, warm_up: int) -> None:
+    def __init__(self, data: EncodedDataset, model: GatedCold, fold: int, warm_up: int) -> None:
         self._model, self._fold, self._warm_up = model, fold, warm_up
-        self._price = _PRICE * _FOLDS / problem.train.total
+        self._penalty = _GATE_PENALTY * _FOLDS / data.train.total
         self._optimizer = torch.optim.Adam(model.block.parameters(), _LEARNING_RATE)
         self._window: Window | None = None
         self._held = torch.empty(0)
@@ -97,32 +97,32 @@ class _TwoLevels:
         gates = self._model.block(fields)
         logits = self._model.head(gated(fields, gates, noisy=False)).float()
         loss = functional.binary_cross_entropy_with_logits(logits, x["label"][:, 0])
-        loss = loss + self._price * gates.sum(dim=1).mean()
+        loss = loss + self._penalty * gates.sum(dim=1).mean()
         torch.autograd.backward(loss, inputs=list(self._model.block.parameters()))
         self._optimizer.step()
         self._optimizer.zero_grad()
 
 
-def mean_gates(problem: Problem, l2: float, run: Callable[[Sequence[Job]], list[Fit]]) -> dict[str, float]:
+def mean_gates(data: EncodedDataset, l2: float, run: Callable[[Sequence[Job]], list[Fit]]) -> dict[str, float]:
     """Each feature's mean gate on the validation rows, over fits that hold different rows back. Highest first."""
-    per_epoch = problem.steps_per_epoch
+    per_epoch = data.steps_per_epoch
     epochs = max(_EPOCHS, math.ceil(_STEPS / per_epoch))
     models, jobs = [], []
     for at in range(_FITS):
-        seed = problem.spec.train.seed * 1000 + 500 + at
+        seed = data.spec.train.seed * 1000 + 500 + at
         torch.manual_seed(seed)
-        model = GatedCold(problem.encoder).to(problem.device)
-        objective = _TwoLevels(problem, model, seed % _FOLDS, int(_WARM_UP * epochs * per_epoch))
+        model = GatedCold(data.encoder).to(data.device)
+        objective = _BilevelLoss(data, model, seed % _FOLDS, int(_WARM_UP * epochs * per_epoch))
         models.append(model)
         name = f"cold with the SE block, fit {at + 1}"
-        jobs.append(Job(name, problem, _just(model), l2, seed, objective, epochs, resumable=False))
+        jobs.append(Job(name, data, _just(model), l2, seed, objective, epochs, resumable=False))
     run(jobs)
 
     def gates(x: Batch) -> Tensor:
         return torch.stack([model.block(model.fields.flat(x)) for model in models]).mean(dim=0)
 
-    means = dict(zip(models[0].fields.names, logits_of(gates, problem.valid).mean(axis=0).tolist(), strict=True))
-    return {name: means[name] for name in sorted(problem.encoder.features, key=lambda name: -means[name])}
+    means = dict(zip(models[0].fields.names, logits_of(gates, data.valid).mean(axis=0).tolist(), strict=True))
+    return {name: means[name] for name in sorted(data.encoder.features, key=lambda name: -means[name])}
 
 
 def _just(model: GatedCold) -> Callable[[], GatedCold]:

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from coldrank_export.staged import Batch
+from coldrank_training.fitting.encoded import rows_of
 from coldrank_training.fitting.fit import logits_of
-from coldrank_training.fitting.problem import rows_of
 from coldrank_training.models.embeddings import Fields
 from coldrank_training.models.network import Network
 

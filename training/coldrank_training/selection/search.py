@@ -8,7 +8,7 @@ from coldrank.spec import Spec, operands
 from coldrank_training.selection.bootstrap import interval
 from coldrank_training.selection.record import Shape, ShapeTrial
 
-_OPEN = 1 / 3  # a gate above this has earned its price
+_OPEN = 1 / 3  # a gate above this counts as open
 _NARROWEST = 16  # first layer
 
 
@@ -17,10 +17,10 @@ class Effort:
     shares: tuple[float, ...] = (0.5, 0.75, 1, 1.25)  # each K, as a share of the open gates
     widths: int = 3  # tried even if the widest fits
     seconds: float = 0.75  # of one probe of load
-    teaches_table: bool = True  # distil the COLDs that are only shown in the table, and measure their recall
+    distils_table: bool = True  # distil the COLDs that are only shown in the table, and measure their recall
 
 
-QUICK = Effort((0.75, 1), 2, 0.3, teaches_table=False)
+QUICK = Effort((0.75, 1), 2, 0.3, distils_table=False)
 
 
 def widths(hidden: tuple[int, ...]) -> list[tuple[int, ...]]:

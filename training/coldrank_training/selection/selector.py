@@ -6,8 +6,8 @@ from pydantic import RootModel
 
 from coldrank.errors import ColdrankError
 from coldrank.features.values import Array
+from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.fit import Fit
-from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.recipe import Recipe, Setting
 from coldrank_training.models.cold import Cold
 from coldrank_training.run import Run
@@ -16,7 +16,7 @@ from coldrank_training.selection.bootstrap import resampled
 from coldrank_training.selection.gates import mean_gates
 from coldrank_training.selection.record import MARGIN, SELECTED, Budget, Selection, Shape, ShapeTrial, Timing
 from coldrank_training.selection.search import Effort, Search, crosses, everything, smallest, without_crosses
-from coldrank_training.selection.timing import Stopwatch
+from coldrank_training.selection.timing import ModelTimer
 
 _Gates = RootModel[dict[str, float]]
 
@@ -40,33 +40,33 @@ class Outcome:
 
 
 class Selector:
-    def __init__(self, recipe: Recipe, stopwatch: Stopwatch, effort: Effort) -> None:
-        self._recipe, self._stopwatch, self._effort = recipe, stopwatch, effort
-        self._spec, self._budget, self._say = recipe.spec, stopwatch.budget, recipe.trainer.console.print
-        self._for_the_table: dict[Shape, tuple[Problem, Fit]] = {}
+    def __init__(self, recipe: Recipe, timer: ModelTimer, effort: Effort) -> None:
+        self._recipe, self._timer, self._effort = recipe, timer, effort
+        self._spec, self._budget, self._say = recipe.spec, timer.budget, recipe.trainer.console.print
+        self._for_the_table: dict[Shape, tuple[EncodedDataset, Fit]] = {}
 
     def select(self) -> Outcome:
         recipe, spec = self._recipe, self._spec
         if self._budget.enforced:
             self._check_the_smallest()
-        whole = recipe.problem("cold")
-        self._say(f"Finding the L2 strength on all {len(whole.encoder.features)} features")
-        fits = recipe.search(whole, "cold")
+        full = recipe.problem("cold")
+        self._say(f"Finding the L2 strength on all {len(full.encoder.features)} features")
+        fits = recipe.search(full, "cold")
         setting, best = next(iter(fits.items()))
-        self._for_the_table[everything(spec)] = whole, best
-        teacher = None if spec.train.teacher == "none" else recipe.teacher(whole, setting, list(fits.values()))
+        self._for_the_table[everything(spec)] = full, best
+        teacher = None if spec.train.teacher == "none" else recipe.teacher(full, setting, list(fits.values()))
 
-        gates = self._gates(whole, setting)
+        gates = self._gates(full, setting)
         search = Search(spec, gates, lambda shapes: self._assess(shapes, setting), self._budget.enforced, self._effort)
         while shape := search.choose():
-            problem = self._problem(shape)
+            data = self._encode(shape)
             # Before the refit, which a miss would waste.
-            timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.snapshot, final=True)
+            timing = self._timer.time("cold", Cold(data.encoder), data.snapshot, final=True)
             self._say(f"The choice ({shape}), timed for longer: {timing}")
             if self._allows(timing):
                 self._say("Refitting it with the default recipe")
-                run = recipe.train("cold", problem, teacher)
-                timing = self._stopwatch.confirm("cold", run.model, run.snapshot, timing)
+                run = recipe.train("cold", data, teacher)
+                timing = self._timer.confirm("cold", run.model, run.snapshot, timing)
             search.tried[shape] = search.tried[shape].model_copy(update={"timing": timing})
             if self._allows(timing):
                 break
@@ -78,19 +78,17 @@ class Selector:
         tower = recipe.train("two-tower", teacher=teacher)
         names = {without_crosses(spec): "COLD without crosses", everything(spec): "COLD with everything"}
         colds = {name: self._for_the_table[each] for each, name in names.items() if each.features}
-        tutor = teacher if self._effort.teaches_table else None
-        rows = table.other_rows(recipe, self._stopwatch, tutor, setting, colds, whole)
+        table_teacher = teacher if self._effort.distils_table else None
+        rows = table.other_rows(recipe, self._timer, table_teacher, setting, colds, full)
         rows.insert(len(colds) - 1, table.run_row(SELECTED, run, timing))
-        rows.insert(
-            0, table.run_row("Two-tower", tower, self._stopwatch.time("two-tower", tower.model, tower.snapshot))
-        )
+        rows.insert(0, table.run_row("Two-tower", tower, self._timer.time("two-tower", tower.model, tower.snapshot)))
         ties = search.ties(search.allowed())
         selection = Selection(
             selected=shape.features,
             hidden=shape.hidden,
             timing=timing,
             budget=self._budget,
-            hardware=self._stopwatch.hardware,
+            hardware=self._timer.hardware,
             gates=gates,
             candidates=[each.model_copy(update={"tied": each.shape in ties}) for each in search.tried.values()],
             table=[*rows, table.teacher_row(recipe, teacher, run.summary.recall is not None)] if teacher else rows,
@@ -100,38 +98,38 @@ class Selector:
     def _allows(self, timing: Timing) -> bool:
         return timing.fits or not self._budget.enforced
 
-    def _problem(self, shape: Shape) -> Problem:
+    def _encode(self, shape: Shape) -> EncodedDataset:
         return self._recipe.problem("cold", shape.features, self._spec.with_settings("model", hidden=shape.hidden))
 
     def _check_the_smallest(self) -> None:
         """Before any training, since weights hardly change the cost."""
         shape = smallest(self._spec, list(self._spec.all_features()))
         self._say(f"Timing the smallest model ({shape}) against {self._budget}")
-        problem = self._problem(shape)
-        timing = self._stopwatch.time("cold", Cold(problem.encoder), problem.snapshot)
+        data = self._encode(shape)
+        timing = self._timer.time("cold", Cold(data.encoder), data.snapshot)
         if not timing.fits:
             raise BudgetError(self._budget, shape, timing)
 
-    def _gates(self, whole: Problem, setting: Setting) -> dict[str, float]:
-        progress, run = self._stopwatch.progress, self._recipe.trainer.run
-        gates = progress.remember(progress.step("gates"), _Gates, lambda: _Gates(mean_gates(whole, setting.l2, run)))
+    def _gates(self, full: EncodedDataset, setting: Setting) -> dict[str, float]:
+        progress, run = self._timer.progress, self._recipe.trainer.run
+        gates = progress.remember(progress.step("gates"), _Gates, lambda: _Gates(mean_gates(full, setting.l2, run)))
         self._say("Mean gates: " + ", ".join(f"{name} {gate:.2f}" for name, gate in gates.root.items()))
         return gates.root
 
     def _assess(self, shapes: list[Shape], setting: Setting) -> list[tuple[ShapeTrial, Array]]:
-        problems = {shape: self._problem(shape) for shape in shapes if shape not in self._for_the_table}
-        jobs = [replace(self._recipe.job(each, "cold", setting), name=str(shape)) for shape, each in problems.items()]
+        encoded = {shape: self._encode(shape) for shape in shapes if shape not in self._for_the_table}
+        jobs = [replace(self._recipe.job(each, "cold", setting), name=str(shape)) for shape, each in encoded.items()]
         fitted = self._for_the_table | dict(
-            zip(problems, zip(problems.values(), self._recipe.run(jobs), strict=True), strict=True)
+            zip(encoded, zip(encoded.values(), self._recipe.run(jobs), strict=True), strict=True)
         )
         if (plain := without_crosses(self._spec)) in fitted:
             self._for_the_table[plain] = fitted[plain]
         assessed = []
         for shape in shapes:
-            problem, fit = fitted[shape]
-            timing = self._stopwatch.time("cold", fit.model, problem.snapshot)
+            data, fit = fitted[shape]
+            timing = self._timer.time("cold", fit.model, data.snapshot)
             self._say(f"{shape}: {timing}{'' if timing.fits else '; over budget'}")
             count = len(crosses(self._spec, shape.features))
             candidate = ShapeTrial(shape=shape, crosses=count, valid=fit.valid, timing=timing)
-            assessed.append((candidate, resampled(problem.evaluator, fit.logits, "gauc")))
+            assessed.append((candidate, resampled(data.evaluator, fit.logits, "gauc")))
         return assessed

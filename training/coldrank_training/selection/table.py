@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from coldrank_training.fitting.distill import Teacher, recall
+from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.fit import Fit
-from coldrank_training.fitting.problem import Problem
 from coldrank_training.fitting.recipe import Recipe, Setting
 from coldrank_training.models.din import Din, behaviours
 from coldrank_training.models.network import Network
 from coldrank_training.run import Run
 from coldrank_training.selection.record import Row, Shape, Timing
-from coldrank_training.selection.timing import Stopwatch
+from coldrank_training.selection.timing import ModelTimer
 
 
 def _size(features: Mapping[str, object], hidden: tuple[int, ...]) -> Shape:
@@ -35,7 +35,7 @@ def teacher_row(recipe: Recipe, teacher: Teacher, has_recall: bool) -> Row:
         name="Teacher",
         about=f"{teacher.name} on all features; never served, so not timed",
         distilled=False,
-        quality=recipe.quality(teacher.problem, teacher.members),
+        quality=recipe.quality(teacher.data, teacher.members),
         recall=1.0 if has_recall else None,
         timing=None,
     )
@@ -43,35 +43,35 @@ def teacher_row(recipe: Recipe, teacher: Teacher, has_recall: bool) -> Row:
 
 def other_rows(
     recipe: Recipe,
-    stopwatch: Stopwatch,
+    timer: ModelTimer,
     teacher: Teacher | None,
     setting: Setting,
-    colds: Mapping[str, tuple[Problem, Fit]],
-    whole: Problem,
+    colds: Mapping[str, tuple[EncodedDataset, Fit]],
+    full: EncodedDataset,
 ) -> list[Row]:
     """A row for each of `colds`, which get the selected model's teacher, then DIN's if `whole` has a history."""
 
-    def row(name: str, kind: str, problem: Problem, model: Network, about: str, distilled: bool = False) -> Row:
+    def row(name: str, kind: str, data: EncodedDataset, model: Network, about: str, distilled: bool = False) -> Row:
         return Row(
             name=name,
-            about=f"{_size(problem.encoder.features, problem.spec.model.hidden)}; {about}",
+            about=f"{_size(data.encoder.features, data.spec.model.hidden)}; {about}",
             distilled=distilled,
-            quality=recipe.quality(problem, [model]),
-            recall=teacher and recall(problem, model, teacher),
-            timing=stopwatch.time(kind, model, problem.snapshot),
+            quality=recipe.quality(data, [model]),
+            recall=teacher and recall(data, model, teacher),
+            timing=timer.time(kind, model, data.snapshot),
         )
 
     fits = [fit for _, fit in colds.values()]
     if teacher:
         fits = recipe.run(
-            [recipe.lesson(each, fit.model, teacher, setting.l2, name) for name, (each, fit) in colds.items()]
+            [recipe.distillation_job(each, fit.model, teacher, setting.l2, name) for name, (each, fit) in colds.items()]
         )
     rows = [
-        row(name, "cold", problem, fit.model, "the L2 found on all features", teacher is not None)
-        for (name, (problem, _)), fit in zip(colds.items(), fits, strict=True)
+        row(name, "cold", data, fit.model, "the L2 found on all features", teacher is not None)
+        for (name, (data, _)), fit in zip(colds.items(), fits, strict=True)
     ]
-    if behaviours(whole.encoder):
+    if behaviours(full.encoder):
         members = [member for member in (teacher.members if teacher else []) if isinstance(member, Din)]
-        din = members[0] if members else recipe.run([recipe.job(whole, "din", setting)])[0].model
-        rows.append(row("DIN, the ranker", "din", whole, din, "one fit" + ", part of the teacher" * bool(members)))
+        din = members[0] if members else recipe.run([recipe.job(full, "din", setting)])[0].model
+        rows.append(row("DIN, the ranker", "din", full, din, "one fit" + ", part of the teacher" * bool(members)))
     return rows

@@ -29,7 +29,7 @@ class _Measured(Timing):
 
 
 @dataclass
-class Stopwatch:
+class ModelTimer:
     """It must be called while nothing trains."""
 
     budget: Budget

@@ -56,7 +56,7 @@ def encode_log(snapshot: FeatureSnapshot, log: Events, device: torch.device) -> 
 
 
 @dataclass(frozen=True)
-class Problem:
+class EncodedDataset:
     dataset: Dataset
     snapshot: FeatureSnapshot
     train: Stream  # each row with the histories and counters of its own moment
@@ -66,18 +66,20 @@ class Problem:
 
     @classmethod
     def of(
-        cls, spec: Spec, dataset: Dataset, past: Timeline, features: Sequence[str], device: torch.device
-    ) -> "Problem":
+        cls, spec: Spec, dataset: Dataset, timeline: Timeline, features: Sequence[str], device: torch.device
+    ) -> "EncodedDataset":
         if (rows := min(len(dataset.train), len(dataset.valid))) < distributed.count():
             raise DataError(
                 f"a split of {rows} rows is too short for {distributed.count()} ranks; run it without torchrun"
             )
-        encoder = fit_encoder(spec, past.log, features)
-        counts = {name: c for name, c in past.counts.items() if name in features}
-        ends = [int(part.times.max()) for part in past.log.only(()) if part.times is not None]
-        origin = Origin.of(encoder, past.log.draw(20_000, np.random.default_rng(0)).columns, max(ends, default=None))
-        snapshot = FeatureSnapshot(encoder, past.users, dataset.items, counts, origin)
-        train, valid = Stream(encoder, past.log, device), encode_log(snapshot, dataset.valid, device)
+        encoder = fit_encoder(spec, timeline.log, features)
+        counts = {name: c for name, c in timeline.counts.items() if name in features}
+        ends = [int(part.times.max()) for part in timeline.log.only(()) if part.times is not None]
+        origin = Origin.of(
+            encoder, timeline.log.draw(20_000, np.random.default_rng(0)).columns, max(ends, default=None)
+        )
+        snapshot = FeatureSnapshot(encoder, timeline.users, dataset.items, counts, origin)
+        train, valid = Stream(encoder, timeline.log, device), encode_log(snapshot, dataset.valid, device)
         return cls(dataset, snapshot, train, valid, Evaluator.of(dataset.valid, spec), device)
 
     @property
@@ -95,5 +97,5 @@ class Problem:
         size = self.spec.train.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
         return math.ceil(rows / max(size, 2 * distributed.count()))
 
-    def encoded(self, log: Events) -> Batch:
+    def encode(self, log: Events) -> Batch:
         return encode_log(self.snapshot, log, self.device)
