@@ -1,6 +1,7 @@
 """Pairs of a user and an item that the log never showed, as the server would encode them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -48,6 +49,7 @@ class Pairs:
             )
             for entity, size in self.sizes.items()
         }
+        self._crossed = {name for entity in ENTITIES for name in encoder.crosses.encode(entity, encoder.blank())}
         counted = {name for operands in encoder.counters["pair"].values() for name in operands}
         self._counted = {
             entity: {n: raw[entity][n] for n in encoder.inputs[entity] if n in counted} for entity in ENTITIES
@@ -63,7 +65,8 @@ class Pairs:
             rows_of(self._encoded[entity], rows.to(self._device))
             for entity, rows in zip(ENTITIES, (users, items), strict=True)
         )
-        return PairBatch(user, item, to_torch(values, self._device), user_at.to(self._device), item_at.to(self._device))
+        places = user_at.to(self._device), item_at.to(self._device)
+        return PairBatch(user, item, to_torch(values, self._device), *places, self._crossed)
 
     def lists(self, models: Sequence[Staged], candidates: Array) -> Array:
         """The models' mean logits [users, N]. The users are split evenly over the lists of items `candidates`."""
@@ -75,16 +78,22 @@ class Pairs:
         return torch.cat(lists).cpu().numpy()
 
 
+@dataclass(frozen=True)
 class PairBatch:
     """The user and item stages run once per distinct user and item, as they do in the server."""
 
-    def __init__(self, user: Batch, item: Batch, pair: Batch, user_at: Tensor, item_at: Tensor) -> None:
-        self.user, self.item, self._pair, self._user_at, self._item_at = user, item, pair, user_at, item_at
+    user: Batch
+    item: Batch
+    pair: Batch
+    user_at: Tensor
+    item_at: Tensor
+    crossed: set[str]  # the encoder's user and item tensors that the pair stage reads too
 
     def logits(self, model: Staged) -> Tensor:
-        user, item = self.user | model.user(self.user), self.item | model.item(self.item)
-        spread = _spread(user, self._user_at) | _spread(item, self._item_at)
-        return model.pair(spread | self._pair).float()
+        x = dict(self.pair)
+        for own, stage, at in ((self.user, model.user, self.user_at), (self.item, model.item, self.item_at)):
+            x |= rows_of({name: own[name] for name in self.crossed & own.keys()} | stage(own), at)
+        return model.pair(x).float()
 
     @torch.no_grad()
     def mean_logits(self, models: Sequence[Staged]) -> Tensor:
@@ -92,7 +101,3 @@ class PairBatch:
         return torch.stack([self.logits(each) * each.calibration[0] + each.calibration[1] for each in models]).mean(
             dim=0
         )
-
-
-def _spread(x: Batch, at: Tensor) -> Batch:
-    return {name: tensor.index_select(0, at) for name, tensor in x.items() if not name.endswith(("_ids", "_weights"))}

@@ -71,7 +71,8 @@ def fast_products(device: torch.device) -> AbstractContextManager[Any]:
 
 @torch.no_grad()
 def logits_of(model: Callable[[Batch], Tensor], x: Batch) -> Array:
-    parts = [model(rows_of(x, slice(start, start + 2048))) for start in range(0, len(x["user_ids"]), 2048)]
+    count = len(next(iter(x.values())))
+    parts = [model(rows_of(x, slice(start, start + 2048))) for start in range(0, count, 2048)]
     return torch.cat(parts).float().cpu().numpy()
 
 

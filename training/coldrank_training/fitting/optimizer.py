@@ -15,6 +15,7 @@ from coldrank_training.models import Network
 SPARSE_FROM = 100_000  # rows. In a smaller table, updating them all is quicker than finding those that a batch read.
 _BETA = 0.999  # Adam's second
 _SWEEP_ROWS = 8192
+_ROW_PARTS = ("exp_avg", "exp_avg_sq", "updated")  # of a parameter's state, those with a row for each of its rows
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,23 @@ class Optimizer:
         return {f"{name}:{part}": each.cpu().numpy() for name, state in named.items() for part, each in state.items()}
 
     def restore(self, state: Columns) -> None:
-        for key, array in state.items():
-            name, _, part = key.rpartition(":")
-            parameter = self._parameters[name]
-            value = torch.tensor(array).reshape(() if part == "step" else array.shape)
+        """Where `state` has no momentum, that starts at zero."""
+        for name, parameter in self._parameters.items():
+            if f"{name}:step" not in state:
+                continue
+            step = torch.tensor(state[f"{name}:step"]).reshape(())
+            parts = {part: torch.tensor(state[key]) for part in _ROW_PARTS if (key := f"{name}:{part}") in state}
             if parameter in self._sparse:
-                self._sparse[parameter].state[part].copy_(value)
+                for part, tensor in self._sparse[parameter].state.items():
+                    tensor.copy_(parts.get(part, step))  # a row with no time of its last update is up to date
             else:
-                self._adam.state[parameter][part] = value.to(parameter.device)
+                parts = {"step": step, "exp_avg": torch.zeros_like(parameter)} | parts
+                self._adam.state[parameter] = {part: each.to(parameter.device) for part, each in parts.items()}
+
+
+def without_momentum(state: Columns) -> Columns:
+    """What a run's optimizer hands on to further training: Adam's estimate of each gradient's size.
+
+    Momentum points somewhere only for the last step's weights, and a run's weights are averaged or distilled.
+    """
+    return {key: array for key, array in state.items() if key.rpartition(":")[2] in ("step", "exp_avg_sq")}

@@ -67,15 +67,8 @@ class Recipe:
         if setting.ranker_share:
             name += f", {setting.ranker_share:.0%} your ranker"
         build, objective = partial(MODELS[model], data.encoder), LabelLoss(data, setting.ranker_share)
-        return Job(
-            name,
-            data,
-            build,
-            setting.l2,
-            self.spec.train.seed * 1000 + seed,
-            objective,
-            lr_factor=setting.lr_factor,
-        )
+        seed += self.spec.train.seed * 1000
+        return Job(name, data, build, setting.l2, seed, objective, lr_factor=setting.lr_factor)
 
     def run(self, jobs: Sequence[Job]) -> list[Fit]:
         fits = self.trainer.run(jobs)
@@ -108,12 +101,7 @@ class Recipe:
                 if best != further:
                     break
         if ranker:  # its scores are less noisy than clicks, and so need less regularisation
-            attempt(
-                [
-                    Setting(best.l2 / 2, 0.5, best.lr_factor),
-                    Setting(best.l2 / 10, 1.0, best.lr_factor),
-                ]
-            )
+            attempt([Setting(best.l2 / 2, 0.5, best.lr_factor), Setting(best.l2 / 10, 1.0, best.lr_factor)])
         return dict(sorted(fits.items(), key=lambda entry: -merit(entry[1].valid)))
 
     def teacher(self, data: EncodedDataset, setting: Setting, ready: Sequence[Fit] = ()) -> Teacher:
@@ -154,9 +142,8 @@ class Recipe:
             if teacher is None:
                 full = data if is_full else self.problem("cold")
                 teacher = self.last_teacher = self.teacher(full, setting, list(fits.values()) if is_full else [])
-            [student] = self.run(
-                [self.distillation_job(data, single.model, teacher, setting.l2, f"{model}, distilled")]
-            )
+            job = self.distillation_job(data, single.model, teacher, setting.l2, f"{model}, distilled")
+            [student] = self.run([job])
             # The single fit is the luckiest of many on these rows, so it has to win on logloss as well.
             beaten = merit(single.valid) > merit(student.valid) and single.valid.logloss < student.valid.logloss
             best = single if beaten else student

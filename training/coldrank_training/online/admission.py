@@ -18,7 +18,7 @@ def admit(encoder: Encoder, waiting: Columns, columns: Columns) -> tuple[Encoder
     """The encoder with the values that these rows make frequent appended, and what still waits: keys and counts."""
     old, settings, still = encoder.vocabularies, encoder.spec.train, Columns()
 
-    def grown(name: str, known: Array, seen: Array, least: int) -> Array:
+    def extended(name: str, known: Array, seen: Array, least: int) -> Array:
         before = waiting.get(name, np.empty((0, 2), np.int64))
         seen = seen[~np.isin(seen, known)]
         keys, owners = np.unique(np.r_[before[:, 0], seen], return_inverse=True)
@@ -28,10 +28,10 @@ def admit(encoder: Encoder, waiting: Columns, columns: Columns) -> tuple[Encoder
         return np.concatenate([known, ranked[ranked[:, 1] >= least, 0].astype(known.dtype)])
 
     user, item = (
-        KeyIndex(grown(entity, getattr(old, entity).keys, encoder.bags[entity].words(columns), settings.min_count))
+        KeyIndex(extended(entity, getattr(old, entity).keys, encoder.bags[entity].words(columns), settings.min_count))
         for entity in ENTITIES
     )
-    pairs = grown("pairs", old.pairs, encoder.crosses.pairs(columns), settings.min_pair_count)
+    pairs = extended("pairs", old.pairs, encoder.crosses.pairs(columns), settings.min_pair_count)
     return Encoder(encoder.spec, encoder.statistics, Vocabularies(user, item, pairs)), still
 
 
@@ -58,3 +58,13 @@ def source_rows(old: Encoder, new: Encoder, columns: Columns, count: int) -> dic
         sides[entity] = np.minimum(np.arange(new.bags[entity].rows), old.bags[entity].rows - 1)
         sides[entity][after] = before
     return sides
+
+
+def grown(arrays: Columns, model: Network, sources: dict[Side, Array]) -> Columns:
+    """A model's weights, or its optimizer's state, with each table's rows taken from `sources`."""
+    sides, result = table_sides(model), dict(arrays)
+    for key, array in arrays.items():
+        name, _, part = key.partition(":")
+        if name in sides and part != "step":
+            result[key] = array[sources[sides[name]]]
+    return result

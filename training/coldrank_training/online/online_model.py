@@ -11,9 +11,9 @@ from coldrank_export.staged import to_torch
 from coldrank_training.checkpoint import Parts
 from coldrank_training.fitting.dropout import FeatureDropout
 from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
-from coldrank_training.fitting.optimizer import TableSettings
+from coldrank_training.fitting.optimizer import TableSettings, without_momentum
 from coldrank_training.models import MODELS, Network
-from coldrank_training.online.admission import admit, source_rows, table_sides
+from coldrank_training.online.admission import admit, grown, source_rows, table_sides
 from coldrank_training.run import Run
 
 BATCH = 256
@@ -34,12 +34,8 @@ class OnlineModel:
 
     @classmethod
     def of(cls, run: Run, learning_rate: float) -> "OnlineModel":
-        """Adam keeps the run's estimate of each gradient's size. Its momentum is dropped: it points somewhere only for
-        the last step's weights, and a run's are averaged or distilled."""
-        moments = {name: array for name, array in run.optimizer.items() if name.endswith((":step", ":exp_avg_sq"))}
-        moments |= {name.removesuffix("_sq"): 0 * array for name, array in moments.items() if name.endswith("_sq")}
         weights = run.model.arrays()
-        state = {"weights": weights, "average": weights, "optimizer": moments, "waiting": {}}
+        state = {"weights": weights, "average": weights, "optimizer": without_momentum(run.optimizer), "waiting": {}}
         return cls(run.summary.model, run.snapshot.encoder, state, learning_rate)
 
     @property
@@ -58,14 +54,9 @@ class OnlineModel:
     def _grow(self, examples: Events) -> None:
         columns, count = take(examples.columns, examples.views), int(examples.views.sum())
         encoder, self._waiting = admit(self.encoder, self._waiting, columns)
-        sources, tables = source_rows(self.encoder, encoder, columns, count), table_sides(self._loop.model)
-        state = self.state()
-        for part in ("weights", "average", "optimizer"):
-            for key, array in state[part].items():
-                name, _, moment = key.partition(":")
-                if name in tables and moment != "step":
-                    state[part][key] = array[sources[tables[name]]]
-        self._restore(encoder, state)
+        sources = source_rows(self.encoder, encoder, columns, count)
+        state = {part: grown(arrays, self.average, sources) for part, arrays in self._loop.state().items()}
+        self._restore(encoder, state | {"waiting": self._waiting})
 
     @torch.no_grad()
     def score(self, examples: Events) -> Array:
