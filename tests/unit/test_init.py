@@ -10,9 +10,10 @@ import typer
 from typer.testing import CliRunner
 
 from coldrank.errors import ColdrankError
-from coldrank.spec import Combine, Counter, History, Match, load_spec
+from coldrank.features.table import Table
+from coldrank.spec import Combine, Counter, Format, History, Match, load_spec
 from coldrank_training.commands.init import init
-from coldrank_training.data.dataset import load_dataset
+from coldrank_training.data.dataset import load_dataset, load_log
 from coldrank_training.data.kinds import integer_kind
 
 APP = typer.Typer()
@@ -180,3 +181,18 @@ def test_init_warns_of_a_model_that_cannot_rank_and_sets_nested_text_aside(tmp_p
     spec, said = run(log, tmp_path / "spec.yaml", "--label", "click")
     assert spec.data.ignore == ("nested", "vector")
     assert "No column describes the item" in said
+
+
+def test_the_guesses_are_shown_and_written_and_bind_no_other_file(tmp_path):
+    rows = [f"{'NA' if i == 3 else i % 9};{1 + i // 4:02}.03.2024 1{i % 4}:00;{i % 11},5;{i % 2}\n" for i in range(100)]
+    (tmp_path / "log.csv").write_text("Clicks in March\n\nuser;time;price;click\n" + "".join(rows))
+    roles = ("--label", "click", "--user-id", "user", "--time", "time", "--context", "price")
+    spec, said = run(tmp_path / "log.csv", tmp_path / "spec.yaml", *roles)
+    guesses = Format(delimiter=";", skip=2, numeric=["user"], decimal={"price": ","}, day_first=True)
+    assert spec.data.formats == {"train": guesses}
+    assert guesses.model_dump_json(exclude_defaults=True) in said
+    (tmp_path / "log.csv").write_text("A\nB\nuser;time;price;click\n" + "".join(rows[:40]).replace(",5;", ",500;"))
+    assert load_dataset(spec, tmp_path).train.read().columns["price"][:2, 0].tolist() == [0.5, 1.5]
+    (tmp_path / "later.csv").write_text("click,time,price,user\n0,03/14/2024,1.5,7\n1,03/15/2024,2.5,8\n")
+    later = load_log(spec, tmp_path / "later.csv", Table.empty(), Table.empty())
+    assert (later.times[0], later.values["price"].to_pylist()) == (1_710_374_400 * 10**6, ["1.5", "2.5"])

@@ -8,6 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 import duckdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from coldrank.errors import ColdrankError, DataError
@@ -73,7 +75,7 @@ def clean(tmp_path_factory):
 
 def assert_same(found, clean):
     for ours, theirs in zip(*((each.train.read(), each.valid, each.test) for each in (found, clean)), strict=True):
-        np.testing.assert_equal(vars(ours), vars(theirs))
+        np.testing.assert_equal((ours.columns, ours.labels, ours.times), (theirs.columns, theirs.labels, theirs.times))
     for ours, theirs in ((found.users, clean.users), (found.items, clean.items)):
         np.testing.assert_equal((ours.index.keys, ours.columns), (theirs.index.keys, theirs.columns))
     assert found.sample == clean.sample
@@ -226,3 +228,25 @@ def test_a_damaged_file_is_named(name, tmp_path):
     (tmp_path / name).write_bytes(gzip.compress(as_text().encode())[:99])
     with pytest.raises(DataError, match=f"{name}: cannot be read"):
         load_dataset(spec_of(name), tmp_path)
+
+
+def test_times_that_count_from_the_start_of_a_log_keep_their_order(tmp_path):
+    times = [5, 9 * 10**10, 2 * 10**11, 3 * 10**11]
+    text = "x,t,label\n" + "".join(f"1,{time},{at % 2}\n" for at, time in enumerate(times))
+    assert read(tmp_path, text, data={"time": "t"}).times.tolist() == [1000 * time for time in times]
+
+
+def test_a_further_log_keeps_its_raw_values_as_text_whatever_its_files_types(tmp_path):
+    pq.write_table(pa.table({"x": [[1, 2], None], "y": [7, 8], "label": [0, 1]}), tmp_path / "a.parquet")
+    (tmp_path / "b.csv").write_text("x,y,label\nA|B,007,1\n")
+    spec = Spec(data={"train": "-", "label": "label"}, features={"context": {"x": "list", "y": "category"}})
+    log = load_log(spec, tmp_path, Table.empty(), Table.empty())
+    values = {name: column.to_pylist() for name, column in log.values.items()}
+    assert values == {"x": ["[1,2]", None, "A|B"], "y": ["7", "8", "007"]}
+
+
+def test_the_columns_of_a_long_file_stay_in_step_with_many_words_for_no_value(tmp_path):
+    rows = np.arange(250_000)
+    text = "x,t,label\n" + "".join(f"{row},{row},{row % 3 % 2}\n" for row in range(len(rows)))
+    log = read(tmp_path, text, data={"time": "t"}, missing=list("abcdefgh"))
+    np.testing.assert_equal((log.columns["x"][:, 0], log.times, log.labels), (rows, rows * 10**6, rows % 3 % 2))

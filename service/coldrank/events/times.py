@@ -73,7 +73,7 @@ def microseconds(value: Any, csv: Csv) -> int:
             pattern = csv.time_format.replace("%-", "%").replace("%g", "%f").replace("%T", "%H:%M:%S")
             return _since_epoch(datetime.strptime(text, pattern))
     if len(text) <= _LONGEST:
-        if _NUMBER.fullmatch(text):
+        if _NUMBER.fullmatch(text) and (not csv.time_format or float(text) >= 1e9):
             return int(_from_numbers(np.array([float(text)]), csv)[0])
         with suppress(ValueError):
             return _since_epoch(datetime.fromisoformat(text))

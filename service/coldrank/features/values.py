@@ -20,8 +20,6 @@ from coldrank.spec import Column
 Columns = dict[str, Array]
 
 NO_VALUE = ("NA", "N/A", "#N/A", "<NA>", "NaN", "Null", "None", "\\N", "-")  # among numbers, in any letter case
-# How a log and feedback spell a label, as patterns that Python and DuckDB both read.
-CLICK, NO_CLICK = "(?i)1([.,]0+)?|true|t|yes|y", "(?i)0([.,]0+)?|false|f|no|n"
 
 
 def to_column(values: Values | pa.Array | pa.ChunkedArray, column: Column) -> Array:

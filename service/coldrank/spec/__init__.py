@@ -1,7 +1,7 @@
 """The spec: which files to read, which features to build, and how to train."""
 
 from coldrank.spec.base import Strict
-from coldrank.spec.data import Csv, Data
+from coldrank.spec.data import Csv, Data, Format
 from coldrank.spec.features import Column, Combine, Counter, Feature, Features, History, Kind, Match, Section, operands
 from coldrank.spec.file import load_spec
 from coldrank.spec.root import Side, Spec
@@ -15,6 +15,7 @@ __all__ = [
     "Data",
     "Feature",
     "Features",
+    "Format",
     "History",
     "Kind",
     "Match",

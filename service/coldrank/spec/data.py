@@ -1,36 +1,48 @@
 """The `data` section: where the files are and which columns play a role."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from coldrank.spec.base import Strict
 
+Role = Literal["train", "valid", "test", "users", "items"]
+Mark = Literal[".", ","]
+TimeUnit = Literal["s", "ms", "us", "ns"]
+# YAML's plain text, like a shell's, leaves the escape of a tab as it is.
+_TAB = BeforeValidator(lambda value: value.replace(r"\t", "\t") if isinstance(value, str) else value)
+Delimiter = Annotated[str, Field(min_length=1, max_length=4), _TAB]
+
+
+class Format(Strict):
+    """How the files of one log or table are written. `init` guesses it; what is left open is guessed before reading."""
+
+    delimiter: Delimiter | None = None
+    skip: int | None = Field(default=None, ge=0, description="Lines above the table, such as a title")
+    numeric: tuple[str, ...] | None = Field(default=None, description="Categories whose text is numbers, so NA is none")
+    decimal: dict[str, Mark] = Field(default={}, description="The decimal mark, by column")
+    day_first: bool | None = None
+    time_unit: TimeUnit | None = None
+
 
 class Csv(Strict):
-    """What a reader cannot infer from a text file."""
+    """What the user says about all the files."""
 
-    delimiter: str | None = Field(default=None, min_length=1, max_length=4)
+    delimiter: Delimiter | None = None
     quote: str = Field(default='"', max_length=1, description="Empty when quotation marks are ordinary characters")
     encoding: str = "utf-8"
     header: bool = Field(default=True, description="Without one, a log's columns are column0, column1 and so on")
     names: tuple[str, ...] | None = Field(
         default=None, min_length=1, description="The columns of a log that has no header"
     )
-    decimal: Literal[".", ","] | None = None
+    decimal: Mark | None = None
     missing: tuple[str, ...] = Field(default=(), description="Text that stands for no value, in any column")
     day_first: bool | None = Field(default=None, description="Whether 01/02/2024 is the first of February")
     time_format: str | None = Field(default=None, description="A strptime pattern for the time column")
-    time_unit: Literal["s", "ms", "us", "ns"] | None = Field(
+    time_unit: TimeUnit | None = Field(
         default=None, description="Of a time that is a number. By default, the size of each number tells"
     )
-
-    @field_validator("delimiter", mode="before")
-    @classmethod
-    def _tab(cls, value: object) -> object:
-        """YAML's plain text, like a shell's, leaves the escape as it is."""
-        return value.replace(r"\t", "\t") if isinstance(value, str) else value
 
     def blanks(self) -> list[str]:
         """`missing`, with each whole number also as a column of decimals has it."""
@@ -51,3 +63,4 @@ class Data(Strict):
     ignore: tuple[str, ...] = ()
     negative_rate: float = Field(1.0, gt=0, le=1, description="Share of the negatives that the log kept")
     csv: Csv = Csv()
+    formats: dict[Role, Format] = {}  # noqa: RUF012

@@ -83,6 +83,10 @@ def init(
     for section, features in draft.spec.features:
         if features:
             typer.echo(f"{section}: {', '.join(features)}")
+    if draft.spec.data.formats:
+        typer.echo("\nHow the files are written (data.formats):")
+    for role, format in draft.spec.data.formats.items():
+        typer.echo(f"  {role}: {format.model_dump_json(exclude_defaults=True)}")
     for title, remarks in (("Check these", draft.notes), ("Set aside", draft.ignored)):
         if remarks:
             typer.echo(f"\n{title}:")

@@ -1,14 +1,17 @@
 """From a spec and its files to the rows that a model is trained and judged on."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import orjson
+import pyarrow as pa
 
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.table import Table
 from coldrank.spec import Section, Spec
+from coldrank.spec.data import Role
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.reading import log_batches
@@ -23,38 +26,36 @@ HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
 def load_dataset(spec: Spec, root: Path) -> Dataset:
     """Reads, joins, splits and checks the spec's files. Their paths are relative to `root`."""
     data = spec.data
-    spellings = Spellings((data.user_id, data.item_id))
-    kinds: list[tuple[Section, str | None, str | None]] = [
-        ("user", data.users, data.user_id),
-        ("item", data.items, data.item_id),
-    ]
-    sources = {kind: Source(root, path, data.csv, key, is_log=False) for kind, path, key in kinds if path and key}
-    sides = {source.key: read_table(source, spec.columns(kind), spellings) for kind, source in sources.items()}
+    spellings = Spellings(spec)
+    roles: tuple[tuple[Role, Section], ...] = (("users", "user"), ("items", "item"))
+    sources = {section: source for role, section in roles if (source := Source.of(data, root, role))}
+    sides = {source.key: read_table(source, spec.columns(section), spellings) for section, source in sources.items()}
 
-    def read(pattern: str, is_training: bool = False) -> StoredLog:
-        return _read_log(Source(root, pattern, data.csv, data.label), spec, sides, spellings, is_training)
+    def read(role: Role) -> StoredLog | None:
+        if not (source := Source.of(data, root, role)):
+            return None
+        log = StoredLog.of(_joined_batches(source, spec, sides, spellings, needs_teacher=role == "train"))
+        _check_log(len(log), log.clicks, data.label, source)
+        return log
 
-    train = read(data.train, is_training=True)
+    train = read("train")
+    assert train is not None
     for source in sources.values():
         check_match(source, sides[source.key], train, spellings)
-    valid, test = (read(pattern) if pattern else None for pattern in (data.valid, data.test))
-    logs = [log for log in (train, valid, test) if log is not None]
+    valid, test = read("valid"), read("test")
 
-    def table(section: Section, key: str | None, logs: list[StoredLog]) -> Table:
-        return every_id(key, spec.columns(section), sides.get(key, Table.empty()), logs) if key else Table.empty()
+    def table(section: Section, key: str | None, *logs: StoredLog | None) -> Table:
+        log = StoredLog.chain(filter(None, logs))
+        return every_id(key, spec.columns(section), sides.get(key, Table.empty()), log) if key else Table.empty()
 
-    users, items = table("user", data.user_id, logs), table("item", data.item_id, logs)
-    every_row = StoredLog.chain([train] if valid is None else [train, valid])
+    users, items = table("user", data.user_id, train, valid, test), table("item", data.item_id, train, valid, test)
+    every_row = StoredLog.chain(filter(None, (train, valid)))
     if valid is None:
         where = str(root / data.train)
         parts = split(train, (0.8, 0.9) if test is None else (0.9,), where)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
-            _check_labels(
-                part,
-                data.label,
-                f"the {name} split of {where}",
-                "Use a longer log, or split it yourself and give data.valid",
-            )
+            fix = "Use a longer log, or split it yourself and give data.valid"
+            _check_labels(len(part), part.clicks, data.label, f"the {name} split of {where}", fix)
         train, valid = parts[:2]
         test = parts[2] if test is None else test
     notes = []
@@ -66,39 +67,54 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
 
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
-    trained_items = table("item", data.item_id, [train, valid])
+    trained_items = table("item", data.item_id, train, valid)
     return Dataset(train, validating, testing, users, items, sample, every_row, trained_items, tuple(notes))
 
 
 def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Events:
-    """One more log, in memory and joined on the given tables."""
+    """One more log, in memory and joined on the given tables. Its raw values are text, like those of feedback."""
     data = spec.data
     sides = {key: table for key, table in ((data.user_id, users), (data.item_id, items)) if key}
-    return _read_log(Source(Path(), str(pattern), data.csv, data.label), spec, sides, None, is_training=False).read()
+    source = Source(Path(), str(pattern), data.csv, data.label)
+    batches = [
+        Events.of(each.columns, each.labels, _as_text(each.values), time=each.times, teacher=each.teacher)
+        for each in _joined_batches(source, spec, sides)
+    ]
+    _check_log(sum(map(len, batches)), sum(each["label"].sum() for each in batches), data.label, source)
+    return Events.stack(batches)
 
 
-def _read_log(
-    source: Source, spec: Spec, sides: dict[str, Table], spellings: Spellings | None, is_training: bool
-) -> StoredLog:
+def _as_text(values: dict[str, pa.ChunkedArray]) -> pa.Table:
+    def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+        if pa.types.is_nested(column.type):
+            column = pa.array([None if value is None else orjson.dumps(value) for value in column.to_pylist()])
+        return column.cast(pa.string())
+
+    return pa.table({name: text(column) for name, column in values.items()})
+
+
+def _joined_batches(
+    source: Source, spec: Spec, sides: dict[str, Table], spellings: Spellings | None = None, needs_teacher: bool = False
+) -> Iterator[Events]:
     """`sides` holds the side tables, by the id column that each joins on."""
     elsewhere = {name for table in sides.values() for name in table.columns}
-
-    def with_sides(batch: Events) -> Events:
+    for batch in log_batches(source, spec, elsewhere, needs_teacher):
+        if spellings:
+            spellings.note(batch.values, batch.columns)
         columns = dict(batch.columns)
         for key, table in sides.items():
             columns |= joined(batch.columns, key, table)
-        return replace(batch, columns={name: columns[name] for name in spec.columns("user", "context", "item")})
+        yield batch.with_columns({name: columns[name] for name in spec.columns("user", "context", "item")})
 
-    log = StoredLog.of(map(with_sides, log_batches(source, spec, elsewhere, spellings, needs_teacher=is_training)))
-    if not len(log):
+
+def _check_log(rows: int, clicks: int, label: str, source: Source) -> None:
+    if not rows:
         raise DataError(f"{source}: has no rows")
-    _check_labels(log, spec.data.label, str(source), "Check data.label, and that the log keeps views without a click")
-    return log
+    _check_labels(rows, clicks, label, str(source), "Check data.label, and that the log keeps views without a click")
 
 
-def _check_labels(log: StoredLog, label: str, where: str, fix: str) -> None:
-    if log.clicks in (0, len(log)):
+def _check_labels(rows: int, clicks: int, label: str, where: str, fix: str) -> None:
+    if clicks in (0, rows):
         raise DataError(
-            f"{where}, column {label!r}: all {len(log):,} labels are {min(log.clicks, 1)}, but both classes are "
-            f"needed. {fix}"
+            f"{where}, column {label!r}: all {rows:,} labels are {min(clicks, 1)}, but both classes are needed. {fix}"
         )

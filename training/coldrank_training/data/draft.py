@@ -7,7 +7,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from coldrank.errors import DataError, SpecError, explain, suggest
-from coldrank.spec import Data, Feature, Section, Spec
+from coldrank.kinds import kind_of
+from coldrank.spec import Data, Feature, Format, Section, Spec
+from coldrank.spec.data import Role
 from coldrank.spec.features import SECTIONS
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.files import Source
@@ -46,21 +48,19 @@ class _Plan:
 def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
     """`data.ignore` and `context` are the user's own choices. The paths in `data` are relative to `root`."""
     _checked(data, {"context": {"\0": CATEGORY}})
-    log = profile(Source(root, data.train, data.csv, data.label), data)
-    plan = _Plan()
+    roles: tuple[Role, ...] = ("train", "users", "items")
+    profiles = {role: profile(source, data) for role in roles if (source := Source.of(data, root, role))}
+    log, plan = profiles["train"], _Plan()
     for name in context:
         column = next((column for column in log.columns.values() if folded(column.name) == folded(name)), None)
         if column is None:
             raise SpecError(f"--context: {name!r} is no free column of the log{suggest(name, log.columns)}")
         column.settle(slice(None))
         plan.add(column, "context")
-    sides: list[tuple[Section, str | None, str | None]] = [
-        ("item", data.items, data.item_id),
-        ("user", data.users, data.user_id),
-    ]
-    for section, pattern, key in sides:
-        if pattern and key:
-            _place_side_table(plan, section, profile(Source(root, pattern, data.csv, key, is_log=False), data))
+    sides: list[tuple[Section, Role, str | None]] = [("item", "items", data.item_id), ("user", "users", data.user_id)]
+    for section, role, _ in sides:
+        if role in profiles:
+            _place_side_table(plan, section, profiles[role])
     _place_log(plan, log, data, root)
     for name in data.ignore:
         if name not in plan.ignored:
@@ -78,10 +78,18 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in ignored.items())
         raise DataError(f"{root / data.train}: no column is left to be a feature. {reasons}")
     _add_proposals(features, plan, data, log)
-    spec = _checked(data.model_copy(update={"ignore": tuple(ignored)}), features)
+    formats = {role: format for role, each in profiles.items() if (format := _stated(each)) != Format()}
+    spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features)
     if log.is_whole:
         load_dataset(spec, root)
     return Draft(spec, ignored, plan.notes)
+
+
+def _stated(source: Profile) -> Format:
+    numeric = (
+        name for name in source.format.numeric or () if name in source.ids or source.columns[name].kind != "number"
+    )
+    return source.format.model_copy(update={"numeric": tuple(numeric) or None})
 
 
 def _checked(data: Data, features: dict[Section, dict[str, Feature]]) -> Spec:
@@ -117,7 +125,7 @@ def _add_proposals(features: dict[Section, dict[str, Feature]], plan: _Plan, dat
     candidates = [
         CrossableColumn.of(name, section, column.guess.column.kind, column.values)
         for name, (section, column) in plan.placed.items()
-        if column.kind != "number"
+        if kind_of(column.guess.column).keyed
     ]
     taken = {*plan.placed, *plan.ignored, data.label, data.time, data.user_id, data.item_id}
     assert log.labels is not None

@@ -9,7 +9,9 @@ from coldrank.errors import shown
 from coldrank.features.values import Array
 from coldrank.spec import Column
 from coldrank_training.data import cells
-from coldrank_training.data.sheet import Sheet, fits
+from coldrank_training.data.database import fits
+from coldrank_training.data.notation import Digits
+from coldrank_training.data.sheet import INTEGER_TYPES, Sheet
 
 CATEGORY, NUMBER, LIST = Column(kind="category"), Column(kind="number"), Column(kind="list")
 _FEW = 32  # up to this many integers, an embedding for each loses nothing
@@ -30,14 +32,14 @@ def by_spelling(sheet: Sheet, name: str) -> Guess:
     """The kind that the values' type or text suggests. Integers count as numbers until `integer_kind` sees them."""
     if cells.is_array(sheet, name):
         return Guess(LIST)
-    if sheet.type_of(name) in cells.INTEGER_TYPES + cells.FLOAT_TYPES:
+    if sheet.is_typed_number(name):
         largest = sheet.ask(f"max(abs({sheet.require(name)}::DOUBLE))")[0] or 0
-        is_code = sheet.type_of(name) in cells.INTEGER_TYPES and largest > 2**53
+        is_code = sheet.type_of(name) in INTEGER_TYPES and largest > 2**53
         return Guess(CATEGORY, "integers too long to be amounts") if is_code else Guess(NUMBER)
-    digits = cells.Digits.of(sheet, name)
+    digits = Digits.of(sheet, name)
     if separator := _separator(sheet, name, digits):
         return Guess(LIST if separator == "|" else Column(kind="list", separator=separator))
-    if digits.values and digits.numbers == digits.values:
+    if digits.are_numbers:
         if sheet.any_value(name, r"0\d+|\d{17,}"):
             return Guess(CATEGORY, "digits with leading zeros, or too many to be an amount")
         return Guess(NUMBER, "read with a decimal comma" if digits.by_comma > digits.by_point else "")
@@ -49,14 +51,14 @@ def by_spelling(sheet: Sheet, name: str) -> Guess:
     return Guess(CATEGORY)
 
 
-def _separator(sheet: Sheet, name: str, digits: cells.Digits) -> str | None:
+def _separator(sheet: Sheet, name: str, digits: Digits) -> str | None:
     """A comma or semicolon separates only if the parts recur, and are no halves of a range or of a number."""
     if digits.integers == digits.values:
         return None
     if sheet.any_value(name, r".*\|.*"):
         return "|"
-    are_numbers = digits.numbers == digits.values
-    if are_numbers and (sheet.delimiter == ";" or sheet.csv.decimal or digits.by_point == digits.values):
+    are_numbers = digits.are_numbers
+    if are_numbers and (sheet.format.delimiter == ";" or sheet.csv.decimal or digits.by_point == digits.values):
         return None
     for mark in ",;":
         if not sheet.any_value(name, f".*{mark}.*") or sheet.any_value(name, rf".*[\[(][^\])]*{mark}.*"):

@@ -6,15 +6,17 @@ import numpy as np
 
 from coldrank.errors import DataError, shown
 from coldrank.features.values import MAX_TEXT, Array, is_missing
-from coldrank.spec import Data
-from coldrank_training.data import cells, times
+from coldrank.kinds import recognised
+from coldrank.spec import Column, Data, Format
+from coldrank_training.data import cells
 from coldrank_training.data.files import Source
-from coldrank_training.data.kinds import CATEGORY, NUMBER, Guess, by_spelling, integer_kind
-from coldrank_training.data.reading import ColumnReader
+from coldrank_training.data.kinds import CATEGORY, LIST, NUMBER, Guess, by_spelling, integer_kind
+from coldrank_training.data.notation import guess_notation
+from coldrank_training.data.reading import SheetReader
 from coldrank_training.data.sheet import Sheet
 
 _DATE_AND_CLOCK = r"\d{1,4}[-./]\d\d?[-./]\d{1,4}[ T]\d\d?:\d\d.*"
-
+_RECOGNISED_ROWS = 10_000
 _NESTED_JSON = r'\{".*\}|\[ ?(\{".*\}|\[.*\]) ?\]'
 _VECTOR = r"\[ ?-?\d+\.\d*[1-9][-+\d.e, ]*\]"
 
@@ -60,6 +62,7 @@ class Profile:
     labels: Array | None
     times: Array | None
     is_whole: bool
+    format: Format  # what was guessed about it
 
 
 def profile(source: Source, data: Data) -> Profile:
@@ -69,23 +72,46 @@ def profile(source: Source, data: Data) -> Profile:
         raise DataError(f"{source}: has no rows")
     rows = next(sheet.batches())
     id_names = [name for name in (data.user_id, data.item_id) if name] if source.is_log else [source.key]
-    reader = ColumnReader(sheet, dict.fromkeys(id_names, CATEGORY), id_names)
-    ids = {name: Profiled(name, Guess(CATEGORY), values) for name, values in reader.read(rows).items()}
-    labels = sheet.fetch(cells.label(sheet, data.label), rows) if source.is_log else None
-    moments = sheet.fetch(times.microseconds(sheet, data.time), rows) if source.is_log and data.time else None
+    reader = SheetReader(sheet, dict.fromkeys(id_names, CATEGORY), id_names, data.time if source.is_log else None)
+    ids = {name: Profiled(name, Guess(CATEGORY), values) for name, values in reader.read(rows)[1].items()}
+    labels = reader.labels(data.label, rows).astype(np.float32) if source.is_log else None
     roles = {i for name in (data.user_id, data.item_id, data.label, data.time) if name for i in sheet.matches(name)}
-    found = Profile({}, {}, ids, labels, moments, len(rows) == sheet.rows and len(source.files()) == 1)
+    found = Profile(
+        {}, {}, ids, labels, reader.times(rows), len(rows) == sheet.rows and len(source.files()) == 1, Format()
+    )
     ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
     for position, name in enumerate(sheet.names):
         if position in ignored:
             found.unusable[ignored[position]] = "you asked with --ignore"
         elif position not in roles:
-            if problem := _problem(sheet, name):
+            if kind := _added_kind(sheet, name):
+                found.columns[name] = Profiled(name, Guess(kind), SheetReader(sheet, {name: kind}).read(rows)[1][name])
+            elif problem := _problem(sheet, name):
                 found.unusable[name] = problem
             else:
                 found.columns[name] = _profiled(sheet, name, rows)
+    if len(source.files()) == 1:
+        columns = {name: each.guess.column for name, each in (found.ids | found.columns).items()}
+        found.format = _guessed(sheet, columns, data.time if source.is_log else None)
     sheets.close()
     return found
+
+
+def _guessed(sheet: Sheet, columns: dict[str, Column], time: str | None) -> Format:
+    """The settings that the user did not give. A column of integers may yet become a category, so it is `numeric`."""
+    found = guess_notation(sheet, columns, time)
+    numbers = [name for name, column in columns.items() if column == NUMBER and not sheet.is_typed_number(name)]
+    delimiter = None if sheet.csv.delimiter else found.delimiter
+    changes = {"numeric": (*(found.numeric or ()), *numbers), "delimiter": delimiter, "skip": found.skip or None}
+    return found.model_copy(update=changes)
+
+
+def _added_kind(sheet: Sheet, name: str) -> Column | None:
+    """A kind that recognises the column's values, other than the three that the rules here tell apart."""
+    if len(sheet.matches(name)) > 1 or cells.is_nested(sheet, name):
+        return None
+    column = Column(kind=recognised(sheet.fetch(sheet.value(name), range(_RECOGNISED_ROWS))))
+    return None if column in (CATEGORY, NUMBER, LIST) else column
 
 
 def _problem(sheet: Sheet, name: str) -> str | None:
@@ -108,4 +134,4 @@ def _profiled(sheet: Sheet, name: str, rows: range) -> Profiled:
     if is_time:
         example = shown(sheet.survey(name, "min(v)")[0])
         guess = Guess(CATEGORY, f"times, read as names: a request must spell them like {example}")
-    return Profiled(name, guess, ColumnReader(sheet, {name: guess.column}).read(rows)[name], is_time)
+    return Profiled(name, guess, SheetReader(sheet, {name: guess.column}).read(rows)[1][name], is_time)

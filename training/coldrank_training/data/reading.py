@@ -1,91 +1,111 @@
-"""A source's rows as batches of columns, through the encoder that also serves."""
+"""A source's rows as batches of raw values and of the columns that come of them, through the code that also serves."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 
-import numpy as np
+import pyarrow as pa
 
 from coldrank.events.batch import Events
-from coldrank.features.values import MISSING, Array, BadValue, Columns, is_missing, to_column
+from coldrank.events.labels import parse_labels
+from coldrank.events.times import parse_times
+from coldrank.features.values import Array, BadValue, Columns, is_missing, to_column
+from coldrank.kinds import kind_of
 from coldrank.spec import Column, Spec
-from coldrank_training.data import cells, times
+from coldrank_training.data import cells
 from coldrank_training.data.files import Source
+from coldrank_training.data.notation import guess_notation
 from coldrank_training.data.sheet import Sheet
-from coldrank_training.data.spellings import Spellings
 
-_FIXES = {
-    "number": "Mend it, list it in data.csv.missing if it means no value, or make the column a category",
-    "category": "Export the column again, or make it a number",
-    "list": "Export the column again",
-}
+_LABEL_ADVICE = "Recode the column, or remove such rows"
+_TIME_ADVICE = "Every row needs a time; for an unusual spelling set data.csv.time_format, such as '%d.%m.%Y %Hh%M'"
 
 
-class ColumnReader:
-    """Encodes some of a sheet's columns. How each is spelt is settled once, on the whole sheet."""
+class SheetReader:
+    """Reads some of a sheet's columns. What the sheet's format leaves open is guessed first, once."""
 
     def __init__(
-        self,
-        sheet: Sheet,
-        columns: Mapping[str, Column],
-        ids: Collection[str | None] = (),
-        spellings: Spellings | None = None,
+        self, sheet: Sheet, columns: Mapping[str, Column], ids: Collection[str | None] = (), time: str | None = None
     ) -> None:
-        self._sheet = sheet
-        self._columns = columns
-        self._spellings = spellings
-        self._sql = {
-            name: cells.identifier(sheet, name) if name in ids else cells.feature(sheet, name, column)
-            for name, column in columns.items()
-        }
+        self._sheet, self._columns, self._time = sheet, columns, time
+        self.format = guess_notation(sheet, columns, time)
+        self._sql = {name: cells.feature(sheet, self.format, name, column) for name, column in columns.items()}
+        for name in columns.keys() & ids:
+            cells.check_identifier(sheet, name)
 
-    def read(self, rows: range, filled: str | None = None) -> Columns:
-        """The columns at `rows`. The id column `filled` may have no gaps."""
-        columns = {name: self._encode(name, rows) for name in self._columns}
+    def read(self, rows: range, filled: str | None = None) -> tuple[dict[str, pa.Array], Columns]:
+        """The raw values at `rows`, and their columns. The id column `filled` may have no gaps."""
+        values, columns = {}, Columns()
+        for name, column in self._columns.items():
+            kind = kind_of(column)
+            values[name] = _narrowed(self._sheet.fetch(self._sql[name], rows), kind.raw_form)
+            columns[name] = self._parsed(name, values[name], rows, partial(to_column, column=column), kind.advice)
         if filled and (gaps := is_missing(columns[filled])).any():
             problem = "the id is empty. Fill it in, or remove the row"
             raise self._sheet.error(filled, problem, rows[int(gaps.argmax())])
-        return columns
+        return values, columns
 
-    def _encode(self, name: str, rows: range) -> Array:
-        column = self._columns[name]
-        values = self._sheet.fetch(self._sql[name], rows)
-        if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "if":
-            values = values.filled(MISSING if values.dtype.kind == "i" else np.nan)
+    def labels(self, name: str, rows: range) -> Array:
+        value = self._sheet.require(name) + ("" if self._sheet.is_typed_number(name) else "::VARCHAR")
+        return self._parsed(name, self._sheet.fetch(value, rows), rows, parse_labels, _LABEL_ADVICE)
+
+    def times(self, rows: range) -> Array | None:
+        if not self._time:
+            return None
+        guessed = self.format.model_dump(include={"day_first", "time_unit"}, exclude_none=True)
+        parse = partial(parse_times, csv=self._sheet.csv.model_copy(update=guessed))
+        values = self._sheet.fetch(cells.time(self._sheet, self.format, self._time), rows)
+        return self._parsed(self._time, values, rows, parse, _TIME_ADVICE)
+
+    def _parsed(
+        self, name: str, values: pa.Array, rows: range, parse: Callable[[pa.Array], Array], advice: str
+    ) -> Array:
         try:
-            encoded = to_column(values, column)
+            return parse(values)
         except BadValue as error:
-            raise self._sheet.error(name, f"{error}. {_FIXES[column.kind]}", rows[error.position]) from error
-        if self._spellings is not None and column.kind != "number":
-            self._spellings.note(name, column, values, encoded)
-        return encoded
+            raise self._sheet.error(name, f"{error}. {advice}", rows[error.position]) from error
 
 
-def log_batches(
-    source: Source, spec: Spec, elsewhere: Collection[str], spellings: Spellings | None, needs_teacher: bool
-) -> Iterator[Events]:
+def _narrowed(values: pa.Array, form: str) -> pa.Array:
+    """Text as numbers, which are far quicker to encode, if every value keeps its meaning."""
+    if pa.types.is_string(values.type) and form in ("code", "number"):
+        with suppress(pa.ArrowInvalid):
+            numbers = values.cast(pa.int64() if form == "code" else pa.float64())
+            if form == "number" or numbers.cast(pa.string()).equals(values):
+                return numbers
+    return values
+
+
+def log_batches(source: Source, spec: Spec, elsewhere: Collection[str], needs_teacher: bool) -> Iterator[Events]:
     """A log before any join. A column that is known `elsewhere` may be absent from a file, and so from its batches."""
     data, teacher = spec.data, spec.train.teacher_column
     columns = spec.columns("user", "context", "item")
     for sheet in source.sheets([*columns, *filter(None, (data.label, data.time, teacher))]):
         own = {name: column for name, column in columns.items() if name not in elsewhere or sheet.matches(name)}
-        reader = ColumnReader(sheet, own, (data.user_id, data.item_id), spellings)
-        label = cells.label(sheet, data.label)
-        time = times.microseconds(sheet, data.time) if data.time else None
-        taught = cells.probability(sheet, teacher) if teacher and (needs_teacher or _is_full(sheet, teacher)) else None
+        reader = SheetReader(sheet, own, (data.user_id, data.item_id), data.time)
+        taught = _probability(sheet, teacher) if teacher and (needs_teacher or _is_full(sheet, teacher)) else None
         for rows in sheet.batches():
-            moments, probabilities = (None if sql is None else sheet.fetch(sql, rows) for sql in (time, taught))
-            yield Events.of(
-                reader.read(rows, data.item_id), sheet.fetch(label, rows), time=moments, teacher=probabilities
-            )
+            labels, times = reader.labels(data.label, rows), reader.times(rows)
+            values, keys = reader.read(rows, data.item_id)
+            yield Events.of(keys, labels, pa.table(values), time=times, teacher=taught and sheet.fetch(taught, rows))
+
+
+def _probability(sheet: Sheet, name: str) -> str:
+    format = guess_notation(sheet, {name: Column(kind="number")})
+    value = f"try_cast({cells.number(sheet, format, name)} AS FLOAT)"
+    problem = "is no probability. train.teacher_column needs a number from 0 to 1 on every row"
+    sheet.refuse(name, f"({value} BETWEEN 0 AND 1) IS NOT TRUE", problem)
+    return value
 
 
 def _is_full(sheet: Sheet, name: str) -> bool:
     return bool(sheet.matches(name)) and sheet.ask(f"count({sheet.text(name)})")[0] == sheet.rows
 
 
-def table_batches(source: Source, columns: Mapping[str, Column], spellings: Spellings) -> Iterator[Columns]:
+def table_batches(source: Source, columns: Mapping[str, Column]) -> Iterator[tuple[dict[str, pa.Array], Columns]]:
     """A side table's id, and those of `columns` that its first file has."""
     own = None
     for sheet in source.sheets(columns):
         own = own or {name: column for name, column in columns.items() if sheet.matches(name)}
-        reader = ColumnReader(sheet, own, (source.key,), spellings)
+        reader = SheetReader(sheet, own, (source.key,))
         yield from (reader.read(rows, source.key) for rows in sheet.batches())

@@ -15,8 +15,12 @@ _FLAGS_IN_OLD_YAML = {"yes", "no", "on", "off", "y", "n"}
 
 def render(draft: Draft, paths: dict[str, str]) -> str:
     """`paths` holds the files of the `data` section, as seen from where the spec will be."""
-    settings = draft.spec.data.model_dump(exclude_defaults=True, exclude={"ignore"})
+    settings = draft.spec.data.model_dump(exclude_defaults=True, exclude={"ignore", "formats"})
     data = CommentedMap({key: _inline(paths.get(key, value)) for key, value in settings.items()})
+    if draft.spec.data.formats:
+        data["formats"] = {
+            role: _inline(each.model_dump(exclude_defaults=True)) for role, each in draft.spec.data.formats.items()
+        }
     if draft.ignored:
         data["ignore"] = CommentedSeq(map(_inline, draft.ignored))
         for at, reason in enumerate(draft.ignored.values()):
@@ -41,7 +45,7 @@ def _inline(value: Any) -> Any:
         is_plain = value.isprintable() and value.lower() not in _FLAGS_IN_OLD_YAML and not {"?", ":"} & set(value)
         return value if is_plain else DoubleQuotedScalarString(value)
     if isinstance(value, dict):
-        value = CommentedMap({key: _inline(entry) for key, entry in value.items()})
+        value = CommentedMap({_inline(key): _inline(entry) for key, entry in value.items()})
     elif isinstance(value, list | tuple):
         value = CommentedSeq(map(_inline, value))
     else:

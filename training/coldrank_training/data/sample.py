@@ -33,8 +33,8 @@ def _rows(source: Columns, columns: Mapping[str, Column], limit: int, spellings:
     count = min((len(source[name]) for name in columns), default=0)
     chosen = np.sort(np.random.default_rng(0).choice(count, min(count, limit), replace=False))
     rows: list[Row] = [{} for _ in chosen]
-    for name, column in columns.items():
+    for name in columns:
         for row, cell in zip(rows, source[name][chosen].tolist(), strict=True):
-            if (value := spellings.cell(name, column, cell)) is not None:
+            if (value := spellings.cell(name, cell)) is not None:
                 row[name] = value
     return rows or [{}]

@@ -4,23 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import duckdb
+import numpy as np
+import pyarrow as pa
 
 from coldrank.errors import DataError, shown, suggest
-from coldrank.features.values import Array
-from coldrank.spec import Csv
+from coldrank.spec import Csv, Format
+from coldrank_training.data.database import Database, among, fits
 
 BATCH_ROWS = 250_000
-
-
-def literal(text: str) -> str:
-    """Text as an SQL constant."""
-    return "'" + text.replace("'", "''") + "'"
-
-
-def fits(value: str, pattern: str) -> str:
-    """SQL for whether the whole of a value matches a regular expression."""
-    return f"regexp_full_match({value}, {literal(pattern)})"
+INTEGER_TYPES = ("BOOLEAN", "TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER")
+FLOAT_TYPES = ("FLOAT", "DOUBLE")
 
 
 def folded(name: str) -> str:
@@ -29,13 +22,11 @@ def folded(name: str) -> str:
 
 
 class Sheet:
-    def __init__(
-        self, file: Path, db: duckdb.DuckDBPyConnection, names: list[str], csv: Csv, delimiter: str | None
-    ) -> None:
+    def __init__(self, file: Path, db: Database, names: list[str], csv: Csv, format: Format) -> None:
         self.file = file
         self.names = names
         self.csv = csv
-        self.delimiter = delimiter  # None unless the file is delimited text
+        self.format = format  # its delimiter is None unless the file is delimited text
         self._db = db
         self._types = {cell: kind for cell, kind, *_ in db.sql("DESCRIBE sheet").fetchall()}
         self._answers: dict[str, tuple[Any, ...]] = {}
@@ -54,15 +45,18 @@ class Sheet:
         if not found:
             some = ", ".join(map(shown, self.names[:12])) + (", ..." if len(self.names) > 12 else "")
             problem = f"{self.file}: no column {name!r}{suggest(name, self.names)}; it has {some}"
-            if self.delimiter and len(self.names) == 1:
+            if self.format.delimiter and len(self.names) == 1:
                 problem += ". Set data.csv.delimiter, or data.csv.encoding"
-            elif self.delimiter and not all(other[0].isalpha() for other in self.names):
+            elif self.format.delimiter and not all(other[0].isalpha() for other in self.names):
                 problem += ". If a log has no header, set data.csv.names or data.csv.header"
             raise DataError(problem)
         return f"c{found[0]}"
 
     def type_of(self, name: str) -> str:
         return str(self._types[self.require(name)])
+
+    def is_typed_number(self, name: str) -> bool:
+        return self.type_of(name) in INTEGER_TYPES + FLOAT_TYPES
 
     def text(self, name: str) -> str:
         """SQL for a column as trimmed text, null where it is blank or in `csv.missing`."""
@@ -73,8 +67,7 @@ class Sheet:
         cell = self.require(name)
         if not self.csv.missing:
             return cell
-        blanks = ", ".join(map(literal, self.csv.blanks()))
-        return f"(CASE WHEN trim({cell}::VARCHAR) NOT IN ({blanks}) THEN {cell} END)"
+        return f"(CASE WHEN NOT {among(f'trim({cell}::VARCHAR)', self.csv.blanks())} THEN {cell} END)"
 
     def ask(self, *aggregates: str) -> tuple[Any, ...]:
         """SQL aggregates over all rows."""
@@ -100,11 +93,11 @@ class Sheet:
     def batches(self) -> Iterator[range]:
         return (range(start, min(start + BATCH_ROWS, self.rows)) for start in range(0, self.rows, BATCH_ROWS))
 
-    def fetch(self, value: str, rows: range) -> Array:
-        """The SQL `value` of these rows, in the file's order; a masked array if some are null."""
-        query = f"SELECT {value} AS v FROM sheet WHERE rowid >= {rows.start} AND rowid < {rows.stop}"
-        values: Array = self._db.sql(query).fetchnumpy()["v"]
-        return values
+    def fetch(self, value: str, rows: range) -> pa.Array:
+        """The SQL `value` of these rows, in the file's order. DuckDB may lose that, and is slow to sort it back."""
+        query = f"SELECT rowid AS row, {value} AS v FROM sheet WHERE rowid >= {rows.start} AND rowid < {rows.stop}"
+        found = self._db.sql(query).to_arrow_table()
+        return found["v"].take(np.argsort(found["row"], kind="stable")).combine_chunks()
 
     def error(self, name: str, problem: str, row: int | None = None) -> DataError:
         place = "" if row is None else f", data row {row + 1}"

@@ -1,14 +1,16 @@
 """The way back from keys to the values that a client would send."""
 
-import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from coldrank.features.values import MISSING, Array, key_of, split_list
-from coldrank.spec import Column
+from coldrank.features.values import MISSING, Columns, key_of
+from coldrank.kinds import kind_of
+from coldrank.spec import Spec
 
 _VALUES_PER_COLUMN = 100_000
 _HASHES_FROM = 2**32  # a smaller key is all but surely an integer
@@ -20,30 +22,31 @@ class Spellings:
     An integer is its own key, so a key that was not remembered still stands for its value exactly.
     """
 
-    def __init__(self, ids: Collection[str | None]) -> None:
-        self._ids = ids
+    def __init__(self, spec: Spec) -> None:
+        self._ids = (spec.data.user_id, spec.data.item_id)
+        self._kinds = {name: kind_of(column) for name, column in spec.columns("user", "context", "item").items()}
         self._texts: dict[str, dict[int, str]] = defaultdict(dict)
 
-    def note(self, name: str, column: Column, values: Array, keys: Array) -> None:
-        texts = self._texts[name]
-        if values.dtype.kind == "i" or (len(texts) >= _VALUES_PER_COLUMN and name not in self._ids):
-            return
-        distinct, first = np.unique(keys, return_index=True)
-        rows = first // keys.shape[1]
-        for key, value in zip(distinct.tolist(), values[rows].tolist(), strict=True):
-            if abs(key) >= _HASHES_FROM and key != MISSING and key not in texts:
-                parts = split_list(value, column.separator) if column.kind == "list" else (value,)
-                text = next(str(part).strip() for part in parts if len(parts) == 1 or key_of(part) == key)
-                if text.partition(".")[0] != str(key):
-                    texts[key] = text
+    def note(self, values: Mapping[str, pa.ChunkedArray], columns: Columns) -> None:
+        for name, keys in columns.items():
+            kind, texts = self._kinds[name], self._texts[name]
+            is_full = len(texts) >= _VALUES_PER_COLUMN and name not in self._ids
+            if is_full or not kind.keyed or pa.types.is_integer(values[name].type):
+                continue
+            distinct, first = np.unique(keys, return_index=True)
+            for key, value in zip(
+                distinct.tolist(), values[name].take(first // keys.shape[1]).to_pylist(), strict=True
+            ):
+                if abs(key) >= _HASHES_FROM and key != MISSING and key not in texts:
+                    parts = kind.elements(value)
+                    text = next((str(part).strip() for part in parts if key_of(part) == key), str(value))
+                    if text.partition(".")[0] != str(key):
+                        texts[key] = text
 
     def value(self, name: str, key: int) -> int | str:
         """Integers that a JSON client might round are text."""
         return self._texts[name].get(key, key if abs(key) <= 2**53 else str(key))
 
-    def cell(self, name: str, column: Column, cell: list[Any]) -> Any:
+    def cell(self, name: str, cell: list[Any]) -> Any:
         """One row of a column as JSON can hold it, or None where it is missing."""
-        if column.kind == "number":
-            return cell[0] if math.isfinite(cell[0]) else None
-        values = [self.value(name, key) for key in cell if key != MISSING]
-        return None if not values else values if column.kind == "list" else values[0]
+        return self._kinds[name].to_json(cell, partial(self.value, name))

@@ -30,7 +30,8 @@ def split(log: StoredLog, cuts: Sequence[float], where: str) -> list[StoredLog]:
             "Give data.valid, or a longer log" + ", or leave out data.time" * timed
         )
     ends, again = moments[_last_moments(counts, cuts)], np.random.default_rng(_SEED)
-    return log.dealt(len(cuts) + 1, lambda part: np.searchsorted(ends, _order(part, again)))
+    places = np.concatenate([np.searchsorted(ends, _order(part, again)).astype(np.int8) for part in log.only(())])
+    return [log.where(places == number) for number in range(len(cuts) + 1)]
 
 
 def _last_moments(counts: Array, cuts: Sequence[float]) -> list[int]:

@@ -1,7 +1,6 @@
 """Side tables: reading one, joining it to a log, and growing it into the table of every id."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,7 +19,10 @@ _LEAST_MATCH = 0.05
 
 
 def read_table(source: Source, columns: Mapping[str, Column], spellings: Spellings) -> Table:
-    batches = list(table_batches(source, columns, spellings))
+    batches = []
+    for values, batch in table_batches(source, columns):
+        spellings.note(values, batch)
+        batches.append(batch)
     if not batches:
         raise DataError(f"{source}: has no rows")
     whole = {name: stack([batch[name] for batch in batches]) for name in batches[0]}
@@ -61,30 +63,21 @@ def _or_else(first: Array | None, second: Array) -> Array:
     return second if first is None else choose(~is_missing(first), first, second)
 
 
-def every_id(key: str, columns: Mapping[str, Column], side: Table, logs: Sequence[StoredLog]) -> Table:
-    """The side table's ids, then the logs' others. Where the side table has no value, the id's latest in the logs."""
+def every_id(key: str, columns: Mapping[str, Column], side: Table, log: StoredLog) -> Table:
+    """The side table's ids, then the log's others. Where the side table has no value, the id's latest in the log."""
     logged = KeyCounts(1)
-    for part in chain.from_iterable(log.only([key]) for log in logs):
+    for part in log.only([key]):
         logged.count(part.columns[key][:, 0])
     others = np.setdiff1d(logged.totals()[0], np.append(side.index.keys, MISSING))
     index = KeyIndex(np.concatenate([side.index.keys, others]))
-    side_rows = side.index.find(index.keys)
-    table = {
-        name: side.read(name, side_rows) if name in side.columns else missing_column(column, len(index))
-        for name, column in columns.items()
-        if name != key
-    }
-    # Per column with gaps: the time of the value that fills each. No row is later than a side table's value.
-    ages = np.iinfo(np.int64)
-    since = {n: np.where(gaps, ages.min, ages.max) for n, known in table.items() if (gaps := is_missing(known)).any()}
-    for part in chain.from_iterable(log.only([key, *since]) for log in logs) if since else ():
-        times = np.zeros(len(part), np.int64) if part.times is None else part.times
-        newest_first = np.argsort(times, kind="stable")[::-1]
-        owners, times = index.find(part.columns[key][newest_first, 0]), times[newest_first]
-        for name, filled in since.items():
-            values = part.columns[name][newest_first]
-            usable = np.flatnonzero((owners >= 0) & (times >= filled[owners]) & ~is_missing(values))
-            ids, first = np.unique(owners[usable], return_index=True)
-            table[name] = with_width(table[name], width := max(table[name].shape[1], values.shape[1]))
-            table[name][ids], filled[ids] = with_width(values[usable[first]], width), times[usable[first]]
-    return Table(index, table)
+    latest = {name: missing_column(column, len(index)) for name, column in columns.items() if name != key}
+    known = joined({key: index.keys[:, None]}, key, side)
+    gappy = [name for name in latest if name not in known or is_missing(known[name]).any()]
+    for part in log.only([key, *gappy]).in_time_order() if gappy else ():
+        owners = index.find(part.columns[key][:, 0])
+        for name in gappy:
+            values, width = part.columns[name], max(part.columns[name].shape[1], latest[name].shape[1])
+            usable = (owners >= 0) & ~is_missing(values)
+            latest[name] = with_width(latest[name], width)
+            latest[name][owners[usable]] = with_width(values[usable], width)  # of an id's rows, the last one stays
+    return Table(index, {name: _or_else(known.get(name), column) for name, column in latest.items()})
