@@ -68,7 +68,7 @@ spec:
       volumes:
         - name: shared
           persistentVolumeClaim: {claimName: coldrank-shared}
-        - {name: tmp, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}  # holds the copy of the bundle that is served, and of the next one during a swap
 ---
 apiVersion: v1
 kind: Service

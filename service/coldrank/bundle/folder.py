@@ -53,9 +53,10 @@ class Folder:
     """A sealed folder, opened. It hands out only the files that its manifest lists."""
 
     def __init__(self, path: Path, form: Format, *, verify: bool = True) -> None:
-        self.path = path
+        self.path = self.source = path  # they differ for a private copy, whose source is what the user named
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
+            self.manifest = (path / MANIFEST).read_bytes()
+            manifest = json.loads(self.manifest)
             self.written_at = (path / MANIFEST).stat().st_mtime
             name, version, self.files = manifest["format"], manifest["version"], dict(manifest["files"])
         except OSError as error:
@@ -74,9 +75,13 @@ class Folder:
             )
         self.version = version
         self.id = _identity(self.files)
-        for file, digest in self.files.items() if verify else ():
-            if _digest(self.file(file)) != digest:
-                raise StoreError(f"{path / file} is damaged: its checksum differs from the manifest's")
+        for file in self.files if verify else ():
+            self.verify(file, self.file(file))
+
+    def verify(self, name: str, file: Path) -> None:
+        """Check one of the folder's files, or a copy of it."""
+        if _digest(file) != self.files[name]:
+            raise StoreError(f"{self.path / name} is damaged: its checksum differs from the manifest's")
 
     def file(self, name: str) -> Path:
         path = self.path / name

@@ -99,7 +99,7 @@ class Service(FastAPI):
         chores: list[tuple[Callable[[], object], float]] = [(self._metrics.skew.sample, _SKEW_SECONDS)]
         if serving.store:
             chores.append((lambda: serving.version.latest(), _STATE_SECONDS))
-        if serving.registry:
+        if serving.follows_models:
             chores.append((serving.follow_models, _MODELS_SECONDS))
         threads = [threading.Thread(target=_repeat, args=(*chore, stop), daemon=True) for chore in chores]
         for thread in threads:

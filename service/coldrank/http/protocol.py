@@ -1,4 +1,4 @@
-"""uvicorn's HTTP, with the limits that it lacks: on the size and time of headers, and on a reply that is not read."""
+"""uvicorn's HTTP, with the limits that it lacks: on headers, on pipelining, and on a reply that is not read."""
 
 import asyncio
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEADER_BYTES = 1 << 16
+MAX_PIPELINED = 256  # requests that one connection has sent ahead of their replies
+_LAST_CALL_SECONDS = 0.25
 
 
 class Protocol(HttpToolsProtocol):
@@ -44,6 +46,8 @@ class Protocol(HttpToolsProtocol):
             self._stop_timer()
         if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEADER_BYTES:
             raise ValueError("headers past the limit")  # the parser turns this into a 400
+        if len(self.pipeline) >= MAX_PIPELINED:
+            raise ValueError("too many pipelined requests")
         super().on_headers_complete()
 
     def data_received(self, data: bytes) -> None:
@@ -56,6 +60,16 @@ class Protocol(HttpToolsProtocol):
         # The last case is the rest of a body that has already been refused.
         if self._head_bytes is not None or self.cycle is None or self.cycle.response_complete:
             self._start_timer()
+
+    def shutdown(self) -> None:
+        """uvicorn closes a connection that is between requests at once, which resets a request that is on its way."""
+        self.retire(within=0)
+        if self.cycle is not None and not self.cycle.response_complete:
+            super().shutdown()
+        elif self._head_bytes is None:  # a client that has only just connected gets its usual time to send
+            self._unset_keepalive_if_required()
+            seconds = self._seconds if self.cycle is None else _LAST_CALL_SECONDS
+            self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)
 
     def pause_writing(self) -> None:
         super().pause_writing()

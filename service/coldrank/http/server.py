@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -16,25 +17,28 @@ from typing import Any
 
 import uvicorn
 from uvicorn.config import STARTUP_FAILURE
-from uvicorn.supervisors import Multiprocess
 
+from coldrank.bundle.private import Hold, private_bundle
 from coldrank.engines.base import described, usable_cores
 from coldrank.errors import ColdrankError, StateError
 from coldrank.http.address import listen, url
+from coldrank.http.draining import DrainingServer, exit_on_signals
 from coldrank.http.logs import LOGGING
 from coldrank.http.protocol import Protocol
 from coldrank.http.settings import Settings
+from coldrank.http.workers import supervise
 from coldrank.live.opening import open_store
 from coldrank.ranker import Ranker
-from coldrank.serving import Serving
+from coldrank.serving import Served, Serving
 
 log = logging.getLogger("coldrank")
 _RESTART_SECONDS = 2
+_RECORD = "served.json"
 
 
 def _warm_ranker(settings: Settings, bundle: Path) -> Ranker:
     ranker = Ranker(
-        bundle,
+        private_bundle(bundle),
         device=settings.device,
         engine=settings.engine,
         native_path=settings.native_path,
@@ -46,9 +50,9 @@ def _warm_ranker(settings: Settings, bundle: Path) -> Ranker:
     return ranker
 
 
-def _serving(settings: Settings) -> Serving:
+def _serving(settings: Settings, meeting: Path | None = None) -> Serving:
     store = None if settings.state is None else open_store(settings.state)
-    return Serving(settings.bundle, partial(_warm_ranker, settings), store)
+    return Serving(settings.bundle, partial(_warm_ranker, settings), store, meeting and meeting / _RECORD)
 
 
 class _Factory:
@@ -61,7 +65,7 @@ class _Factory:
         from coldrank.http.app import Service  # prometheus_client reads its folder from the environment on import
 
         try:
-            serving = self._serving or _serving(self._settings)
+            serving = self._serving or _serving(self._settings, self._meeting)
             if self._meeting:
                 serving.join(self._meeting)
             service = Service(serving, self._settings)
@@ -98,10 +102,8 @@ def _config(settings: Settings, serving: Serving | None = None, meeting: Path | 
         server_header=False,
         http=partial(Protocol, seconds=settings.client_timeout_s),  # type: ignore[arg-type]
         ws="none",
-        timeout_lame_duck=settings.drain_s,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=20,
-        timeout_worker_healthcheck=120,
     )
 
 
@@ -117,16 +119,29 @@ def serve(settings: Settings) -> None:
     with listen(settings.host, settings.port) as listener:
         address = url(*listener.getsockname()[:2])
         log.info("Serving model %s at %s, %s", version, address, running)
+        exit_on_signals()
         if settings.workers == 1:
-            for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has drained
-                signal.signal(stop, lambda *_: sys.exit(0))
-            uvicorn.Server(_config(settings, serving)).run([listener])
+            DrainingServer(_config(settings, serving), settings.drain_s).run([listener])
             return
-        del serving
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # mapped files on a full disk kill a worker
         with tempfile.TemporaryDirectory(prefix="coldrank-workers-", dir=memory) as shared:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
-            supervisor = Multiprocess(_config(settings, meeting=Path(shared)), sockets=[listener])
-            supervisor.run()
-    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
-        raise ColdrankError("a worker failed to start")
+            serving.served.write(record := Path(shared, _RECORD))
+            keep_copy = _CopyKeeper(record)
+            del serving
+            supervise(_config(settings, meeting=Path(shared)), listener, settings.drain_s, keep_copy)
+
+
+class _CopyKeeper:
+    """Holds the private copy that the workers serve, so that it outlasts them all. Each call brings it up to date."""
+
+    def __init__(self, record: Path) -> None:
+        self._record = record
+        self._hold: Hold | None = None
+        self()
+
+    def __call__(self) -> None:
+        with suppress(OSError):  # a new worker then loads from the source
+            files = Served.read(self._record).files
+            if sys.platform != "win32" and (self._hold is None or self._hold.path != files):
+                self._hold = Hold(files)

@@ -1,0 +1,143 @@
+"""Private copies of bundles, so that nothing that is done to a bundle's folder can touch a running model.
+
+A model maps its large files into memory, and a mapped file changes with the file on the disk. So the model runs on a
+copy in a temporary folder. All of one user's processes that open the same bundle use the same copy, and so share its
+memory. Each holds a lock on it, and whoever finds a copy without a lock deletes it.
+"""
+
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from coldrank.bundle.bundle import BUNDLE, Bundle
+from coldrank.bundle.folder import MANIFEST, Folder
+from coldrank.errors import StoreError
+
+if sys.platform != "win32":
+    import fcntl
+
+_LEFT_FREE = 16 << 20  # bytes, for whatever else uses the same file system
+
+
+class Hold:
+    """A copy stays for as long as any process has one of these for it."""
+
+    def __init__(self, copy: Path) -> None:
+        self.path = copy
+        descriptor = None
+        while descriptor is None:  # another process may delete the new folder before it is locked
+            copy.mkdir(exist_ok=True)
+            descriptor = _lock(copy, fcntl.LOCK_SH)
+        self._finalizer = weakref.finalize(self, _release, descriptor, copy.parent)
+
+    def release(self) -> None:
+        self._finalizer()
+
+
+def private_bundle(path: str | Path) -> Bundle:
+    """The bundle at `path`, verified, and opened from a private copy that lasts as long as the result does."""
+    if sys.platform == "win32":  # there, a file that is mapped cannot be changed
+        return Bundle(path)
+    source = Folder(Path(path), BUNDLE, verify=False)
+    hold = _copy(source)
+    try:
+        bundle = Bundle(hold.path, verify=False)
+    except StoreError as error:
+        hold.release()
+        raise StoreError(str(error).replace(str(hold.path), str(path))) from error
+    bundle.folder.source = source.path
+    weakref.finalize(bundle.folder, Hold.release, hold)
+    return bundle
+
+
+def _copy(source: Folder) -> Hold:
+    """In the place that has it already, or else in the first with room for it."""
+    name, problems = f"{source.id}-{source.version}-{source.written_at:.3f}", []
+    places = [base / f"coldrank-bundles-{os.getuid()}" for base in _temporary_folders()]
+    for place in sorted(places, key=lambda place: not os.path.exists(place / name / MANIFEST)):
+        hold = None
+        try:
+            _make_private(place)
+            _delete_unused(place)
+            _fill((hold := Hold(place / name)).path, source)
+            return hold
+        except (OSError, StoreError) as error:
+            if hold:
+                hold.release()
+            if isinstance(error, StoreError):
+                raise
+            problems.append(f"{place.parent}: {error.strerror or error}")
+    raise StoreError(
+        f"cannot make the private copy that {source.path} is served from ({'; '.join(problems)}); "
+        "set TMPDIR to a folder with room for the bundle"
+    )
+
+
+def _temporary_folders() -> list[Path]:
+    folders = ["/var/tmp", "/dev/shm"]
+    with suppress(FileNotFoundError):  # under a read-only root, there may be none
+        folders.insert(0, tempfile.gettempdir())
+    return [Path(folder) for folder in dict.fromkeys(folders)]
+
+
+def _make_private(place: Path) -> None:
+    place.mkdir(mode=0o700, exist_ok=True)
+    status = place.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"other users can reach {place.name}")
+
+
+def _fill(copy: Path, source: Folder) -> None:
+    """Copy the files that are not there yet. Every file is verified, so a damaged source is always refused."""
+    with FileLock(copy / ".filling"):
+        absent = [name for name in source.files if not (copy / name).exists()]
+        size = sum(source.file(name).stat().st_size for name in absent)
+        if absent and shutil.disk_usage(copy).free < size + _LEFT_FREE:
+            raise OSError(f"no room for {(size + _LEFT_FREE) >> 20:,} MiB")
+        part = copy / ".part"
+        for name in absent:
+            if not (copy / name).resolve().is_relative_to(copy.resolve()):
+                raise StoreError(f"{source.path} refers to {name}, which lies outside it")
+            shutil.copyfile(source.file(name), part)
+            source.verify(name, part)  # the copy, since the source may be changing
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            part.replace(copy / name)
+        if not (copy / MANIFEST).exists():
+            part.write_bytes(source.manifest)
+            os.utime(part, (source.written_at, source.written_at))
+            part.replace(copy / MANIFEST)
+    for name in source.files.keys() - absent:
+        source.verify(name, source.file(name))
+
+
+def _lock(folder: Path, how: int) -> int | None:
+    """An open descriptor that holds the lock. None if the lock is taken, or if the folder has been deleted."""
+    with suppress(FileNotFoundError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        with suppress(FileNotFoundError, BlockingIOError):
+            fcntl.flock(descriptor, how)
+            if os.path.samestat(os.fstat(descriptor), folder.stat()):
+                return descriptor
+        os.close(descriptor)
+    return None
+
+
+def _release(descriptor: int, place: Path) -> None:
+    os.close(descriptor)
+    with suppress(OSError):
+        _delete_unused(place)
+
+
+def _delete_unused(place: Path) -> None:
+    """This also clears up after a process that was killed."""
+    for copy in place.iterdir():
+        if (descriptor := _lock(copy, fcntl.LOCK_EX | fcntl.LOCK_NB)) is not None:
+            shutil.rmtree(copy, ignore_errors=True)
+            os.close(descriptor)
