@@ -1,31 +1,38 @@
 """The FastAPI application."""
 
+import asyncio
 import logging
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.errors import ColdrankError
 from coldrank.http.docs import docs_routes
 from coldrank.http.logs import RequestLog
+from coldrank.http.memory import Claim, RequestMemory
 from coldrank.http.metrics import Metrics
 from coldrank.http.schema import ModelInfo, Problem, own_paths
 from coldrank.http.scoring import ScoreEndpoint
 from coldrank.http.settings import Settings
-from coldrank.http.wire import refusal, require_token
+from coldrank.http.throttle import Throttle
+from coldrank.http.wire import has_token, refusal, require_token, to_json
 from coldrank.http.writes import Writes
 from coldrank.serving import Serving
 
 log = logging.getLogger("coldrank")
 _STATE_SECONDS, _MODELS_SECONDS, _SKEW_SECONDS = 0.02, 0.25, 1.0  # between looks
+_HEALTH_CHECKS = ("/healthz", "/readyz")
+_SCORING_LATELY = 1.0  # seconds after a request to /score for which the other routes give way
 
 
 class Service(FastAPI):
@@ -35,13 +42,15 @@ class Service(FastAPI):
         self._serving, self._guarded = serving, bool(settings.score_token)
         self._metrics = metrics = Metrics(serving)
         self._score, self._writes = ScoreEndpoint(serving, settings, metrics), Writes(serving, settings, metrics)
-        self._documents: dict[str, dict[str, Any]] = {}
+        self._document, self._documenting = ("", b""), asyncio.Lock()  # a model's version, and its /openapi.json
+        self._memory, self._write_token, self._scored_at = RequestMemory(settings), settings.token, 0.0
+        self._health_checks = partial(Throttle(self._is_scoring, longest_rest=0.002).run, super().__call__)
+        self._other_routes = partial(Throttle(self._is_scoring, longest_rest=0.25).run, super().__call__)
         self._log = RequestLog(settings.access_log)
-        super().__init__(
-            title="coldrank", version=version("coldrank"), docs_url=None, redoc_url=None, lifespan=self._lifespan
-        )
+        super().__init__(title="coldrank", version=version("coldrank"), openapi_url=None, lifespan=self._lifespan)
         self.router.redirect_slashes = False
         self.router.routes += [Route("/score", self._score, methods=["POST"]), *self._writes.routes(), *docs_routes()]
+        self.router.routes.append(Route("/openapi.json", self._openapi_json))
 
         @self.exception_handler(ColdrankError)
         async def refuse(request: Request, error: ColdrankError) -> Response:
@@ -74,18 +83,37 @@ class Service(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await super().__call__(scope, receive, send)
-        hot = scope["path"] == "/score" and scope["method"] == "POST"
-        await self._log.around(self._score if hot else super().__call__, scope, receive, send)
+        scope["claim"] = claim = Claim(self._memory)
+        try:
+            await self._log.around(self._way_in(scope), scope, receive, send)
+        finally:
+            scope.pop("error", None)  # its traceback holds the request's objects
+            claim.release()
 
-    def openapi(self) -> dict[str, Any]:
-        """It is made once per model version, since its examples come from a sample that is slow to read."""
-        bundle = self._serving.version.ranker.bundle
-        if bundle.version not in self._documents:
-            self._documents = {bundle.version: self._document(bundle)}
-        return self._documents[bundle.version]
+    def _way_in(self, scope: Scope) -> ASGIApp:
+        """Scoring goes first. Writes have a queue of their own, and every other request takes turns."""
+        path, method = scope["path"], scope["method"]
+        if path == "/score" and method == "POST":
+            self._scored_at = time.monotonic()
+            return self._score
+        if path in _HEALTH_CHECKS:
+            return self._health_checks
+        is_write = method in ("PUT", "DELETE", "POST") and self._write_token and has_token(scope, self._write_token)
+        return super().__call__ if is_write else self._other_routes
 
-    def _document(self, bundle: Bundle) -> dict[str, Any]:
-        document = super().openapi()
+    def _is_scoring(self) -> bool:
+        return time.monotonic() < self._scored_at + _SCORING_LATELY
+
+    async def _openapi_json(self, _: Request) -> Response:
+        """It is made once per model version, and on a thread, since the sample for its examples is slow to read."""
+        async with self._documenting:
+            bundle = self._serving.version.ranker.bundle
+            if self._document[0] != bundle.version:
+                self._document = bundle.version, to_json(await asyncio.to_thread(self._describe, bundle))
+            return Response(self._document[1], media_type="application/json")
+
+    def _describe(self, bundle: Bundle) -> dict[str, Any]:
+        document = self.openapi()
         tokens = {"scoring": "COLDRANK_SCORE_TOKEN", "writing": "COLDRANK_TOKEN"}
         schemes = {name: {"type": "http", "scheme": "bearer", "description": text} for name, text in tokens.items()}
         return document | {

@@ -33,6 +33,7 @@ class Scheduler:
     def _serve(self) -> None:
         for job in iter(self._jobs.get, None):
             job()
+            del job  # or it would keep its request in memory until the next one came
 
     def close(self) -> None:
         for _ in self._threads:

@@ -1,12 +1,13 @@
 """`POST /score`."""
 
-import asyncio
 import time
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from coldrank.errors import ColdrankError
+from coldrank.http.footprint import rough_footprint
+from coldrank.http.memory import LONG_BODY, Claim
 from coldrank.http.metrics import Metrics
 from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
@@ -16,9 +17,12 @@ from coldrank.ranker import Ranking
 from coldrank.request import ScoreRequest
 from coldrank.serving import Serving
 
-_LARGE_BODY = 1 << 18  # bytes; a smaller one is parsed in less time than a hand-over to a thread is worth
 _BRIEF, _BRIEF_ON_ONE_THREAD = 0.0006, 0.003  # seconds for which a request may hold up the event loop
 _SECONDS_PER_ID = 1e-7  # to look it up and rank it
+# An id that the catalog lacks, or whose counters have moved, goes through the item stage and costs several times as
+# much. That shows only once scoring has begun, so the number of candidates is limited too.
+_MOST_BRIEF_CANDIDATES = 2000
+_PER_ID_BYTE, _PER_OTHER_BYTE = 9, 50  # the most bytes of memory that a byte of a short body becomes
 
 
 class ScoreEndpoint:
@@ -33,7 +37,7 @@ class ScoreEndpoint:
         try:
             if self._guarded:
                 require_token(scope, self._settings.score_token, "COLDRANK_SCORE_TOKEN")
-            reply = await self._answer(await read_body(scope, receive, self._settings))
+            reply = await self._answer(await read_body(scope, receive, self._settings), scope["claim"])
         except ColdrankError as error:
             self._metrics.refused(error.status)
             scope["error"] = error
@@ -49,12 +53,16 @@ class ScoreEndpoint:
         if engine.seconds_per_candidate is None or not isinstance(request.items, Ids):
             return False
         limit = _BRIEF_ON_ONE_THREAD if engine.concurrency == 1 else _BRIEF
-        return len(request.items) * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
+        count = len(request.items)
+        return count <= _MOST_BRIEF_CANDIDATES and count * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
 
-    async def _answer(self, body: bytes) -> bytes:
+    async def _answer(self, body: bytes, claim: Claim) -> bytes:
         arrived = time.perf_counter()
-        large = len(body) > _LARGE_BODY
-        request = await asyncio.to_thread(ScoreRequest.parse, body) if large else ScoreRequest.parse(body)
+        if len(body) > LONG_BODY:
+            request = await claim.on_parser_thread(ScoreRequest.parse, body)
+        else:
+            request = ScoreRequest.parse(body)
+            claim.add_objects(_short_footprint(body, request))
         parsed, deadline = time.perf_counter(), arrived + (request.timeout_ms or self._settings.timeout_ms) / 1000
 
         def work() -> tuple[bytes, Ranking]:
@@ -67,10 +75,21 @@ class ScoreEndpoint:
                 "queue": started - parsed,
                 "reply": time.perf_counter() - ranked,
             }
+            if claim.is_heavy:  # it must not stay in memory to be sampled later
+                self._metrics.skew.measure(request)
             return reply, ranking
 
         size = request.size()
         reply, ranking = await self.scheduler.run(work, size, deadline, self._is_brief(request))
         self._metrics.answered(time.perf_counter() - arrived, ranking.seconds, size, ranking.unknown_items)
-        self._metrics.skew.offer(request)
+        if not claim.is_heavy:
+            self._metrics.skew.offer(request)
         return reply
+
+
+def _short_footprint(body: bytes, request: ScoreRequest) -> int:
+    """Plain ids stay in the body, so the usual request needs no look at its text."""
+    if not isinstance(request.items, Ids):
+        return rough_footprint(body)
+    ids: int = request.items.spans.item(-1) - request.items.spans.item(0)
+    return _PER_ID_BYTE * ids + _PER_OTHER_BYTE * (len(body) - ids)

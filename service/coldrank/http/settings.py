@@ -33,7 +33,9 @@ class Settings(FromEnvironment):
         None, ge=1, description="Most candidates that a thread scores at a time (default: by engine)"
     )
     max_candidates: int = Field(MAX_CANDIDATES, ge=1, description="Most candidates in a request")
-    max_body_mb: float = Field(32, gt=0, description="Largest request body, in MiB")
+    max_body_mb: float = Field(
+        32, gt=0, description="Largest request body, in MiB; the memory for requests grows with it"
+    )
     max_queue: int = Field(1024, ge=0, description="Most requests waiting to be scored, per worker")
     timeout_ms: float = Field(1000, gt=0, description="A request's deadline, unless it gives its own")
     client_timeout_s: float = Field(10, gt=0, description="For a client to send headers, send a body or read a reply")
@@ -47,3 +49,7 @@ class Settings(FromEnvironment):
     access_log: bool = Field(False, description="Log every request, and not only those that fail")
     token: Token = SecretStr("")
     score_token: Token = SecretStr("")
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 2**20)

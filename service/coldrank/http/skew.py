@@ -33,6 +33,9 @@ class Skew:
             request = self._latest.pop()
         except IndexError:
             return
+        self.measure(request)
+
+    def measure(self, request: ScoreRequest) -> None:
         if not request.size():
             return
         some = slice(None, None, -(-request.size() // _CANDIDATES))
