@@ -43,17 +43,14 @@ def ignore_new_connections(listener: socket.socket) -> None:
 
 
 class DrainingServer(uvicorn.Server):
-    """After a signal it goes on for `drain_seconds`, takes what is left in the listener's queue, and then stops."""
-
-    def __init__(self, config: uvicorn.Config, drain_seconds: float) -> None:
-        super().__init__(config)
-        self._drain_seconds = drain_seconds
+    """After a signal it goes on for `timeout_lame_duck`, takes what is left in the listener's queue, and then stops."""
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.server_state.lame_duck = True  # from now on, each reply closes its connection
         for connection in list(self.server_state.connections):
             connection.retire(within=0)
-        end = time.monotonic() + self._drain_seconds
+        end = time.monotonic() + self.config.timeout_lame_duck
+        self.config.timeout_lame_duck = 0  # or uvicorn would wait again
         while time.monotonic() < end and not self.force_exit:
             await asyncio.sleep(_POLL_SECONDS)
         with selectors.DefaultSelector() as queue:

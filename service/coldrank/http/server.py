@@ -102,6 +102,7 @@ def _config(settings: Settings, serving: Serving | None = None, meeting: Path | 
         server_header=False,
         http=partial(Protocol, seconds=settings.client_timeout_s),  # type: ignore[arg-type]
         ws="none",
+        timeout_lame_duck=settings.drain_s,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=20,
     )
@@ -121,7 +122,7 @@ def serve(settings: Settings) -> None:
         log.info("Serving model %s at %s, %s", version, address, running)
         exit_on_signals()
         if settings.workers == 1:
-            DrainingServer(_config(settings, serving), settings.drain_s).run([listener])
+            DrainingServer(_config(settings, serving)).run([listener])
             return
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # mapped files on a full disk kill a worker
         with tempfile.TemporaryDirectory(prefix="coldrank-workers-", dir=memory) as shared:
@@ -129,7 +130,7 @@ def serve(settings: Settings) -> None:
             serving.served.write(record := Path(shared, _RECORD))
             keep_copy = _CopyKeeper(record)
             del serving
-            supervise(_config(settings, meeting=Path(shared)), listener, settings.drain_s, keep_copy)
+            supervise(_config(settings, meeting=Path(shared)), listener, keep_copy)
 
 
 class _CopyKeeper:

@@ -21,23 +21,22 @@ _STOP_SECONDS = 25  # for open requests to finish, before a worker is killed
 
 
 class _Worker(Process):
-    def __init__(self, config: uvicorn.Config, listener: socket.socket, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
         super().__init__(config, [listener])
-        self._drain_seconds = drain_seconds
         self.start()
 
     def target(self, sockets: list[socket.socket] | None = None) -> None:
         exit_on_signals()
-        self._server = DrainingServer(self.config, self._drain_seconds)
+        self._server = DrainingServer(self.config)
         super().target(sockets)
 
 
-def supervise(config: uvicorn.Config, listener: socket.socket, drain_seconds: float, chore: Callable[[], None]) -> None:
+def supervise(config: uvicorn.Config, listener: socket.socket, chore: Callable[[], None]) -> None:
     """Keep the workers running, and call `chore` now and then, until a signal raises `SystemExit`."""
     workers: list[_Worker] = []
     try:
         for _ in range(config.workers):
-            workers.append(_Worker(config, listener, drain_seconds))
+            workers.append(_Worker(config, listener))
         while True:
             time.sleep(_POLL_SECONDS)
             chore()
@@ -47,13 +46,13 @@ def supervise(config: uvicorn.Config, listener: socket.socket, drain_seconds: fl
                     worker.join()
                     if worker.exitcode == STARTUP_FAILURE:
                         raise ColdrankError("a worker failed to start")
-                    workers[at] = _Worker(config, listener, drain_seconds)
+                    workers[at] = _Worker(config, listener)
     finally:
         for stop in STOP_SIGNALS:
             signal.signal(stop, signal.SIG_IGN)
         for worker in workers:
             worker.process.terminate()
-        time.sleep(drain_seconds)
+        time.sleep(config.timeout_lame_duck)
         ignore_new_connections(listener)
         listener.close()
         end = time.monotonic() + _STOP_SECONDS
