@@ -24,7 +24,7 @@ from coldrank.version import Version
 from support import COLDRANK, serving
 
 TOKEN = "write-secret-1f3a"
-LATER = 1_800_000_000  # seconds; after the simulated log
+LATER = 1_790_000_000  # seconds; after the simulated log, and before today
 
 
 class Live:

@@ -2,6 +2,7 @@
 
     python load_tests/online/accuracy.py days SPEC RUN
     python load_tests/online/accuracy.py shift
+    python load_tests/online/accuracy.py late
 
 Events go through the store, the learner and its gate. Each is scored before it is sent, by the bundle that is being
 served, with the live counters and histories as of the last write. The frozen model is the run's own bundle.
@@ -22,7 +23,8 @@ from coldrank.bundle.registry import ModelRegistry
 from coldrank.events.batch import Events
 from coldrank.live.features import LiveFeatures
 from coldrank.live.opening import open_store
-from coldrank.spec import load_spec
+from coldrank.live.writer import Writer
+from coldrank.spec import Spec, load_spec
 from coldrank_export.offline import score_rows
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.log import Dataset, StoredLog
@@ -79,9 +81,9 @@ def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset
         print(f"| {name} | {figures[0].rows:,} | {cells} |")
 
 
-def halves(simulation: Simulation, folder: Path):
+def halves(simulation: Simulation, folder: Path, change=lambda spec: spec):
     """A simulated log's spec, its first half as a data set, and its second half."""
-    spec = load_spec(simulation.write(folder))
+    spec = change(load_spec(simulation.write(folder)))
     read = load_dataset(spec, folder)
     log, half = in_order(Events.stack([read.train.read(), read.valid, read.test])), simulation.rows // 2
     train, valid = log.take(slice(half * 9 // 10)), log.take(slice(half * 9 // 10, half))
@@ -113,9 +115,53 @@ def shift(simulation: Simulation, folder: Path, round_events: int) -> None:
         )
 
 
+def with_counters(spec: Spec) -> Spec:
+    document = spec.model_dump(exclude_defaults=True)
+    document["features"]["user"] |= {"clicked": {"history": "item_id"}, "user_rate": {"counter": ["user_id"]}}
+    document["features"]["item"] |= {"item_rate": {"counter": ["item_id"]}}
+    return Spec.model_validate(document)
+
+
+def late(simulation: Simulation, folder: Path, round_events: int) -> None:
+    """Impressions are sent without their clicks, which follow a median of 20 minutes later, and 1 in 20 after 2.4
+    hours. The events' times are the clock. Tastes shift halfway through the feed."""
+    spec, before, after = halves(simulation, folder / "data", with_counters)
+    train(spec, before, folder / "run")
+    store, registry = open_store(folder / "state"), ModelRegistry.create(folder / "models")
+    events, step, scores = as_events(after), 100, []
+    arrivals = events["time"] + 1e6 * np.random.default_rng(0).lognormal(np.log(1200), 1.2, len(events))
+    write_of_click = np.where(events["label"], np.searchsorted(events["time"], arrivals) // step + 1, -1)
+    with learning(folder / "run", store, registry, Settings(label_window=0, min_events=round_events)) as learner:
+        _, frozen = number, bundle = registry.current()
+        served = unlearning = LiveFeatures.of(frozen.snapshot, {}, store)
+        writer = Writer(store, Feeder(learner).latest)
+        for start in range(0, len(events), step):
+            if registry.numbers()[-1] != number:
+                number, bundle = registry.current()
+                served = LiveFeatures.of(bundle.snapshot, {}, store)
+            served, unlearning = served.caught_up(store), unlearning.caught_up(store)
+            part = events.take(slice(start, start + step))
+            sides = (frozen, unlearning), (bundle, served)
+            scores.append(
+                [score_rows(model, live.snapshot.completed(part.columns), len(part)) for model, live in sides]
+            )
+            writer.record(Events.stack([part.with_facts(label=False), events.take(write_of_click == start // step)]))
+            if start % 1000 == 0:
+                learner.round()
+    each_way = score_rows(frozen, events.columns, len(events)), *np.concatenate(scores, axis=1)
+    print(f"{number - 1} versions were published.\n")
+    print("| Hours | Logloss frozen | no learner | online | Mean score over click rate, frozen | no learner | online |")
+    print("|---" * 7 + "|")
+    for rows in np.array_split(np.arange(len(events)), 8):
+        hours = "-".join(f"{(time - events['time'][0]) / DAY * 24:.0f}" for time in events["time"][rows[[0, -1]]])
+        figures = [Evaluator.of(events.take(rows), spec)(each[rows]) for each in each_way]
+        cells = [f"{each.logloss:.4f}" for each in figures] + [f"{each.calibration:.3f}" for each in figures]
+        print(f"| {hours} | {' | '.join(cells)} |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("log", choices=["days", "shift"])
+    parser.add_argument("log", choices=["days", "shift", "late"])
     parser.add_argument("paths", nargs="*", type=Path, help="For days: SPEC RUN")
     parser.add_argument("--round", type=int, default=5000, help="Events from one round to the next")
     parser.add_argument("--utc-offset", type=float, default=0, help="Of the log's days, in hours")
@@ -125,5 +171,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if options.log == "days":
             days(*options.paths, Path(scratch), options.round, options.utc_offset)
+        elif options.log == "late":
+            late(Simulation(rows=options.rows, shift_at=0.75), Path(scratch), options.round)
         else:
             shift(Simulation(rows=options.rows, shift_at=0.5), Path(scratch), options.round)

@@ -28,7 +28,7 @@ class RequestEncoder:
 
     def columns(self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None = None) -> Columns:
         """All that the encoder reads of one side, counters included."""
-        columns = self._raw(source, entity, given, rows, list(self._encoder.inputs[entity]))
+        columns = source.with_aliases(self._raw(source, entity, given, rows, list(self._encoder.inputs[entity])))
         return columns | source.counted(entity, columns)
 
     def user(self, columns: Columns) -> Tensors:

@@ -115,6 +115,7 @@ class Ranker:
         source = self._source(live)
         rows = self._snapshot.items.index.find(items.keys, self._threads)
         standing = Standing(lacking := rows < 0, lacking) if live is None else live.standing(items.keys, rows)
+        gone = _deleted(source, items.keys, standing.unknown)
         user_columns = self._encoder.columns(source, "user", user)
         user_tensors, pair = self._encoder.user(user_columns), self._encoder.pair(source, user_columns, items, rows)
         queries = [
@@ -122,7 +123,7 @@ class Ranker:
                 at,
                 Query(user_tensors, places, tensors, pair and take(pair, at), request.top_k, _some(bids, at), deadline),
             )
-            for at, places, tensors in self._groups(live, items, rows, standing)
+            for at, places, tensors in self._groups(live, items, rows, standing, gone)
         ]
         encoded = time.perf_counter()
         scores = self._scores(queries, count)
@@ -130,8 +131,10 @@ class Ranker:
 
         if request.top_k is None:
             ids = items.ids if isinstance(items.ids, Ids) else list(items.ids)
+            scores = scores if gone is None else np.maximum(scores, 0)
         else:
-            order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), request.top_k)
+            top_k = request.top_k if gone is None else min(request.top_k, count - int(gone.sum()))
+            order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), top_k)
             ids = items.ids[order] if isinstance(items.ids, Ids) else [items.ids[at] for at in order.tolist()]
             scores = scores[order]
         unknown = np.count_nonzero(standing.unknown) if self.bundle.spec.data.item_id else 0
@@ -150,7 +153,7 @@ class Ranker:
         return self._snapshot if live is None else live.features.snapshot
 
     def _groups(
-        self, live: LiveCatalog | None, items: Given, rows: Array, standing: Standing
+        self, live: LiveCatalog | None, items: Given, rows: Array, standing: Standing, gone: Array | None
     ) -> Iterator[tuple[Array | slice, Array, Tensors | None]]:
         """The candidates by where their tensors are: made now, among the changed items, or in the bundle's catalog.
 
@@ -159,11 +162,13 @@ class Ranker:
         fresh = standing.fresh
         for name in items.columns:
             fresh = fresh | (~items.gaps[name] if name in items.gaps else True)
+        cached = ~fresh
+        if gone is not None:
+            fresh, cached = fresh & ~gone, cached & ~gone
         if (at := _positions(fresh)) is not None:
             some = Given((), items.keys[at], take(items.columns, at), take(items.gaps, at))
             tensors = self.engine.prepare_items(self._encoder.items(self._source(live), some, rows[at]))
             yield at, np.arange(len(some.keys), dtype=np.int32), tensors
-        cached = ~fresh
         if live is not None and standing.slots is not None:
             if (at := _positions(cached & (standing.slots >= 0))) is not None:
                 yield at, standing.slots[at], live.tensors
@@ -172,14 +177,13 @@ class Ranker:
             yield at, rows[at], None
 
     def _scores(self, queries: list[tuple[Array | slice, Query]], count: int) -> Array:
-        """In request order, with -1 for any candidate that the engine has already ruled out of the top k."""
-        scores = np.empty(count, np.float32)
+        """In request order, with -1 for a candidate that is deleted, or that the engine has ruled out of the top k."""
+        scores = np.full(count, -1, np.float32)
         for at, query in queries:
             scored = self.engine.score(query)
             if scored.positions is None:
                 scores[at] = scored.scores
             else:
-                scores[at] = -1
                 scores[np.arange(count)[at][scored.positions]] = scored.scores
         if np.count_nonzero(scores != scores):
             raise StoreError(f"model {self.version} gave a score that is not a number; export it again in fp32")
@@ -191,6 +195,15 @@ class Ranker:
         known = self._snapshot.items.index.keys[:count].tolist()
         for items in (known, [{spec.data.item_id: "\0"} if spec.data.item_id else {}] * count):
             self.rank(ScoreRequest.of({"items": items, "top_k": 10}), deadline=deadline)
+
+
+def _deleted(source: FeatureStore, keys: Array, unknown: Array) -> Array | None:
+    """bool [n], or None if no candidate has been deleted. One that has is among the unknown ones."""
+    if not source.deletions["item"].tables or not unknown.any():
+        return None
+    gone = unknown.copy()
+    gone[unknown] = source.is_deleted("item", keys[unknown])
+    return gone if gone.any() else None
 
 
 def _positions(mask: Array) -> Array | slice | None:

@@ -3,11 +3,14 @@
 import threading
 import time
 import weakref
+from dataclasses import replace
 
 from coldrank.errors import StoreError
 from coldrank.live import checkpoints
 from coldrank.live.catalog import LiveCatalog
+from coldrank.live.event_log import check_label
 from coldrank.live.features import LiveFeatures
+from coldrank.live.retention import dropped
 from coldrank.live.store import Backlog, Store
 from coldrank.ranker import Ranker, Ranking
 from coldrank.request import ScoreRequest
@@ -37,10 +40,19 @@ class Version:
         asked, (head, backlog) = time.monotonic(), self._store.standing()
         with self._lock:
             if self.live.features.position < head:
-                self.live = self.live.caught_up(self._store)
+                self.live = self._after_any_gap(self.live, self._store).caught_up(self._store)
             if asked > self.synced_at:
                 self.backlog, self.synced_at = backlog, asked
             return self.live.features
+
+    @staticmethod
+    def _after_any_gap(live: LiveCatalog, store: Store) -> LiveCatalog:
+        """Events that were dropped before this worker had read them are in the checkpoint."""
+        features = live.features
+        check_label(store, features.snapshot.spec)
+        if dropped(store) <= max(features.position, features.counted_to):
+            return live
+        return replace(live, features=checkpoints.restore(features, store))
 
     def rank(self, request: ScoreRequest, deadline: float | None = None) -> Ranking:
         return self.ranker.rank(request, self.live, deadline)

@@ -8,13 +8,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from coldrank.errors import BacklogError, RequestError
+from coldrank.errors import BacklogError, RequestError, StoreError
 from coldrank.events.batch import Events
 from coldrank.events.times import microseconds
 from coldrank.features.values import MISSING, key_of
 from coldrank.live.bodies import read_events
 from coldrank.live.event_log import events_of
 from coldrank.live.features import LiveFeatures
+from coldrank.live.opening import open_store
+from coldrank.live.retention import note_learner
 from coldrank.spec.data import Csv
 from live_support import LATER, Live, altered, event, metric, writable
 
@@ -113,7 +115,7 @@ def test_a_copy_of_a_bundle_counts_the_same_events(live, bundle_path, tmp_path):
     """A copy has new file times, which must not make late feedback look like a part of the training log."""
     live.send(event("late", user="u") | {"time": live.bundle.snapshot.origin.last_time // 10**6 - 60})
     copy = shutil.copytree(bundle_path, tmp_path / "copy")
-    os.utime(copy / "manifest.json", (LATER * 2, LATER * 2))
+    os.utime(copy / "manifest.json", (2**32, 2**32))
     assert Live(copy, live.folder).inputs("u")["user_rate"] == live.inputs("u")["user_rate"] == [0, 1]
 
 
@@ -132,26 +134,62 @@ def test_a_label_is_spelt_as_in_a_log(live):
     assert live.inputs("u")["user_rate"] == [6, 12]
 
 
-def test_at_the_cap_new_events_are_refused_and_nothing_is_dropped(bundle_path, tmp_path):
+def test_at_the_cap_a_running_learner_is_waited_for(bundle_path, tmp_path):
     live = Live(bundle_path, tmp_path, max_unlearned=3)
+    note_learner(live.store, 0)
     live.send(event("a"), event("b"))
     with pytest.raises(BacklogError, match="limit is 3"):
         live.send(event("c"), event("d"))
     assert (live.send(event("a", 1), event("b")), stored(live)["id"].tolist()) == ((0, 1, 1), ["a", "b", "a"])
-    live.store.release(3, 3, 0)
-    assert live.send(event("c"), event("d")) == (2, 0, 0)
+    note_learner(live.store, 3)  # whether or not its versions are served
+    assert (live.send(event("c"), event("d")), len(stored(live))) == ((2, 0, 0), 5)
+
+
+@pytest.mark.parametrize("click", [0, 1], ids=["held for their clicks", "complete"])
+def test_with_no_learner_the_oldest_events_make_room_and_stay_counted(bundle_path, tmp_path, click):
+    live, idle = Live(bundle_path, tmp_path, max_unlearned=300), Live(bundle_path, tmp_path)
+    for write in range(30):
+        assert live.send(*(event(f"{write} {at}", click, "u", at, write - 10**7) for at in range(50))) == (50, 0, 0)
+        assert len(stored(live)) <= 400
+    live.send(event("two days later", 1, "v", at=2 * 86_400 - 10**7))
+    for each in (live, idle, Live(bundle_path, tmp_path)):
+        assert each.inputs("u")["user_rate"] == [1500 * click, 1500]
+
+
+def test_a_state_is_refused_to_a_model_of_another_label(live, bundle_path, tmp_path):
+    other = altered(bundle_path, tmp_path / "other", lambda _, text: text.replace('"click"', '"buy"'))
+    early = Live(other, live.folder)
+    live.send(event("a"))
+    for use in (lambda: Live(other, live.folder), lambda: early.send({"event_id": "b", "item_id": 1, "buy": 1})):
+        with pytest.raises(StoreError, match="label 'click', and this model predicts 'buy'"):
+            use()
+
+
+def test_a_history_of_another_column_is_not_read(live, bundle_path, tmp_path):
+    other = altered(
+        bundle_path, tmp_path / "o", lambda _, text: text.replace('"history": "item_id"', '"history": "brand"')
+    )
+    live.send(event("a", 1, "u", 7))
+    assert (past(live)[1], past(Live(other, live.folder))[1]) == ([7], [])
+
+
+@pytest.mark.parametrize("time", [0, 20270115, LATER // 60, LATER * 10, "1970-01-02", "2100-01-01", 10**9])
+def test_an_absurd_time_is_refused(live, time):
+    with pytest.raises(RequestError, match=r"events\[1\]\.time: reads as \d{4}-"):
+        live.send(event("a"), event("b", time=time))
+    assert live.store.head() == 0
 
 
 @pytest.mark.parametrize(
     "time",
     [
-        *(LATER, LATER * 1000, LATER * 10**9, f"{LATER}.0", "2027-01-15 08:00:00", "2027-01-15T09:00:00+01:00"),
+        *(18 * 10**8, 18 * 10**11, 18 * 10**17, "1800000000.0", "2027-01-15 08:00:00", "2027-01-15T09:00:00+01:00"),
         *("2027/1/15 8:00", "2027-01-15 08:00:00.000 UTC", "15-Jan-27 8:00 AM", "Fri, 15 Jan 2027 09:00:00 +0100"),
         "Friday, January 15, 2027 08:00",
     ],
 )
 def test_spellings_of_a_time(live, time):
-    assert read_events(live.bundle.spec, {}, [event("a", "true", time=time)])["time"].tolist() == [LATER * 10**6]
+    assert read_events(live.bundle.spec, {}, [event("a", "true", time=time)])["time"].tolist() == [18 * 10**14]
 
 
 @pytest.mark.parametrize(("day_first", "time"), [(True, "01.02.2027 13:00"), (False, "2/1/27 1:00 PM")])
@@ -185,6 +223,7 @@ def test_over_http(bundle_path, tmp_path):
     with writable(bundle_path, tmp_path, "--max-unlearned", 2) as client:
         reply = client.post("/feedback", json={"events": [event("a"), event(7), event("7")]})
         assert reply.json() == {"stored": 2, "upgraded": 0, "duplicates": 1}
+        note_learner(open_store(tmp_path), 0)
         refused = client.post("/feedback", json={"events": [event("c")]})
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert (

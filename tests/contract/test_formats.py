@@ -52,6 +52,8 @@ def test_it_opens_and_scores_as_it_did(archive, tmp_path):
     with tarfile.open(archive) as file:
         file.extractall(tmp_path, filter="data")
     expected = json.loads((tmp_path / "expected.json").read_text())
+    for name, at in (("state", 3), ("models", 4)):  # the deleted item, which format 1's release went on scoring
+        expected[name][at] = 0
     assert observed(tmp_path) == {name: pytest.approx(values, abs=1e-3) for name, values in expected.items()}
 
 
@@ -78,7 +80,7 @@ def test_a_learner_goes_on_from_what_version_1_wrote(tmp_path):
     snapshot = learner.features.snapshot
     [tie] = snapshot.ties["user_rate"].tables
     assert (snapshot.totals("user_rate", tie.index.keys) - tie.columns["before"])[:, 1].tolist() == [1]
-    live.send(*(row | {"click": 0} for row in taste(300, "new")))
+    live.send(*(row | {"click": 1} for row in taste(300, "new")))
     assert learner.round()
     mine, servers = (
         each.snapshot.merged_counts() for each in (learner.features.caught_up(live.store), live.version.latest())

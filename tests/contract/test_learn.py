@@ -10,6 +10,7 @@ import pytest
 
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import DataError, StoreError
+from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, key_of
 from coldrank.live.bodies import read_events
 from coldrank_training.online.follow import follow, replay
@@ -48,8 +49,8 @@ def views(snapshot, user):
 
 
 def unpublishable(count, prefix="e"):
-    """No clicks, so that the gate declines, and no export is paid for."""
-    return [row | {"click": 0} for row in taste(count, prefix)]
+    """Only clicks, so that the gate declines, and no export is paid for."""
+    return [row | {"click": 1} for row in taste(count, prefix)]
 
 
 def test_a_published_version_has_learned_and_counts_nothing_twice(live, registry, start, tmp_path):
@@ -135,17 +136,15 @@ def test_rounds_keep_their_interval_while_nothing_is_published(live, start):
     assert [call.args for call in clock.sleep.call_args_list] == [(0,), (3600,), (3600,)]
 
 
-@pytest.mark.parametrize(("window", "expected"), [(0, [(True, False), (False, True)]), (1e6, [(True, True)])])
-def test_a_click_is_learned_once_whether_in_time_or_late(live, start, monkeypatch, window, expected):
-    live.send(event("a", user="u"))
-    live.send({"event_id": "a", "click": 1})
-    live.send(*unpublishable(20))
-    learner, taught = start(label_window=window, min_events=8), []
-    learn = learner.online_model.learn
-    monkeypatch.setattr(learner.online_model, "learn", lambda rows, seed: taught.append(rows) or learn(rows, seed))
-    monkeypatch.setattr("coldrank_training.online.learner.time.time", lambda: 1e10)
+@pytest.mark.parametrize(("late", "expected"), [(True, [(True, False), (False, True)]), (False, [(True, True)])])
+def test_a_click_is_learned_once_whether_in_time_or_late(live, start, monkeypatch, late, expected):
+    learner, taught, learn = start(min_events=8), [], OnlineModel.learn
+    monkeypatch.setattr(OnlineModel, "learn", lambda model, rows, seed: taught.append(rows) or learn(model, rows, seed))
+    live.send(event("a", user="u"), *unpublishable(20))
+    assert not late or learner.round()
+    live.send({"event_id": "a", "click": 1}, *unpublishable(40, "more"))
     assert learner.round()
-    own = taught[0].take(taught[0].columns["user_id"][:, 0] == key_of("u"))
+    own = Events.stack([rows.take(rows["id"] == "a") for rows in taught])
     assert list(zip(own.views, own.labels, strict=True)) == expected
     assert views(learner.features.snapshot, "u") == [1, 1]
 
@@ -177,11 +176,43 @@ def test_resuming_equals_never_stopping(run_path, live, registry, start, tmp_pat
         assert steady.round()
         assert start(max_events=300).round()
     resumed = start()
-    assert not resumed.round(least=1)
+    assert not resumed.round(final=True)
     for part, arrays in steady.online_model.state().items():
         for name, array in arrays.items():
             np.testing.assert_array_equal(resumed.online_model.state()[part][name], array, name)
     assert len(list((registry.path / ".learner").iterdir())) == 1
+
+
+@pytest.mark.parametrize("to", [1, 2])
+def test_after_a_rollback_it_goes_on_from_that_version(run_path, live, registry, start, to):
+    """The learner is stopped meanwhile, and the pin is gone again by the time it starts."""
+    learner, weights = start(learning_rate=0.001), {1: Run.load(run_path).model.arrays()}
+    for number in range(2, to + 2):
+        live.send(*taste(1200, f"{number}-", seed=number))
+        assert (learner.round(), registry.current()[0]) == (True, number)
+        weights[number] = {name: array.copy() for name, array in learner.online_model.average.arrays().items()}
+    assert registry.roll_back() == to
+    registry.unpin()
+    for resumed in (start(), learner):
+        assert not resumed.round()
+        np.testing.assert_equal(resumed.online_model.average.arrays(), weights[to])
+        assert resumed.features.position == learner.features.position
+    live.send(*unpublishable(300, "last"))
+    assert learner.round()
+    again = start()
+    assert not again.round()
+    np.testing.assert_equal(again.online_model.average.arrays(), learner.online_model.average.arrays())
+
+
+def test_a_learner_that_starts_after_events_were_dropped_has_their_counts(bundle_path, live, start):
+    full = Live(bundle_path, live.folder, max_unlearned=200)
+    for write in range(10):
+        full.send(*(event(f"{write} {at}", 1, "u", at, write) for at in range(100)))
+    learner = start()
+    learner.round()
+    assert learner.features.caught_up(live.store).snapshot.totals("user_rate", np.array([key_of("u")])).tolist() == [
+        [1000] * 2
+    ]
 
 
 def test_one_learner_to_a_folder(run_path, live, registry):

@@ -74,7 +74,7 @@ def test_the_request_beats_a_live_value(live, plain):
 
 def test_delete_hides_the_bundles_row_for_good(live, plain):
     live.writer.delete("item", "2")
-    assert (live.rank([2]).unknown_items, live.rank([2]).scores) == (1, plain([{"item_id": 2} | BLANK]))
+    assert (live.rank([2]).unknown_items, live.rank([2]).scores) == (1, 0)
     live.writer.put("item", [{"item_id": 2, "price": 5}])
     assert (live.rank([2]).unknown_items, live.rank([2]).scores) == (0, plain([{"item_id": 2} | BLANK | {"price": 5}]))
 

@@ -64,7 +64,7 @@ def test_through_restarts_checkpoints_and_swaps(seed, spec_path, run_path, bundl
         live.send(*(event(*map(int, row)) for row in rows))
         if start // 70 < stop // 70:
             learner = Learner(run_path, live.store, registry, Settings(label_window=0, keep_hours=0))
-            assert learner.round(least=1)
+            assert learner.round(final=True)
             if start // 280 < stop // 280:
                 model, snapshot = learner.online_model.average, learner.features.snapshot
                 versions.append(tmp_path / f"version {stop}")

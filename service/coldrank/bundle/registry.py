@@ -18,13 +18,21 @@ from coldrank.errors import StoreError, explain, shown
 from coldrank.spec import Strict
 
 KEEP = 5
-_INDEX = "models.json"
+_INDEX, _ROLLBACK = "models.json", "rollback.json"
 
 
 class _Index(Strict):
     format: Literal["coldrank models"] = "coldrank models"
     version: Literal[1] = 1
     pinned: int | None = None
+
+
+class Rollback(Strict):
+    """A pin of a version that was not the newest."""
+
+    version: Literal[1] = 1
+    id: str
+    to: int
 
 
 class ModelRegistry:
@@ -51,7 +59,7 @@ class ModelRegistry:
                 raise StoreError(f"{path} holds other files, and is no MODELS folder; choose another path")
             with _locked(path):
                 if not cls.is_at(path):
-                    _write_index(path, _Index())
+                    _write(path / _INDEX, _Index())
         return cls(path)
 
     def pinned(self) -> int | None:
@@ -117,19 +125,33 @@ class ModelRegistry:
             if not named:
                 raise StoreError(f"{self.path} has no version {shown(version)}; `coldrank models list` shows them")
             Bundle(self.folder(named[0]))
-            _write_index(self.path, _Index(pinned=named[0]))
+            self._pin(named[0])
         return named[0]
+
+    def _pin(self, number: int) -> None:
+        if number < max(self.numbers()):
+            _write(self.path / _ROLLBACK, Rollback(id=uuid.uuid4().hex, to=number))
+        _write(self.path / _INDEX, _Index(pinned=number))
+
+    def last_rollback(self) -> Rollback | None:
+        """It outlasts the pin, so that a learner that was not running at the time still follows it."""
+        try:
+            return Rollback.model_validate_json((self.path / _ROLLBACK).read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError as error:
+            raise StoreError(f"{self.path / _ROLLBACK} is damaged: {explain(error)}") from error
 
     def unpin(self) -> None:
         with _locked(self.path):
-            _write_index(self.path, _Index())
+            _write(self.path / _INDEX, _Index())
 
     def roll_back(self) -> int:
         """Pin the whole version before the current one."""
         with _locked(self.path):
             current, _ = self.current() or (0, None)
             for number, _ in self._whole([number for number in self.numbers()[::-1] if number < current]):
-                _write_index(self.path, _Index(pinned=number))
+                self._pin(number)
                 return number
         raise StoreError(f"{self.path} has no earlier version to roll back to")
 
@@ -144,12 +166,12 @@ def _locked(path: Path) -> Iterator[None]:
         raise StoreError(f"cannot write to {path}: {error.strerror or error}") from error
 
 
-def _write_index(path: Path, index: _Index) -> None:
-    draft = path / f".{_INDEX}"
-    draft.write_text(index.model_dump_json(indent=1), encoding="utf-8")
+def _write(file: Path, document: Strict) -> None:
+    draft = file.with_name(f".{file.name}")
+    draft.write_text(document.model_dump_json(indent=1), encoding="utf-8")
     sync(draft)
-    draft.replace(path / _INDEX)
-    sync(path)
+    draft.replace(file)
+    sync(file.parent)
 
 
 def _copy(source: Folder, target: Path) -> None:

@@ -9,6 +9,7 @@ from pydantic import RootModel
 from coldrank.bundle.folder import Draft, Folder
 from coldrank.bundle.origin import Origin
 from coldrank.features.counts import Counts
+from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
 from coldrank.features.state import Statistics, Vocabularies
@@ -32,12 +33,14 @@ class FeatureSnapshot(FeatureStore):
         _save_index(draft, "encoder/user", vocabularies.user)
         _save_index(draft, "encoder/item", vocabularies.item)
         draft.array("encoder/pairs", vocabularies.pairs)
-        for name, table in (("users", self.users), ("items", self.items)):
-            _save_index(draft, f"{name}/index", table.index)
-            save_columns(draft, name, table.columns)
+        _save_table(draft, "users", self.users)
+        _save_table(draft, "items", self.items)
         save_columns(draft, "counts", {name: counts.totals for name, counts in self.counts.items()})
         for position, counts in enumerate(self.counts.values()):
             _save_index(draft, f"counts/{position}", counts.index)
+        for entity, layers in self.deletions.items():
+            if deletions := layers.whole():
+                _save_table(draft, f"deleted_{entity}s", deletions)
 
     @classmethod
     def load(cls, folder: Folder) -> "FeatureSnapshot":
@@ -46,12 +49,16 @@ class FeatureSnapshot(FeatureStore):
         encoder = Encoder(
             folder.document("spec", Spec), folder.document("encoder/statistics", Statistics), vocabularies
         )
-        users, items = (Table(_load_index(folder, f"{n}/index"), load_columns(folder, n)) for n in ("users", "items"))
+        users, items = _load_table(folder, "users"), _load_table(folder, "items")
         counts = {
             name: Counts(_load_index(folder, f"counts/{position}"), totals)
             for position, (name, totals) in enumerate(load_columns(folder, "counts").items())
         }
-        return cls(encoder, users, items, counts, folder.document("origin", Origin).dated(folder.written_at))
+        snapshot = cls(encoder, users, items, counts, folder.document("origin", Origin).dated(folder.written_at))
+        for entity in ENTITIES:
+            if f"deleted_{entity}s/names.json" in folder.files:
+                snapshot = snapshot.with_deletions(entity, _load_table(folder, f"deleted_{entity}s"))
+        return snapshot
 
 
 _Names = RootModel[list[str]]
@@ -67,6 +74,15 @@ def save_columns(draft: Draft, prefix: str, columns: Columns) -> None:
 def load_columns(folder: Folder, prefix: str) -> Columns:
     names = folder.document(f"{prefix}/names", _Names).root
     return {name: folder.array(f"{prefix}/{position}") for position, name in enumerate(names)}
+
+
+def _save_table(draft: Draft, name: str, table: Table) -> None:
+    _save_index(draft, f"{name}/index", table.index)
+    save_columns(draft, name, table.columns)
+
+
+def _load_table(folder: Folder, name: str) -> Table:
+    return Table(_load_index(folder, f"{name}/index"), load_columns(folder, name))
 
 
 def _save_index(draft: Draft, name: str, index: KeyIndex) -> None:

@@ -20,6 +20,8 @@ FACTS = {
     "delay": pa.float64(),  # of such a click, in seconds
     "arrived": pa.float64(),  # when the event log took it, in seconds since 1970
     "position": pa.int64(),  # in the event log
+    "clock": pa.float64(),  # the feed's own clock when its impression arrived
+    "held": pa.bool_(),  # whether it is waiting for its label to mature, so that a later copy of it counts instead
 }
 _VALUES = "values"
 
@@ -90,8 +92,14 @@ class Events:
     def with_columns(self, columns: Columns) -> "Events":
         return replace(self, columns=columns)
 
-    def without_values(self) -> "Events":
-        return replace(self, table=self.table.select([name for name in self.table.column_names if name != _VALUES]))
+    def without_values(self, rows: Array | None = None) -> "Events":
+        """Without the raw values of all the events, or of those in a mask. Nothing of them stays in the buffers."""
+        if _VALUES not in self.table.column_names:
+            return self
+        table = self.table.drop_columns(_VALUES)
+        if rows is not None:
+            table = table.append_column(_VALUES, self.table[_VALUES].take(pa.array(np.arange(len(self)), mask=rows)))
+        return replace(self, table=table)
 
     def take(self, rows: Array | slice) -> "Events":
         """`rows` is a slice, positions or a mask."""

@@ -58,6 +58,9 @@ class Layers:
                 base = base | {name: _replaced(base[name], at, table.columns[name].take(rows, axis=0)) for name in own}
         return base
 
+    def whole(self) -> Table:
+        return Layers(self.tables[1:]).onto(self.tables[0]) if self.tables else Table.empty()
+
     def onto(self, base: Table) -> Table:
         for table in self.tables:
             base = merged(base, table)

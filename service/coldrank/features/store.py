@@ -9,7 +9,7 @@ import numpy as np
 from coldrank.features.counts import Counts
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.encoder import Encoder
-from coldrank.features.hashing import tuples
+from coldrank.features.hashing import mix, tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.layers import Layers
 from coldrank.features.replay import counting, remembering, replay
@@ -38,6 +38,7 @@ class FeatureStore:
     counts: dict[str, Counts]  # by counter
     _: KW_ONLY
     changed_rows: dict[Entity, Layers] = field(default_factory=lambda: dict.fromkeys(ENTITIES, _UNCHANGED))
+    # Of each id that was ever deleted: the `position` of that, and whether it is still `gone`.
     deletions: dict[Entity, Layers] = field(default_factory=lambda: dict.fromkeys(ENTITIES, _UNCHANGED))
     changed_counts: dict[str, Layers] = field(default_factory=dict)
     ties: dict[str, Layers] = field(default_factory=dict)  # by counter or history; see `replay`
@@ -63,7 +64,23 @@ class FeatureStore:
         return self.changed_rows[entity].over(keys, columns)
 
     def is_deleted(self, entity: Entity, keys: Array) -> Array:
-        return self.deletions[entity].over(keys, {"deleted": np.zeros((len(keys), 1), bool)})["deleted"][:, 0]
+        """bool [n]: the ids that were deleted, and have not been written since."""
+        return self.deletions[entity].over(keys, {"gone": np.zeros((len(keys), 1), bool)})["gone"][:, 0]
+
+    def deleted_at(self, users: Array) -> Array:
+        """int64 [n]: the position of each user's last deletion, or 0."""
+        return self.deletions["user"].over(users, {"position": np.zeros((len(users), 1), np.int64)})["position"][:, 0]
+
+    def aliases(self, users: Array) -> Array:
+        """The keys under which embeddings and counters know these users. Each deletion gives a user a new one, so
+        whatever was learned or counted before it is out of reach, and they go on as a stranger would."""
+        positions = self.deleted_at(users)
+        return np.where(positions > 0, mix(users, positions.view(np.uint64)), users)
+
+    def with_aliases(self, columns: Columns) -> Columns:
+        if not self.deletions["user"].tables or (user_id := self.spec.data.user_id) not in columns:
+            return columns
+        return columns | {user_id: self.aliases(columns[user_id][:, 0])[:, None]}
 
     def totals(self, counter: str, keys: Array) -> Array:
         """int64 [n, 2]: the clicks and views of keys [n]."""
@@ -98,16 +115,12 @@ class FeatureStore:
         whole = self.joined(columns, len(next(iter(columns.values()))), fill_gaps=fill_gaps)
         return {name: c for side in self.encoder.counters for name, c in self.counted(side, whole).items()} | whole
 
-    def with_rows(self, entity: Entity, changed: Table, deleted: Array | None = None) -> Self:
-        """`changed` has whole rows, and `deleted` says for each whether its id is now unknown."""
-        flags = Table(
-            changed.index, {"deleted": (np.zeros(len(changed), bool) if deleted is None else deleted)[:, None]}
-        )
-        return replace(
-            self,
-            changed_rows=self.changed_rows | {entity: self.changed_rows[entity].plus(changed)},
-            deletions=self.deletions | {entity: self.deletions[entity].plus(flags)},
-        )
+    def with_rows(self, entity: Entity, changed: Table) -> Self:
+        """`changed` has whole rows."""
+        return replace(self, changed_rows=self.changed_rows | {entity: self.changed_rows[entity].plus(changed)})
+
+    def with_deletions(self, entity: Entity, deletions: Table) -> Self:
+        return replace(self, deletions=self.deletions | {entity: self.deletions[entity].plus(deletions)})
 
     def with_totals(self, counter: str, keys: Array, totals: Array) -> Self:
         layers = self.changed_counts.get(counter, _UNCHANGED).plus(Table(KeyIndex(keys), {"totals": totals}))
@@ -154,14 +167,12 @@ class FeatureStore:
     def merged(self) -> Self:
         """The same values, with the changes merged into the tables."""
         users, items = (self.changed_rows[entity].onto(self.table(entity)) for entity in ENTITIES)
-        unchanged = dict.fromkeys(ENTITIES, _UNCHANGED)
         return replace(
             self,
             users=_without(users, self.is_deleted("user", users.index.keys)),
             items=_without(items, self.is_deleted("item", items.index.keys)),
             counts=self.merged_counts(),
-            changed_rows=unchanged,
-            deletions=unchanged,
+            changed_rows=dict.fromkeys(ENTITIES, _UNCHANGED),
             changed_counts={},
         )
 

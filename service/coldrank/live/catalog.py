@@ -73,7 +73,7 @@ class LiveCatalog:
     def _with_room(self, count: int, like: Tensors) -> "LiveCatalog":
         if self.tensors and self.used + count <= len(next(iter(self.tensors.values()))):
             return self
-        kept = Layers(self.slots.tables[1:]).onto(self.slots.tables[0]) if self.slots.tables else Table.empty()
+        kept = self.slots.whole()
         size = max(2 * (len(kept) + count), _LEAST_ROOM)
         tensors = {name: np.empty((size, *values.shape[1:]), values.dtype) for name, values in like.items()}
         for name, old in self.tensors.items():

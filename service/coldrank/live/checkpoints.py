@@ -12,7 +12,10 @@ from pydantic import RootModel
 from xxhash import xxh3_64_hexdigest
 
 from coldrank.bundle.snapshot import FeatureSnapshot
-from coldrank.live.event_log import from_bytes, to_bytes
+from coldrank.events.batch import Events
+from coldrank.features.hashing import tuples
+from coldrank.features.values import MISSING, Array
+from coldrank.live.event_log import from_bytes, last_deletion, to_bytes
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Store
 from coldrank.spec import Strict
@@ -20,10 +23,13 @@ from coldrank.spec import Strict
 LEAST_WORK = 50_000  # between two checkpoints, in events
 _KEPT = 8  # lineages
 _INDEX = "checkpoints"
+# The columns of a row. The owner is the user whom the key is about, if any, as the counters know them.
+_KEY, _OWNER, _IS_ALIAS, _TOTALS, _WIDTH = 0, 1, 2, slice(3, 5), 5
 
 
 class _Entry(Strict):
     position: int
+    keys: int
     trained_at: float | None  # as it was first seen, since a bundle of format 1 may go by a file's time
 
 
@@ -47,24 +53,72 @@ def position_of(snapshot: FeatureSnapshot, store: Store) -> int | None:
     return entry.position if entry else None
 
 
-def save(live: LiveFeatures, store: Store, *, with_counts: bool = True) -> None:
-    """Without the counts, it only records when the model was trained."""
-    name, position = _lineage(live.snapshot, store), max(live.position, live.counted_to) if with_counts else 0
-    arrays = {
-        counter: np.c_[counts.index.keys, counts.totals[:-1]].ravel()
-        for counter, counts in (live.snapshot.merged_counts() if with_counts else {}).items()
-    }
-    lists = {counter: pa.LargeListArray.from_arrays([0, len(values)], values) for counter, values in arrays.items()}
-    body = to_bytes(pa.table(lists, metadata={"position": str(position)}))
+def _load(store: Store, name: str) -> tuple[int, dict[str, Array]]:
+    """A checkpoint's position, and per counter a row for each key that feedback has touched."""
+    if not (body := store.record(name)):
+        return 0, {}
+    table = from_bytes(body)
+    rows = {counter: table[counter][0].values.to_numpy().reshape(-1, _WIDTH) for counter in table.column_names}
+    return int(table.schema.metadata[b"position"]), rows
+
+
+def _body(position: int, rows: dict[str, Array], snapshot: FeatureSnapshot) -> bytes:
+    """Without the rows of deleted users."""
+    lists, aliases = {}, snapshot.aliases(snapshot.deletions["user"].whole().index.keys)
+    for counter, each in rows.items():
+        owners = each[:, _OWNER]
+        values = each[np.where(each[:, _IS_ALIAS], np.isin(owners, aliases), snapshot.deleted_at(owners) == 0)].ravel()
+        lists[counter] = pa.LargeListArray.from_arrays([0, len(values)], values)
+    return to_bytes(pa.table(lists, metadata={"position": str(position)}))
+
+
+def _touched(live: LiveFeatures, events: Events, operands: tuple[str, ...]) -> Array:
+    """Rows with no counts yet, for the keys of one counter that these events have."""
+    snapshot, user_id = live.snapshot, live.snapshot.spec.data.user_id
+    keys = tuples([events.columns[operand] for operand in operands])
+    rows = np.zeros((keys.size, _WIDTH), np.int64)
+    rows[:, _KEY] = keys.ravel()
+    rows[:, _OWNER] = events.columns[user_id][:, 0].repeat(keys.shape[1]) if user_id in operands else MISSING
+    rows[:, _IS_ALIAS] = np.isin(rows[:, _OWNER], snapshot.aliases(snapshot.deletions["user"].whole().index.keys))
+    return _distinct(rows[rows[:, _KEY] != MISSING])
+
+
+def _distinct(rows: Array) -> Array:
+    return np.asarray(rows[np.unique(rows[:, _KEY], return_index=True)[1]])
+
+
+def save(live: LiveFeatures, store: Store, *, with_counts: bool = True) -> bool:
+    """Without the counts, it only records when the model was trained. False if a user was deleted meanwhile."""
+    snapshot, name = live.snapshot, _lineage(live.snapshot, store)
+    position, (after, earlier) = max(live.position, live.counted_to) if with_counts else 0, _load(store, name)
+    counters = {counter: each for side in snapshot.encoder.counters.values() for counter, each in side.items()}
+    parts = {counter: [earlier.get(counter, np.empty((0, _WIDTH), np.int64))] for counter in counters}
+    for events in live.news_between(store, after, position):
+        for counter, operands in counters.items():
+            parts[counter].append(_touched(live, events, operands))
+    rows = {counter: _distinct(np.concatenate(each)) for counter, each in parts.items()}
+    for counter, each in rows.items():
+        each[:, _TOTALS] = snapshot.totals(counter, each[:, _KEY])
+    body = _body(position, rows, snapshot)
     with store.exclusive():
         entries = _entries(store)
         if name in entries and entries[name].position >= position:
-            return
-        entry = entries.pop(name, _Entry(position=0, trained_at=live.snapshot.origin.trained_at))
-        entries[name] = entry.model_copy(update={"position": position})
+            return True
+        if with_counts and last_deletion(store) > live.rows_to:
+            return False
+        trained_at = entries.pop(name).trained_at if name in entries else snapshot.origin.trained_at
+        entries[name] = _Entry(position=position, keys=sum(map(len, rows.values())), trained_at=trained_at)
         kept = dict(list(entries.items())[-_KEPT:])
         index = _Index(kept).model_dump_json().encode()
         store.keep({name: body, _INDEX: index} | dict.fromkeys(entries.keys() - kept.keys(), b""))
+    return True
+
+
+def forget_users(snapshot: FeatureSnapshot, store: Store) -> None:
+    """Take the users that this snapshot knows as deleted out of every checkpoint."""
+    for name in _entries(store):
+        with store.exclusive():
+            store.keep({name: _body(*_load(store, name), snapshot)})
 
 
 def restore(live: LiveFeatures, store: Store, *, with_counts: bool = True) -> LiveFeatures:
@@ -73,15 +127,15 @@ def restore(live: LiveFeatures, store: Store, *, with_counts: bool = True) -> Li
     if (entry := _entries(store).get(name)) is None:
         return live
     snapshot = replace(live.snapshot, origin=live.snapshot.origin.model_copy(update={"trained_at": entry.trained_at}))
-    if not with_counts or entry.position <= live.position or not (body := store.record(name)):
+    if not with_counts or entry.position <= max(live.position, live.counted_to):
         return replace(live, snapshot=snapshot)
-    table = from_bytes(body)
-    for counter in snapshot.counts:
-        rows = table[counter][0].values.to_numpy().reshape(-1, 3)  # key, clicks, views
-        rows = rows[(snapshot.totals(counter, rows[:, 0]) != rows[:, 1:]).any(axis=1)]
-        snapshot = snapshot.with_totals(counter, rows[:, 0], rows[:, 1:])
-    live, items = replace(live, snapshot=snapshot, counted_to=int(table.schema.metadata[b"position"])), snapshot.items
-    return replace(live, changed_items=(items.index.keys[live.moved(items.index.keys, None, own=True)],))
+    position, saved = _load(store, name)
+    for counter, rows in saved.items():
+        rows = rows[(snapshot.totals(counter, rows[:, _KEY]) != rows[:, _TOTALS]).any(axis=1)]
+        snapshot = snapshot.with_totals(counter, rows[:, _KEY], rows[:, _TOTALS])
+    live = replace(live, snapshot=snapshot, counted_to=position)
+    items = np.r_[snapshot.items.index.keys, snapshot.changed_rows["item"].whole().index.keys]
+    return replace(live, changed_items=(*live.changed_items, items[live.moved(items, None, own=True)]))
 
 
 class Checkpointer:
@@ -91,16 +145,14 @@ class Checkpointer:
         self._store, self._position, self._work = store, 0, 0  # the checkpoint last seen, and the work done by then
 
     def save_if_due(self, live: LiveFeatures) -> None:
-        """The interval grows with the counters, so that writing them costs little per event."""
+        """The interval grows with the checkpoint, so that writing it costs little per event."""
         if not live.snapshot.counts:
             return
-        position = position_of(live.snapshot, self._store)
-        if position is None:
+        if (entry := _entries(self._store).get(_lineage(live.snapshot, self._store))) is None:
             save(live, self._store, with_counts=False)
-        elif position > live.counted_to and position != self._position:
-            self._position, self._work = position, live.work
+            return
+        if entry.position > live.counted_to and entry.position != self._position:
+            self._position, self._work = entry.position, live.work
         self._work = min(self._work, live.work)  # a new version starts its count again
-        keys = sum(len(counts.index) for counts in live.snapshot.counts.values())
-        if live.work - self._work >= max(LEAST_WORK, keys // 4):
-            save(live, self._store)
+        if live.work - self._work >= max(LEAST_WORK, entry.keys // 4) and save(live, self._store):
             self._position, self._work = live.position, live.work

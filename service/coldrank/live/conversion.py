@@ -18,22 +18,37 @@ from coldrank.request import read_column
 
 
 class Converter:
-    def __init__(self, snapshot: FeatureSnapshot, digits: dict[str, int]) -> None:
+    def __init__(self, snapshot: FeatureSnapshot, digits: dict[str, int], migrated_at: int) -> None:
+        """`migrated_at` stands in for the position of a deletion that state format 1 did not record."""
+        self._migrated_at, self._histories = migrated_at, snapshot.spec.histories()
         self.digits, self._inputs = digits, snapshot.spec.inputs("user", "context", "item")
         self._respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
         self._definitions = {name: column.model_dump_json().encode() for name, column in self._inputs.items()}
         self._types = {name: missing_column(column, 0).dtype for name, column in self._inputs.items()}
 
-    def rows(self, base: Table, bodies: Mapping[int, bytes]) -> tuple[Table, Array]:
-        """Whole rows, with what `base` has for the columns that were never written, and which of them are deleted."""
+    def rows(self, base: Table, bodies: Mapping[int, bytes]) -> tuple[Table, Table]:
+        """Whole rows, with what `base` has for the columns that were never written, and the deletions among them."""
         rows: list[Row] = list(map(orjson.loads, bodies.values()))
-        keys, values = np.fromiter(bodies, np.int64, len(bodies)), [row["values"] for row in rows]
+        keys, values = np.fromiter(bodies, np.int64, len(bodies)), list(map(self._values, rows))
         under = np.where(["hides" in row for row in rows], -1, base.index.find(keys))
         columns = {name: base.read(name, under) for name in base.columns}
         for name in columns.keys() & set().union(*values):
             written = self._column(name, [each.get(name) for each in values])
             columns[name] = choose(np.array([name in each for each in values]), written, columns[name])
-        return Table(KeyIndex(keys), columns), np.array(["gone" in row for row in rows])
+        hidden = [at for at, row in enumerate(rows) if "hides" in row]
+        deletions = {
+            "position": np.array([[rows[at].get("deleted_at", self._migrated_at)] for at in hidden]),
+            "gone": np.array([["gone" in rows[at]] for at in hidden]),
+        }
+        return Table(KeyIndex(keys), columns), Table(KeyIndex(keys[hidden]), deletions)
+
+    def _values(self, row: Row) -> dict[str, Any]:
+        """Without a history that has the name of one of this model's, but holds another column's values."""
+        sources = row.get("sources", {})
+        other = [
+            name for name in sources.keys() & self._histories.keys() if sources[name] != self._histories[name].history
+        ]
+        return {name: value for name, value in row["values"].items() if name not in other} if other else row["values"]
 
     def stamped(self, events: Events) -> Events:
         """With a note of how this model defines each of their `columns`, for whichever model reads them later."""

@@ -1,6 +1,6 @@
 """A model's feature store, following the writes to the live state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,9 +11,9 @@ from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.hashing import tuples
 from coldrank.features.store import id_column_of
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, missing_column
+from coldrank.features.values import Array, Columns, choose, missing_column
 from coldrank.live.conversion import Converter
-from coldrank.live.event_log import events_between
+from coldrank.live.event_log import check_label, events_between
 from coldrank.live.store import Rows, Store
 
 _CHUNK = 20_000  # events counted at a time
@@ -27,6 +27,7 @@ class LiveFeatures:
     snapshot: FeatureSnapshot
     converter: Converter
     position: int  # the last write that it includes
+    rows_to: int = 0  # the head when it last read the rows, which may be further
     counted_to: int = 0  # its counters include the events up to here, if that is further
     work: int = 0  # that it has taken to get here, in events
     changed_items: tuple[Array, ...] = ()  # keys whose row or own counters changed, since someone last cleared this
@@ -36,46 +37,68 @@ class LiveFeatures:
         """As far as the snapshot itself goes."""
         users, items = (_with_every_column(snapshot, entity) for entity in ENTITIES)
         snapshot = replace(snapshot, users=users, items=items)
-        return cls(snapshot, Converter(snapshot, digits), snapshot.origin.position_in(store.id))
+        check_label(store, snapshot.spec)
+        converter = Converter(snapshot, digits, int(store.record("migrated") or 0))
+        live = cls(snapshot, converter, snapshot.origin.position_in(store.id))
+        return live.with_rows(*store.changed(0)) if live.position and not snapshot.origin.keeps_deletions else live
 
     def caught_up(self, store: Store) -> "LiveFeatures":
         head, rows = store.changed(self.position)
         if head <= self.position:
             return self
-        live, waiting, count = self.with_rows(rows), [], 0
-        for events in events_between(store, max(self.position, self.counted_to), head) if self.snapshot.counts else ():
+        live = self.with_rows(head, rows)
+        for news in live.news_between(store, max(self.position, self.counted_to), head):
+            writes = len(np.unique(news["arrived"]))
+            live = replace(live.with_events(news)[1], work=live.work + len(news) + writes * _COST_OF_A_WRITE)
+        return replace(live, position=head)
+
+    def news_between(self, store: Store, after: int, until: int) -> Iterator[Events]:
+        """As `news`, in chunks, and nothing for a model that has no counters."""
+        waiting, count = [], 0
+        for events in events_between(store, after, until) if self.snapshot.counts else ():
             waiting.append(events)
             count += len(events) + _COST_OF_A_WRITE
             if count >= _CHUNK:
-                live, waiting, count = live._with_writes(waiting), [], 0
-        return replace(live._with_writes(waiting), position=head)
+                yield self.news(waiting)
+                waiting, count = [], 0
+        if waiting:
+            yield self.news(waiting)
 
-    def _with_writes(self, parts: list[Events]) -> "LiveFeatures":
-        if not parts:
-            return self
-        work = sum(len(part) + _COST_OF_A_WRITE for part in parts)
-        return replace(self.with_events(self.news(parts))[1], work=self.work + work)
-
-    def with_rows(self, rows: Rows) -> "LiveFeatures":
+    def with_rows(self, head: int, rows: Rows) -> "LiveFeatures":
         snapshot = self.snapshot
         for entity, bodies in rows.items():
             if bodies:
-                snapshot = snapshot.with_rows(entity, *self.converter.rows(snapshot.table(entity), bodies))
+                changed, deletions = self.converter.rows(snapshot.table(entity), bodies)
+                snapshot = snapshot.with_rows(entity, changed).with_deletions(entity, deletions)
         keys = np.fromiter(rows.get("item", ()), np.int64)
-        return replace(self, snapshot=snapshot, changed_items=(*self.changed_items, keys))
+        return replace(self, snapshot=snapshot, rows_to=head, changed_items=(*self.changed_items, keys))
+
+    def erased(self, events: Events) -> Array:
+        """bool [n]: the stored events whose user has been deleted since."""
+        user_id = self.snapshot.spec.data.user_id
+        if not self.snapshot.deletions["user"].tables or user_id not in (columns := self.converter.columns(events)):
+            return np.zeros(len(events), bool)
+        return np.asarray(self.snapshot.deleted_at(columns[user_id][:, 0]) >= events["position"])
 
     def read(self, events: Events) -> Events:
-        """Stored events with this model's columns. One that they lack is looked up as it is now."""
+        """Stored events with this model's columns. One that they lack is looked up as it is now.
+
+        Those of a deleted user lose the user and the context. They keep the item, so its counters stay as they are.
+        """
         columns = self.converter.columns(events)
-        return events.with_columns(
-            self.snapshot.joined(columns, len(events)) if self.converter.lacks(columns) else columns
-        )
+        if self.converter.lacks(columns):
+            columns = self.snapshot.joined(columns, len(events))
+        if (erased := self.erased(events)).any():
+            for name, column in self.snapshot.spec.inputs("user", "context").items():
+                columns[name] = choose(erased, missing_column(column, len(events)), columns[name])
+        return events.with_columns(columns)
 
     def news(self, parts: Iterable[Events]) -> Events:
-        """Stored events with this model's columns, without those that its training log held too."""
+        """The stored events that count for this model, with its columns: none that is held, or in its training log."""
         events = Events.stack([self.read(part).without_values() for part in parts])
-        covered = self.snapshot.origin.covers(events["time"], events["arrived"])
-        return events.take(~covered) if covered.any() else events
+        skipped = events["held"] | self.snapshot.origin.covers(events["time"], events["arrived"])
+        events = events.take(~skipped) if skipped.any() else events
+        return events.with_columns(self.snapshot.with_aliases(events.columns))
 
     def with_events(self, news: Events) -> tuple[Columns, "LiveFeatures"]:
         """The counters that each event saw, and the features after them all. Histories come with the users' rows."""
@@ -99,8 +122,11 @@ class LiveFeatures:
 
     def merged(self, store: Store, position: int) -> "LiveFeatures":
         """The same values in a snapshot for a bundle, which says that it includes the store up to `position`."""
-        origin = self.snapshot.origin.model_copy(update={"store": store.id, "position": position})
-        return LiveFeatures.of(replace(self.snapshot.merged(), origin=origin), self.converter.digits, store)
+        origin = self.snapshot.origin.model_copy(
+            update={"store": store.id, "position": position, "keeps_deletions": True}
+        )
+        merged = LiveFeatures.of(replace(self.snapshot.merged(), origin=origin), self.converter.digits, store)
+        return replace(merged, rows_to=self.rows_to)
 
 
 def _with_every_column(snapshot: FeatureSnapshot, entity: Entity) -> Table:

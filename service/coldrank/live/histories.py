@@ -25,9 +25,10 @@ def with_histories(events: Events, features: FeatureStore, store: Store) -> tupl
     seen, after = tied.replay_histories(events.columns, times, clicks)
     last_clicks = {user: at for at in np.flatnonzero(clicks).tolist() if (user := int(users[at])) != MISSING}
     latest, columns = after.stored("user", np.fromiter(last_clicks, np.int64), names=list(histories)), {}
-    for name in histories:
+    for name, history in histories.items():
         for (user, at), values in zip(last_clicks.items(), latest[name], strict=True):
             rows[user]["values"][name] = _present(values)
+            rows[user].setdefault("sources", {})[name] = history.history
             rows[user].setdefault("ties", {})[name] = int(times[at]), _present(seen[name][at])
         columns[name] = choose(~events.views | ~is_missing(events.columns[name]), events.columns[name], seen[name])
     return events.with_columns(events.columns | columns), {user: rows[user] for user in last_clicks}

@@ -12,11 +12,14 @@ from coldrank.live.store import Store
 class Row(TypedDict):
     values: dict[str, Any]  # a null is a value too: it makes the column missing
     hides: NotRequired[bool]  # the id was once deleted, so no bundle's row shows through
+    deleted_at: NotRequired[int]  # the position of that
     gone: NotRequired[bool]  # and has not been written since
+    sources: NotRequired[dict[str, str]]  # per history that feedback made: the item column whose values it holds
     ties: NotRequired[dict[str, tuple[int, list[int]]]]  # per history: the last click's time, and the list before it
 
 
-DELETED = orjson.dumps(Row(values={}, hides=True, gone=True))
+def deleted_row(position: int) -> bytes:
+    return orjson.dumps(Row(values={}, hides=True, gone=True, deleted_at=position))
 
 
 def stored_rows(store: Store, entity: Entity, keys: Sequence[int]) -> dict[int, Row]:

@@ -19,6 +19,7 @@ VERSION = 2
 _APPLICATION = 0x434F4C44  # "COLD"
 _BUSY_SECONDS = 20
 _PAGE = 500  # values bound to one statement
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864; PRAGMA secure_delete = ON"
 _SCHEMA = (
     "CREATE TABLE state (id TEXT, head INT, seen INT, released INT, unreleased INT)",
     "CREATE TABLE rows (half TEXT, key INT, position INT, body BLOB, UNIQUE (half, key))",
@@ -66,7 +67,7 @@ class SqliteStore(Store):
         try:
             if not hasattr(self._local, "connection"):
                 connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None)
-                connection.executescript("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")
+                connection.executescript(_SETTINGS)
                 self._local.connection = connection
             yield self._local.connection
         except sqlite3.Error as error:
@@ -123,6 +124,14 @@ class SqliteStore(Store):
             database.executemany(
                 "DELETE FROM records WHERE name = ?", [[name] for name in records if not records[name]]
             )
+
+    def rewrite(self, end: int, payload: bytes) -> None:
+        self._ask("UPDATE batches SET payload = ? WHERE last = ?", payload, end)
+
+    def scrub(self) -> None:
+        """`secure_delete` has zeroed the free pages. The write-ahead log still has their earlier contents."""
+        if self._ask("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+            raise StateError(f"{self._path} is being read, so its write-ahead log cannot be emptied just now")
 
     def record(self, name: str) -> bytes | None:
         return next((body for (body,) in self._ask("SELECT body FROM records WHERE name = ?", name)), None)

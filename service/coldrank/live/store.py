@@ -70,6 +70,12 @@ class Store(Protocol):
         A record has no position. It holds what is derived from the writes, such as a checkpoint.
         """
 
+    def rewrite(self, end: int, payload: bytes) -> None:
+        """In an `exclusive` block of its own: replace the payload of a batch that has not expired."""
+
+    def scrub(self) -> None:
+        """Clear the store's files of whatever has been replaced or has expired, as far as the store allows."""
+
     def record(self, name: str) -> bytes | None: ...
 
     def rows(self, entity: Entity, keys: Sequence[int]) -> dict[int, bytes]:

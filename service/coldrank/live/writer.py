@@ -8,21 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from coldrank.errors import BacklogError, RequestError, StateError
+from coldrank.bundle.snapshot import FeatureSnapshot
+from coldrank.errors import RequestError, StateError
 from coldrank.events.batch import Events
 from coldrank.features.crosses import Entity
 from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, is_missing
 from coldrank.live.bodies import MAX_ROW_BYTES, row_keys
 from coldrank.live.checkpoints import Checkpointer
-from coldrank.live.event_log import events_at, to_bytes
+from coldrank.live.delays import Feed
+from coldrank.live.erasure import Eraser
+from coldrank.live.event_log import DELETED, LABEL, batch_of, check_label, events_at
 from coldrank.live.features import LiveFeatures
 from coldrank.live.histories import with_histories
-from coldrank.live.rows import DELETED, stored_rows
-from coldrank.live.store import Batch, SeenEvent, Store
+from coldrank.live.retention import make_room
+from coldrank.live.rows import deleted_row, stored_rows
+from coldrank.live.settling import settle, window_of
+from coldrank.live.store import SeenEvent, Store
 
 log = logging.getLogger("coldrank")
 MAX_UNLEARNED = 5_000_000
+_DAY = 86_400 * 10**6  # microseconds
+_DAYS_AHEAD, _YEARS_BACK = 30, 5  # how far an event's time may lie from now, and from the end of the training log
 
 
 class Receipt(NamedTuple):
@@ -42,7 +49,8 @@ class Writer:
         show: Callable[[], object] | None = None,
     ) -> None:
         self._store, self._latest, self._max_unlearned, self._show = store, latest, max_unlearned, show or latest
-        self._checkpointer = Checkpointer(store)
+        self._checkpointer, self._eraser = Checkpointer(store), Eraser(store, latest)
+        self._eraser.start(wait=False)  # in case a process died in the middle of it
 
     def put(self, entity: Entity, given: list[dict[str, Any]]) -> None:
         keys = row_keys(self._latest().snapshot.spec, entity, given)
@@ -53,8 +61,9 @@ class Writer:
             for at, (key, values) in enumerate(zip(keys, given, strict=True)):
                 row = rows[key]
                 row["values"] |= values
-                if "ties" in row:
-                    row["ties"] = {name: tie for name, tie in row["ties"].items() if name not in values}
+                for name in values if "ties" in row else ():
+                    row["ties"].pop(name, None)
+                    row.get("sources", {}).pop(name, None)
                 try:
                     bodies[key] = orjson.dumps(row)
                     if len(orjson.dumps(values)) > MAX_ROW_BYTES:
@@ -68,22 +77,37 @@ class Writer:
         spec = self._latest().snapshot.spec
         [key] = row_keys(spec, entity, [{id_column_of(spec, entity) or "": identifier}])
         with self._store.exclusive():
-            self._store.append({entity: {key: DELETED}})
+            position = self._store.head() + 1
+            self._store.append({entity: {key: deleted_row(position)}})
+            self._store.keep({DELETED: b"%d" % position} if entity == "user" else {})
         self._show()
+        if entity == "user":
+            self._eraser.start(wait=True)
 
-    def record(self, sent: Events) -> Receipt:
-        """Store the events that are new, and the clicks that upgrade a known one."""
-        self._latest()  # a long way to catch up must not keep other writers out
-        with self._store.exclusive():
-            receipt = self._record(sent)
-        self._show()  # duplicates too: the first attempt may have been stored by a process that then died
+    def record(self, sent: Events, *, final: bool = False) -> Receipt:
+        """Store the events that are new, and the clicks that upgrade a known one. A log file's labels are `final`."""
+        store = self._store
+        _check_times(sent, self._latest().snapshot)  # catching up now, since a long way must not keep other writers out
+        if store.backlog().events + len(sent) > self._max_unlearned:
+            self._make_room(len(set(sent["id"]) - store.seen_events(sent["id"].tolist()).keys()))
+        with store.exclusive():
+            receipt = self._record(sent, final)
         try:
+            settle(store, self._latest)
             self._checkpointer.save_if_due(self._latest())
         except StateError as error:  # the write itself is stored, and the next one tries again
-            log.warning("Could not checkpoint the counters: %s", error)
+            log.warning("Could not settle held impressions, or checkpoint the counters: %s", error)
+        self._show()  # duplicates too: the first attempt may have been stored by a process that then died
         return receipt
 
-    def _record(self, sent: Events) -> Receipt:
+    def _make_room(self, count: int) -> None:
+        store, limit = self._store, self._max_unlearned
+        if count and store.backlog().events + count > limit:
+            while settle(store, self._latest, at_least=store.head() - limit // 2):
+                continue
+            make_room(store, self._latest(), count, limit)
+
+    def _record(self, sent: Events, final: bool) -> Receipt:
         store, live, now, ids = self._store, self._latest(), time.time(), sent["id"]
         known = store.seen_events(ids.tolist())
         first: dict[str, int] = {}
@@ -94,32 +118,54 @@ class Writer:
         upgraded = [known[name].position for name in clicked & known.keys() if known[name].delay is None]
         if not first and not upgraded:
             return Receipt(0, 0, len(sent))
-        if first and (waiting := store.backlog().events) + len(first) > self._max_unlearned:
-            raise BacklogError(
-                f"events: {waiting:,} are waiting to be learned, and the limit is {self._max_unlearned:,}. Nothing "
-                "was stored; send them again once `coldrank learn` has published a version that is served"
-            )
-        rows = np.fromiter(first.values(), np.int64)
+        check_label(store, live.snapshot.spec)
+        rows, head = np.fromiter(first.values(), np.int64), store.head()
         new = _joined(sent, rows, live).with_facts(label=[name in clicked for name in first], view=True, delay=0.0)
-        events = Events.stack([*self._upgrades(np.array(upgraded), live, now), new])
+        feed = Feed.of(store).at(now, new["time"].max(initial=0) / 1e6)
+        clicks = list(self._upgrades(np.array(upgraded), live, now, feed))
+        for part in clicks:
+            feed = feed.with_late_clicks(part["clock"])
+        held = not final and len(new) > 0 and window_of(feed, live.snapshot) > 0
+
+        events = Events.stack([*clicks, new.with_facts(clock=feed.clock, held=held)])
         events = events.take(np.argsort(events["time"], kind="stable"))
-        events = events.with_facts(arrived=now, position=store.head() + 1 + np.arange(len(events)))
+        events = events.with_facts(arrived=now, position=head + 1 + np.arange(len(events)))
         events, users = with_histories(events, live.snapshot, store)
         facts = zip(*(events[fact].tolist() for fact in ("id", "position", "view", "label", "delay")), strict=True)
         seen = {
             name: SeenEvent(position if view else known[name].position, delay if click else None)
             for name, position, view, click, delay in facts
         }
-        batch = Batch(store.head() + len(events), len(events), now, to_bytes(live.converter.stamped(events).to_arrow()))
+        batch = batch_of(live.converter.stamped(events), now)
         store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, seen)
+        feed_record = {} if final else feed.with_impressions(new, batch, held).record()
+        store.keep({LABEL: live.snapshot.spec.data.label.encode()} | feed_record)
         within = int((new["label"] & ~sent["label"][rows]).sum())
         return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
 
-    def _upgrades(self, positions: Array, live: LiveFeatures, now: float) -> Iterator[Events]:
-        """A click repeats its impression's time and columns. The raw values stay with the impression."""
+    def _upgrades(self, positions: Array, live: LiveFeatures, now: float, feed: Feed) -> Iterator[Events]:
+        """A click repeats its impression's time and columns, and is held for as long as that is."""
         for shown in map(live.read, events_at(self._store, positions)):
-            delays = np.maximum(now - shown["arrived"], 1e-6)
-            yield shown.without_values().with_facts(view=False, label=True, delay=delays)
+            delays, held = np.maximum(now - shown["arrived"], 1e-6), shown["held"] & (shown["position"] > feed.settled)
+            yield shown.without_values().with_facts(view=False, label=True, delay=delays, held=held)
+
+
+def _check_times(events: Events, snapshot: FeatureSnapshot) -> None:
+    """A time that is far from both now and the training log has the wrong unit, or comes from an unset clock."""
+    now, trained_to = time.time_ns() // 1000, snapshot.origin.last_time
+    if trained_to is None:
+        return
+    earliest, latest = min(now, trained_to) - _YEARS_BACK * 365 * _DAY, max(now, trained_to) + _DAYS_AHEAD * _DAY
+    for at in np.flatnonzero((events["time"] < earliest) | (events["time"] > latest))[:1]:
+        moment = np.datetime64(int(events["time"][at]), "us").astype("datetime64[s]")
+        problem = (
+            f"over {_DAYS_AHEAD} days from now"
+            if events["time"][at] > latest
+            else f"over {_YEARS_BACK} years before the end of the training log"
+        )
+        raise RequestError(
+            f"events[{at}].{snapshot.spec.data.time}", f"reads as {moment}Z, {problem}; check its unit and the clock"
+        )
 
 
 def _joined(sent: Events, rows: Array, live: LiveFeatures) -> Events:

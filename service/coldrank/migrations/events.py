@@ -34,7 +34,7 @@ def read_version_1(payload: bytes) -> Events:
         columns[name] = np.frombuffer(data, kind, len(ids) * width, offset).reshape(len(ids), width)
         offset += columns[name].nbytes
     others = {name: facts[name] for name in _FACTS.names or () if name != "label"}
-    return Events.of(columns, facts["label"], id=ids, **others)
+    return Events.of(columns, facts["label"], id=ids, clock=facts["arrived"], held=False, **others)
 
 
 def ties_of_version_1(checkpoint: Folder, store: FeatureStore) -> dict[str, Layers]:

@@ -78,7 +78,8 @@ class Feeder:
     def send(self, events: Events) -> int:
         """Returns how many were new."""
         starts = range(0, len(events), _WRITE)
-        return sum(self._writer.record(events.take(slice(start, start + _WRITE))).stored for start in starts)
+        parts = (events.take(slice(start, start + _WRITE)) for start in starts)
+        return sum(self._writer.record(part, final=True).stored for part in parts)
 
 
 def as_events(rows: Events) -> Events:
@@ -110,6 +111,6 @@ def replay(learner: Learner, pattern: str) -> None:
     feeder, stored = Feeder(learner), 0
     for start in range(0, len(events), size):
         stored += feeder.send(events.take(slice(start, start + size)))
-        while learner.round(least=1):
+        while learner.round(final=True):
             continue
     log.info("Replayed %d rows, of which %d were new", len(events), stored)

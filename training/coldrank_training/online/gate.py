@@ -7,6 +7,7 @@ import numpy as np
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Quality
 from coldrank.events.batch import Events
+from coldrank.features.hashing import tuples
 from coldrank.features.values import Array, Columns
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Store
@@ -32,7 +33,8 @@ def evaluator_of(spec: Spec, events: Events) -> Evaluator:
 def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Store) -> Verdict:
     """`held` are impressions that the candidate has not learned, with their counters, and `scores` its own for them.
 
-    The current version is given the same counters and histories, as the server would give it.
+    The current version is given the same counters and histories, as the server would give it. A request is the
+    events of one user at one time.
     """
     theirs = LiveFeatures.of(current.snapshot, current.card.digits, store)
     learned = held["position"] <= theirs.position
@@ -48,14 +50,23 @@ def compare(spec: Spec, held: Events, scores: Array, current: Bundle, store: Sto
         for name, feature in current.spec.all_features().items()
         if name in current.snapshot.counts and name in held.columns and ours.get(name) == feature
     }
-    rival = score_rows(current, theirs.read(held).columns | alike, len(held))
+    rival = score_rows(current, theirs.snapshot.joined(theirs.converter.columns(held), len(held)) | alike, len(held))
     evaluator = evaluator_of(spec, held)
     mine, other = evaluator(scores), evaluator(rival)
     if mine.logloss > other.logloss:
         return Verdict("its logloss is worse", mine, other)
-    (new, rows), (old, _) = evaluator.per_user(scores), evaluator.per_user(rival)
-    if len(rows) > 1:
-        error = np.sqrt((((new - old - mine.gauc + other.gauc) * rows) ** 2).sum()) / rows.sum()
-        if mine.gauc < other.gauc - _GAUC_DOUBT * error:
-            return Verdict("its GAUC is worse", mine, other)
+    if evaluator.users is not None:
+        requests = Evaluator(evaluator.labels, tuples([evaluator.users[:, None], held["time"][:, None]])[:, 0])
+        for name, groups in (("its GAUC", evaluator), ("its AUC within a request", requests)):
+            if _ranks_worse(groups, scores, rival):
+                return Verdict(f"{name} is worse", mine, other)
     return Verdict(None, mine, other)
+
+
+def _ranks_worse(groups: Evaluator, scores: Array, rival: Array) -> bool:
+    """Whether the mean of the groups' AUCs is lower, by more than chance would make it."""
+    (new, rows), (old, _) = groups.per_user(scores), groups.per_user(rival)
+    if len(rows) < 2:
+        return False
+    gain = np.average(new - old, weights=rows)
+    return bool(gain < -_GAUC_DOUBT * np.sqrt((((new - old - gain) * rows) ** 2).sum()) / rows.sum())

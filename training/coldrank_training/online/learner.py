@@ -12,18 +12,23 @@ from filelock import FileLock, Timeout
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.folder import Folder
-from coldrank.bundle.registry import ModelRegistry
+from coldrank.bundle.registry import ModelRegistry, Rollback
 from coldrank.errors import DataError, ExportError, StoreError
 from coldrank.events.batch import Events
-from coldrank.features.values import Array
+from coldrank.features.values import Array, take
 from coldrank.live import checkpoints
-from coldrank.live.event_log import events_between
+from coldrank.live.delays import Feed
+from coldrank.live.event_log import events_between, last_deletion
 from coldrank.live.features import LiveFeatures
+from coldrank.live.retention import dropped, note_learner
+from coldrank.live.settling import settle, window_of
 from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
 from coldrank_training.metrics import Evaluator
-from coldrank_training.online import gate
+from coldrank_training.online import gate, influence
+from coldrank_training.online.forgetting import without_counts, without_deleted_items, without_embeddings
 from coldrank_training.online.online_model import OnlineModel
+from coldrank_training.online.published import PublishedWeights
 from coldrank_training.online.settings import Settings
 from coldrank_training.online.state import LearnerState, Record
 from coldrank_training.run import RUN, Run
@@ -49,22 +54,70 @@ class Learner:
     def __init__(self, path: Path, store: Store, registry: ModelRegistry, settings: Settings) -> None:
         self.store, self.registry, self.settings = store, registry, settings
         run, folder = Run.load(path), Folder(path, RUN, verify=False)
-        self._sample, self._home, self._name = run.sample, registry.path / ".learner", f"{folder.id}-{store.id}"
+        self._run, self._sample = path, run.sample
+        self._home, self._name = registry.path / ".learner", f"{folder.id}-{store.id}"
+        self._published = PublishedWeights(registry, self._name)
         saved, rate = LearnerState.latest(self._home, self._name), settings.learning_rate
         if saved is None:
             self.online_model, saved = OnlineModel.of(run, rate), LearnerState(run.snapshot, {}, Record())
         else:
             self.online_model = OnlineModel(run.summary.model, saved.snapshot.encoder, saved.model, rate)
-        self._seen = saved.record.seen
-        if self._seen > store.head():
+        self._record, self._recent_users = saved.record, saved.recent_users
+        if self._record.seen > store.head():
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
             )
         features = LiveFeatures.of(saved.snapshot, code_digits(run.snapshot.spec, run.sample), store)
         self.features = checkpoints.restore(features, store, with_counts=False)
+        note_learner(store, self.features.position)
         if registry.current() is None:
             self._publish(run.export(self._home / "candidate", settings.precision))
         log.info("Learning from position %d", self.features.position)
+
+    def _save(self, **changes: object) -> None:
+        self._record = self._record.model_copy(update=changes)
+        state = LearnerState(self.features.snapshot, self.online_model.state(), self._record, self._recent_users)
+        state.save(self._home, self._name)
+
+    def _with_new_rows(self) -> LiveFeatures:
+        return self.features.with_rows(*self.store.changed(max(self.features.position, self.features.rows_to)))
+
+    def _use(self, model: OnlineModel, features: LiveFeatures, position: int) -> None:
+        features = replace(features, snapshot=replace(features.snapshot, encoder=model.encoder))
+        self.online_model, self.features = model, features.merged(self.store, position)
+
+    def _new_rollback(self) -> Rollback | None:
+        rollback = self.registry.last_rollback()
+        return rollback if rollback and rollback.id != self._record.rollback else None
+
+    def _follow_changes(self) -> None:
+        """What can happen between rounds, other than feedback: a rollback, a deleted user, or events being dropped."""
+        if rollback := self._new_rollback():
+            model = self._published.model_at(rollback.to, self._run, self.settings.learning_rate)
+            self._use(model, self.features, self.features.position)
+            self._forget(self.features.snapshot.deletions["user"].whole().index.keys)
+            self._save(rollback=rollback.id)
+            log.warning("Version %d was rolled back to, so what was learned after it is given up", rollback.to)
+        if (position := last_deletion(self.store)) > self._record.erased:
+            before, features = self.features.snapshot, self._with_new_rows()
+            users = features.snapshot.deletions["user"].whole().index.keys
+            users = users[features.snapshot.deleted_at(users) > self._record.erased]
+            self._use(self.online_model, features, features.position)
+            self._forget(np.r_[users, before.aliases(users)])
+            self._save(erased=position)
+        if (position := dropped(self.store)) > self.features.position:
+            features = checkpoints.restore(self._with_new_rows(), self.store)
+            position = max(position, features.counted_to)
+            self._use(self.online_model, features, position)
+            self._save(seen=max(position, self._record.seen))
+            log.warning("Events were dropped while no learner was running; going on from position %d", position)
+
+    def _forget(self, users: Array) -> None:
+        model, recent = self.online_model, self._recent_users
+        state = without_embeddings(model.state(), model.average, model.encoder, users)
+        self.online_model = OnlineModel(model.kind, model.encoder, state, self.settings.learning_rate)
+        self.features = replace(self.features, snapshot=without_counts(self.features.snapshot, users))
+        self._recent_users = take(recent, ~np.isin(recent["users"], users)) if recent else recent
 
     def _ripe(self, after: int, before: float) -> Iterator[Batch]:
         for batch in self.store.batches(after):
@@ -74,54 +127,66 @@ class Learner:
 
     def is_behind(self) -> bool:
         """Whether more than a round's worth of writes is unread. What the served version lacks does not count."""
-        return self.store.head() - self._seen > self.settings.max_events
+        return self.store.head() - self._record.seen > self.settings.max_events
 
-    def round(self, least: int | None = None) -> bool:
-        """One round, if at least `least` new events have waited out the label window."""
+    def round(self, *, final: bool = False) -> bool:
+        """One round, if enough new events have mature labels. With `final` labels, one event is enough."""
         settings = self.settings
+        self._follow_changes()
+        while settle(self.store, self._with_new_rows):
+            continue
         with self.store.exclusive():  # so every click that arrived before this moment has been stored
-            before = time.time() - settings.label_window
-        end, fresh = self._seen, 0
-        for batch in self._ripe(self._seen, before):
+            now, feed = time.time(), Feed.of(self.store)
+        if not final and feed.at(now).clock - feed.last_unheld < window_of(feed.at(now), self.features.snapshot):
+            return False  # some impressions were stored before the feed showed how late its clicks are
+        end, fresh = self._record.seen, 0
+        for batch in self._ripe(end, now - settings.label_window):
             end, fresh = batch.end, fresh + batch.size
             if fresh >= settings.max_events:
                 break
-        if fresh < min(least or settings.min_events, settings.max_events):
+        least = 1 if final else min(settings.min_events, settings.max_events)
+        if fresh < least:
             return False
-        position = self.features.position
-        features = self.features.with_rows(self.store.changed(position)[1])
-        events = features.news(events_between(self.store, position, end))
-        if len(events):
+        features = self._with_new_rows()
+        events = features.news(events_between(self.store, features.position, end))
+        if len(events) >= least or (len(events) and fresh >= settings.max_events):
             self._learn(features, events, end)
-        else:
-            self.features = features.merged(self.store, end)
-        self._seen = end
-        LearnerState(self.features.snapshot, self.online_model.state(), Record(seen=end)).save(self._home, self._name)
+        elif not len(events):
+            self._use(self.online_model, features, end)
+        self._save(seen=end)
         self.release()
         return True
 
     def _learn(self, features: LiveFeatures, events: Events, end: int) -> None:
         """The newest quarter of the impressions is held out for the gate, and learned in the next round."""
         events = events.with_columns(events.columns | features.with_events(events)[0])
-        views, delays = events.views, self._delays(events)
-        shown = np.flatnonzero(views)
+        views, delays, admitted = events.views, self._delays(events), self._admitted(events)
+        shown = np.flatnonzero(views & admitted)
         rows = shown[len(shown) - min(len(shown) // 4, _MOST_HELD) :]
         cut = int(rows[0]) if len(rows) else len(events)
-        in_time = delays <= self.settings.label_window
-        examples = events.with_facts(label=in_time | ~views).take(np.flatnonzero((views | ~in_time)[:cut]))
+        ids = events["id"][:cut]
+        together = set(ids[views[:cut]]) & set(ids[~views[:cut]])  # an impression and its click
+        in_time = (delays <= self.settings.label_window) | [name in together for name in events["id"]]
+        wanted = np.flatnonzero(((views | ~in_time) & admitted)[:cut])
+        examples = events.with_facts(label=in_time | ~views).take(wanted)
         scores = self.online_model.learn(examples, features.position)
         if not np.isfinite(scores).all():
             raise DataError("online learning diverged; start it again with a smaller --learning-rate")
 
         position = int(events["position"][cut]) - 1 if cut < len(events) else end
-        _, features = features.with_events(events.take(slice(cut)))
-        features = replace(features, snapshot=replace(features.snapshot, encoder=self.online_model.encoder))
-        self.features = features.merged(self.store, position)
+        self._use(self.online_model, features.with_events(events.take(slice(cut)))[1], position)
         losses = Evaluator(examples.labels, None).losses(scores)[examples.views]
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
         if len(rows):
             self._offer(events.take(rows).with_facts(label=np.isfinite(delays[rows])))
+
+    def _admitted(self, events: Events) -> Array:
+        if not (user_id := self.features.snapshot.spec.data.user_id):
+            return np.ones(len(events), bool)
+        users = events.columns[user_id][:, 0]
+        self._recent_users = influence.with_events(self._recent_users, users[events.views])
+        return influence.admitted(self._recent_users, events, users)
 
     def _delays(self, events: Events) -> Array:
         """Seconds from each event's impression to its click, as far as it is known by now, or infinity."""
@@ -146,16 +211,24 @@ class Learner:
         path, precision = self._home / "candidate", self.settings.precision
         try:
             bundle = write_bundle(
-                path, online_model.kind, online_model.average, snapshot, self._sample, holdouts, precision
+                path,
+                online_model.kind,
+                online_model.average,
+                snapshot,
+                without_deleted_items(self._sample, snapshot),
+                holdouts,
+                precision,
             )
         except ExportError as error:
             log.error("Not published: %s", error, extra={"fields": fields})
         else:
-            self._publish(bundle, **fields)
+            if not self._new_rollback():  # which would mean that these weights have just been given up
+                self._published.save(self._publish(bundle, **fields), bundle.version, online_model)
 
-    def _publish(self, bundle: Bundle, **fields: object) -> None:
+    def _publish(self, bundle: Bundle, **fields: object) -> int:
         number = self.registry.publish(bundle.folder.path, keep=self.settings.keep, move=True)
         log.info("Published version %d, model %s", number, bundle.version, extra={"fields": fields})
+        return number
 
     def release(self) -> None:
         """Let the store expire what neither this learner nor the served version needs any more."""
@@ -163,6 +236,9 @@ class Learner:
         served = current[1].snapshot.origin.position_in(self.store.id) if current else 0
         expiry = time.time() - 3600 * self.settings.keep_hours
         oldest = next(self.store.batches(checkpoints.position_of(self.features.snapshot, self.store) or 0), None)
-        if oldest and oldest.arrived < expiry:  # an earlier version, once rolled back to, has to count these too
-            checkpoints.save(self.features, self.store)
-        self.store.release(self._seen, min(served, self.features.position), expiry)
+        # An earlier version, once rolled back to, has to count these too.
+        if oldest and oldest.arrived < expiry and not checkpoints.save(self.features, self.store):
+            expiry = 0
+        needed_from = min(self.features.position, Feed.of(self.store).settled_to(self.features.position))
+        note_learner(self.store, needed_from)
+        self.store.release(self._record.seen, min(served, needed_from), expiry)

@@ -1,7 +1,8 @@
 """The learner's whole state at one position of the event log, in the MODELS folder."""
 
 import shutil
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from coldrank.bundle.snapshot import FeatureSnapshot
@@ -13,11 +14,13 @@ from coldrank.migrations.events import ties_of_version_1
 from coldrank.spec import Strict
 from coldrank_training.checkpoint import Checkpoint
 
-_MODEL = ("weights", "average", "optimizer", "waiting")
+MODEL_PARTS = ("weights", "average", "optimizer", "waiting")
 
 
 class Record(Strict):
     seen: int = 0  # the last position that a round has read, those that it held out included
+    erased: int = 0  # the position up to which deleted users have been forgotten
+    rollback: str = ""  # the last one that has been followed
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,16 @@ class LearnerState:
     snapshot: FeatureSnapshot  # its origin has the position
     model: dict[str, Columns]
     record: Record
+    recent_users: Columns = field(default_factory=dict)
 
     def save(self, home: Path, name: str) -> None:
         """Under a new name, and only then is the old one removed: there is a whole one at every moment."""
-        path, parts = home / f"{name}-{self.record.seen:020}", dict(self.model)
+        path, parts = (
+            home / f"{name}-{self.record.seen:020}-{time.time_ns()}",
+            self.model | {"recent_users": self.recent_users},
+        )
         for at, counter in enumerate(self.snapshot.counts):
-            if tables := self.snapshot.ties.get(counter, Layers()).tables:
-                ties = Layers(tables[1:]).onto(tables[0])
+            if ties := self.snapshot.ties.get(counter, Layers()).whole():
                 parts[f"ties/{at}"] = ties.columns | {"keys": ties.index.keys}
         Checkpoint.save(path, self.record, parts, self.snapshot)
         for other in home.iterdir():
@@ -41,7 +47,7 @@ class LearnerState:
     @classmethod
     def latest(cls, home: Path, name: str) -> "LearnerState | None":
         """`name` stands for the run and the store that were followed."""
-        path = max(home.glob(f"{name}-*"), default=None)
+        path = max(home.glob(f"{name}-[0-9]*"), default=None)
         if path is None:
             return None
         checkpoint = Checkpoint(path)
@@ -53,4 +59,5 @@ class LearnerState:
         for at, counter in enumerate(snapshot.counts):
             for columns in checkpoint.parts(f"ties/{at}").values():
                 ties[counter] = Layers().plus(Table(KeyIndex(columns.pop("keys")), columns))
-        return cls(replace(snapshot, ties=ties), checkpoint.parts(*_MODEL), record)
+        recent = checkpoint.parts("recent_users").get("recent_users", {})
+        return cls(replace(snapshot, ties=ties), checkpoint.parts(*MODEL_PARTS), record, recent)

@@ -151,6 +151,14 @@ APPEND = _script(
 # Records without a write. A checkpoint is what lets events expire, so a full Redis must take one too.
 KEEP = _script("allow-oom", "if call('GET', lock) ~= args[1] then return nil, 'fenced' end keep(2, #args)")
 
+REWRITE = _script(
+    "allow-oom",
+    """
+    if call('GET', lock) ~= args[1] then return nil, 'fenced' end
+    if call('HEXISTS', payloads, args[2]) == 1 then call('HSET', payloads, args[2], args[3]) end
+    """,
+)
+
 # Expires the oldest batches that are due, about `room` events of them, and tells whether there may be more.
 RELEASE = _script(
     "allow-oom",

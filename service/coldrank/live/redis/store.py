@@ -1,5 +1,6 @@
 """The `Store` in Redis. A write is one script, which applies only while its writer still holds the lock."""
 
+import logging
 import math
 import struct
 import threading
@@ -13,7 +14,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import orjson
-from redis.exceptions import LockError
+from redis.exceptions import LockError, ResponseError
 from redis.lock import Lock
 
 from coldrank.errors import StateError
@@ -23,6 +24,7 @@ from coldrank.live.redis.checks import check_server
 from coldrank.live.redis.link import REFUSALS, Link
 from coldrank.live.store import Backlog, Batch, OutageError, Rows, SeenEvent, Store
 
+log = logging.getLogger("coldrank")
 LEASE_SECONDS = 5.0  # how long a writer that died or froze can keep the others out
 _BUSY_SECONDS, _POLL_SECONDS = 20, 0.002
 _PAGE, _PAGE_BYTES = 2000, 1 << 20  # of one script, during which Redis answers nobody else
@@ -138,6 +140,21 @@ class RedisStore(Store):
 
     def keep(self, records: Mapping[str, bytes]) -> None:
         self._turn.records = list(chain(*records.items()))
+
+    def rewrite(self, end: int, payload: bytes) -> None:
+        self._run(scripts.REWRITE, self._turn.token, end, payload)
+
+    def scrub(self) -> None:
+        """Redis rewrites its append-only file in the background. One that is under way began too early."""
+        with self._link.calling() as client:
+            try:
+                client.bgrewriteaof()
+            except ResponseError as error:
+                if "in progress" in str(error):
+                    raise OutageError(f"{self._link.name} is still rewriting its append-only file") from None
+                log.warning(
+                    "%s refuses BGREWRITEAOF, so its files keep erased values until it rewrites them", self._link.name
+                )
 
     def record(self, name: str) -> bytes | None:
         body: bytes | None = self._run(scripts.RECORD, name)[1]

@@ -1,0 +1,102 @@
+"""How late a feed's clicks are, and so how long an impression has to wait until its label can be trusted."""
+
+import math
+from typing import Self
+
+import numpy as np
+
+from coldrank.events.batch import Events
+from coldrank.features.values import Array
+from coldrank.live.store import Batch, Store
+from coldrank.spec import Strict
+
+RECORD = "feed"
+LONGEST_WINDOW = 24 * 3600.0  # seconds
+_EDGES = np.geomspace(0.01, 4 * LONGEST_WINDOW, 151)  # of the histogram of delays; each is 12% above the last
+_COVERED = 0.97  # of the late clicks, by the window
+_LEAST_LATE = 20  # clicks, before their delays say anything
+_LATE_SHARE = 0.02  # of all clicks, below which the late ones are not worth waiting for
+_HALF_LIFE = 7 * 24 * 3600.0  # of all the counts
+
+
+class Feed(Strict):
+    """What the live state knows of its feedback. Times are seconds on the feed's own clock.
+
+    That clock is the newest event's time, but never later than the wall clock, and it runs on between writes. So a log
+    that is replayed faster than it happened has the delays that it had then.
+    """
+
+    clock: float = 0
+    wall: float = 0  # the wall clock at that moment
+    impressions: float = 0
+    prompt_clicks: float = 0  # that came together with their impression
+    late_clicks: tuple[float, ...] = (0,) * len(_EDGES)  # by delay, up to each edge
+    first_late: float | None = None  # when the earliest impression arrived that got a late click
+    last_unheld: float = 0  # when an impression was last counted on arrival
+    settled: int = 0  # no impression up to this position is still held
+    held: int = 0  # the position of the last impression that was held
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        return cls.model_validate_json(store.record(RECORD) or b"{}")
+
+    def record(self) -> dict[str, bytes]:
+        return {RECORD: self.model_dump_json().encode()}
+
+    def settled_to(self, head: int) -> int:
+        """The position up to which no impression is held."""
+        return head if self.held <= self.settled else self.settled
+
+    def at(self, now: float, newest: float = 0) -> Self:
+        """With the clock moved on to the wall time `now`, at which the `newest` event time is this."""
+        clock = max(self.clock + max(now - self.wall, 0) if self.wall else 0, min(newest, now))
+        kept = 0.5 ** ((clock - self.clock) / _HALF_LIFE)
+        return self.model_copy(
+            update={
+                "clock": clock,
+                "wall": now,
+                "impressions": kept * self.impressions,
+                "prompt_clicks": kept * self.prompt_clicks,
+                "late_clicks": tuple((kept * np.array(self.late_clicks)).tolist()),
+            }
+        )
+
+    def with_late_clicks(self, shown: Array) -> Self:
+        """`shown` is when each one's impression arrived."""
+        if not len(shown):
+            return self
+        bins = np.minimum(np.searchsorted(_EDGES, self.clock - shown), len(_EDGES) - 1)
+        late = tuple((self.late_clicks + np.bincount(bins, minlength=len(_EDGES))).tolist())
+        first = min(float(shown.min()), math.inf if self.first_late is None else self.first_late)
+        return self.model_copy(update={"late_clicks": late, "first_late": first})
+
+    def with_impressions(self, new: Events, write: Batch, held: bool) -> Self:
+        changes = {
+            "impressions": self.impressions + len(new),
+            "prompt_clicks": self.prompt_clicks + new["label"].sum().item(),
+        }
+        if held:
+            changes |= {"settled": self.settled_to(write.end - write.size), "held": write.end}
+        elif len(new):
+            changes["last_unheld"] = self.clock
+        return self.model_copy(update=changes)
+
+    def window(self, click_rate: float) -> float:
+        """How long an impression waits. It is zero if labels come with their impressions.
+
+        While the feed is too young to show where its delays end, it is the longest there is. `click_rate` is that of
+        the training log: a feed with far fewer clicks is taken to owe some, and needs more evidence.
+        """
+        late, expected = np.array(self.late_clicks), click_rate * self.impressions
+        clicks = self.prompt_clicks + late.sum()
+        if late.sum() < max(_LEAST_LATE, _LATE_SHARE * clicks) or self.first_late is None:
+            owed = expected >= 50 and clicks < expected / 2 and late.sum() >= self.prompt_clicks
+            return LONGEST_WINDOW if owed else 0.0
+        # Few impressions are old enough to have had a long delay, so each such click stands for more (Kaplan-Meier).
+        age = max(self.clock - self.first_late, _EDGES[0])
+        late /= np.maximum(1 - _EDGES / age, 0.2)
+        clicks = self.prompt_clicks + late.sum()
+        still_coming = late[0.4 * age < _EDGES].sum() / clicks
+        if still_coming > (0.1 if clicks >= 0.8 * expected else 0.01):
+            return LONGEST_WINDOW
+        return min(float(_EDGES[np.searchsorted(late.cumsum(), _COVERED * late.sum())]), LONGEST_WINDOW)

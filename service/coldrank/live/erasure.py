@@ -1,0 +1,78 @@
+"""Erasing deleted users from the event log, the checkpoints and the store's files.
+
+Every reader already passes over a deleted user's values, so this changes no score. It has to read the whole log, so it
+runs in the background, and one pass serves all the deletions that are waiting.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from coldrank.errors import StateError
+from coldrank.events.batch import Events
+from coldrank.live import checkpoints
+from coldrank.live.event_log import events_of, last_deletion, to_bytes
+from coldrank.live.features import LiveFeatures
+from coldrank.live.store import Store
+
+log = logging.getLogger("coldrank")
+_ERASED = "erased"  # the record with the position up to which deletions have been erased
+_WAIT_SECONDS, _RETRY_SECONDS = 3.0, 5.0
+
+
+def is_pending(store: Store) -> bool:
+    return int(store.record(_ERASED) or 0) < last_deletion(store)
+
+
+def erase(store: Store, latest: Callable[[], LiveFeatures]) -> None:
+    """One pass. If it is cut short, the deletions stay pending."""
+    position, live = last_deletion(store), latest()
+    if live.snapshot.deletions["user"].tables:
+        for batch in store.batches(0):
+            if batch.end > position:
+                break
+            if live.erased(events_of(batch)).any():
+                with store.exclusive():  # read again, since another worker may be erasing later deletions
+                    if (same := next(store.batches(batch.end - 1), None)) and same.end == batch.end:
+                        store.rewrite(same.end, to_bytes(_blanked(events_of(same), live).to_arrow()))
+        checkpoints.forget_users(live.snapshot, store)
+        store.scrub()
+    with store.exclusive():
+        store.keep({_ERASED: b"%d" % max(position, int(store.record(_ERASED) or 0))})
+
+
+def _blanked(stored: Events, live: LiveFeatures) -> Events:
+    events = live.converter.stamped(live.read(stored))
+    return events.without_values(live.erased(stored))
+
+
+class Eraser:
+    """Runs passes on a thread of its own, until no deletion is pending."""
+
+    def __init__(self, store: Store, latest: Callable[[], LiveFeatures]) -> None:
+        self._store, self._latest = store, latest
+        self._turn, self._queued, self._is_slow = threading.Lock(), threading.Lock(), False
+
+    def start(self, *, wait: bool) -> None:
+        """With `wait`, it returns once a short log has been erased. It does not wait for a long one."""
+        if self._queued.acquire(blocking=False):
+            thread = threading.Thread(target=self._run, name="coldrank-erase", daemon=True)
+            thread.start()
+            if wait and not self._is_slow:
+                thread.join(_WAIT_SECONDS)
+                self._is_slow = thread.is_alive()
+
+    def _run(self) -> None:
+        with self._turn:
+            self._queued.release()
+            while True:
+                started = time.monotonic()
+                try:
+                    if not is_pending(self._store):
+                        return
+                    erase(self._store, self._latest)
+                    self._is_slow = time.monotonic() > started + _WAIT_SECONDS
+                except StateError as error:
+                    log.warning("Deleted users are not erased from the state yet: %s", error)
+                    time.sleep(_RETRY_SECONDS)
