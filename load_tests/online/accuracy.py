@@ -131,7 +131,9 @@ def late(simulation: Simulation, folder: Path, round_events: int) -> None:
     events, step, scores = as_events(after), 100, []
     arrivals = events["time"] + 1e6 * np.random.default_rng(0).lognormal(np.log(1200), 1.2, len(events))
     write_of_click = np.where(events["label"], np.searchsorted(events["time"], arrivals) // step + 1, -1)
-    with learning(folder / "run", store, registry, Settings(label_window=0, min_events=round_events)) as learner:
+    with learning(
+        folder / "run", store, registry, Settings(label_window=0, min_events=round_events, keep=1000)
+    ) as learner:
         _, frozen = number, bundle = registry.current()
         served = unlearning = LiveFeatures.of(frozen.snapshot, {}, store)
         writer = Writer(store, Feeder(learner).latest)

@@ -9,13 +9,13 @@ from google.protobuf.message import DecodeError
 from pydantic import RootModel
 
 from coldrank.bundle.card import Card, Stage
-from coldrank.bundle.card_migration import with_roles
 from coldrank.bundle.folder import Folder, Format
 from coldrank.bundle.plan import Plan
 from coldrank.bundle.sample import Sample, SampleRows
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import StoreError
 from coldrank.features.encoder import Tensors
+from coldrank.migrations.card import with_roles
 from coldrank.tensors import Signature
 
 BUNDLE = Format("bundle", 2, "coldrank export")

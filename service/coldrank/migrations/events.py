@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import orjson
 
-from coldrank.bundle.folder import Folder
 from coldrank.events.batch import Events
 from coldrank.features.counts import Counts
 from coldrank.features.layers import Layers
@@ -37,9 +36,9 @@ def read_version_1(payload: bytes) -> Events:
     return Events.of(columns, facts["label"], id=ids, clock=facts["arrived"], held=False, **others)
 
 
-def ties_of_version_1(checkpoint: Folder, store: FeatureStore) -> dict[str, Layers]:
+def ties_of_version_1(payload: bytes, store: FeatureStore) -> dict[str, Layers]:
     """A learner's checkpoint of format 1 kept its last events of one time. Format 2 keeps the counts before them."""
-    if not (payload := checkpoint.file("tie").read_bytes()):
+    if not payload:
         return {}
     events, empty = read_version_1(payload), replace(store, counts=dict.fromkeys(store.counts, Counts.empty()))
     _, alone = empty.replay_counters(events.columns, events["time"], events["label"], events.views)

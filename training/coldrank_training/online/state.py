@@ -53,7 +53,8 @@ class LearnerState:
         checkpoint = Checkpoint(path)
         snapshot, ties = checkpoint.snapshot(), {}
         if checkpoint.folder.version == 1:
-            record, ties = Record(seen=int(path.name[-20:])), ties_of_version_1(checkpoint.folder, snapshot)
+            record = Record(seen=int(path.name[-20:]))
+            ties = ties_of_version_1(checkpoint.folder.file("tie").read_bytes(), snapshot)
         else:
             record = checkpoint.record(Record)
         for at, counter in enumerate(snapshot.counts):
