@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
-from coldrank.engines.base import Device, described, usable_cores
+from coldrank.engines.base import Device, EngineOptions, described, usable_cores
 from coldrank.errors import ColdrankError
 from coldrank.extras import EXTRAS
 from coldrank.native import library
@@ -29,7 +29,7 @@ def _version(package: str) -> str | None:
         return None
 
 
-def diagnose(bundle: Path | None, device: Device) -> Iterator[Finding]:
+def diagnose(bundle: Path | None, options: EngineOptions) -> Iterator[Finding]:
     yield Finding("coldrank", f"{version('coldrank')}, Python {platform.python_version()}, {platform.platform()}")
     yield Finding("cores", f"{usable_cores()} usable")
     if library.core is None:
@@ -41,7 +41,7 @@ def diagnose(bundle: Path | None, device: Device) -> Iterator[Finding]:
     broken = len(builds) != 1
     yield Finding("ONNX Runtime", " and ".join(builds) or "not installed", repair if broken else "", broken)
     if builds:
-        yield _cuda(device)
+        yield _cuda(options.device)
     for extra, packages in EXTRAS.items():
         absent = [package for package in packages if not _version(package)]
         state = f"lacks {', '.join(absent)}" if absent else ", ".join(f"{each} {_version(each)}" for each in packages)
@@ -49,7 +49,7 @@ def diagnose(bundle: Path | None, device: Device) -> Iterator[Finding]:
     if importlib.util.find_spec("torch"):
         yield _torch()
     if bundle and builds:
-        yield _bundle(bundle, device)
+        yield _bundle(bundle, options)
 
 
 def _cuda(device: Device) -> Finding:
@@ -75,11 +75,11 @@ def _torch() -> Finding:
     return Finding("training device", "cpu", "for a GPU: an NVIDIA driver, and a CUDA build of torch")
 
 
-def _bundle(path: Path, device: Device) -> Finding:
+def _bundle(path: Path, options: EngineOptions) -> Finding:
     from coldrank.ranker import Ranker
 
     try:
-        with Ranker(path, device=device) as ranker:
+        with Ranker(path, **options.model_dump()) as ranker:
             ranker.warm_up()
     except ColdrankError as error:
         return Finding("bundle", str(error), fault=True)

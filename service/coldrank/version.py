@@ -8,9 +8,11 @@ from dataclasses import replace
 from coldrank.errors import StoreError
 from coldrank.live import checkpoints
 from coldrank.live.catalog import LiveCatalog
+from coldrank.live.delays import Feed
 from coldrank.live.event_log import check_label
 from coldrank.live.features import LiveFeatures
 from coldrank.live.retention import dropped
+from coldrank.live.settling import window_of
 from coldrank.live.store import Backlog, Store
 from coldrank.ranker import Ranker, Ranking
 from coldrank.request import ScoreRequest
@@ -26,6 +28,7 @@ class Version:
         # It has every write that this server has acknowledged. Reading it never waits, whatever became of the store.
         self.live: LiveCatalog | None = None
         self.backlog, self.synced_at = Backlog(0, None), time.monotonic()  # as of the last look at the store
+        self.label_window = 0.0  # likewise
         if store:
             features = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
             if features.position > store.head():
@@ -41,6 +44,7 @@ class Version:
         with self._lock:
             if self.live.features.position < head:
                 self.live = self._after_any_gap(self.live, self._store).caught_up(self._store)
+                self.label_window = window_of(Feed.of(self._store), self.live.features.snapshot)
             if asked > self.synced_at:
                 self.backlog, self.synced_at = backlog, asked
             return self.live.features

@@ -75,6 +75,7 @@ def test_counters_keep_the_true_rate_with_no_learner(bundle_path, tmp_path):
         rates += [clicks / views] if minute > 8 else []
     assert np.abs(np.array(rates) - 0.4).max() < 0.06
     assert 2800 <= views <= 3400
+    assert 8 * MINUTE <= live.version.label_window <= 10 * MINUTE
     assert Live(bundle_path, tmp_path).inputs(1000) == live.inputs(1000)
 
 

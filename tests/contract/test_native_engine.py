@@ -195,6 +195,10 @@ def test_the_server_and_doctor_name_the_path(bundle_path):
         assert (served["engine"], served["note"]) == ("native", "")
         assert served["native_path"] in paths()
         assert f"engine native, path {served['native_path']}" in http.log()
+    forced = coldrank("doctor", bundle_path, "--device", "cpu", env={"COLDRANK_NATIVE_PATH": "portable"}).stdout
+    assert "engine native, path portable-fp32" in forced
+    with pytest.raises(DeviceError, match="none of this CPU's paths"):
+        Ranker(bundle_path, engine="onnxruntime", native_path="nonsense")
     said = coldrank("doctor", bundle_path, "--device", "cpu").stdout
     assert ", ".join(paths()) in said
     assert f"engine native, path {served['native_path']}" in said

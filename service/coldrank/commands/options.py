@@ -7,9 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from coldrank.engines.base import ENGINE_HELP, PATH_HELP, EngineName
 from coldrank.environment import PREFIX, FromEnvironment
 
 Command = Callable[..., None]
+# For the commands that score without a server. They read the server's variables, so that they score as it would.
+EngineOption = Annotated[EngineName, typer.Option(envvar=f"{PREFIX}ENGINE", help=ENGINE_HELP)]
+NativePathOption = Annotated[str | None, typer.Option(envvar=f"{PREFIX}NATIVE_PATH", help=PATH_HELP)]
 
 
 def with_options(settings: type[FromEnvironment], but: Collection[str] = ()) -> Callable[[Command], Command]:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from coldrank.engines.base import ENGINE_HELP, PATH_HELP, Device, EngineName
+from coldrank.commands.options import EngineOption, NativePathOption
+from coldrank.engines.base import Device
 from coldrank.errors import ColdrankError, RequestError
 
 if TYPE_CHECKING:
@@ -21,8 +22,8 @@ def score(
         typer.Argument(encoding="utf-8-sig", help="JSON Lines: one body of POST /score a line. - is standard input."),
     ] = "-",  # type: ignore[assignment]
     device: Annotated[Device, typer.Option(help="cuda fails unless CUDA is really in use.")] = "auto",
-    engine: Annotated[EngineName, typer.Option(help=ENGINE_HELP)] = "auto",
-    native_path: Annotated[str | None, typer.Option(help=PATH_HELP)] = None,
+    engine: EngineOption = "auto",
+    native_path: NativePathOption = None,
 ) -> None:
     """Rank a file of requests offline, and print one reply a line.
 

@@ -4,6 +4,7 @@ import logging
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.engines.base import Engine, EngineOptions
+from coldrank.engines.native.choice import matching_paths
 from coldrank.engines.native.engine import NativeEngine
 from coldrank.engines.native.lowering import NoPlan
 from coldrank.engines.ort import OrtEngine
@@ -14,6 +15,8 @@ log = logging.getLogger("coldrank")
 
 
 def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
+    if options.native_path and library.core:
+        matching_paths(options.native_path)  # a mistake in it is reported, whichever engine this model gets
     if options.engine == "torch":
         try:
             from coldrank.engines.torch.engine import TorchEngine

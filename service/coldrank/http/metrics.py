@@ -79,4 +79,5 @@ class _Standing(Collector):
             lag, age = 0 if since is None else time.time() - since, time.monotonic() - version.synced_at
             yield Gauge("coldrank_unlearned_events", "Stored events that the served model lacks", events)
             yield Gauge("coldrank_learner_lag_seconds", "Age of the oldest event that the learner has not seen", lag)
+            yield Gauge("coldrank_label_window_seconds", "How long impressions are held", version.label_window)
             yield Gauge("coldrank_state_age_seconds", "Since this worker last had every write in --state", age)
