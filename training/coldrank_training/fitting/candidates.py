@@ -11,6 +11,7 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.values import Array, Columns, take
+from coldrank.spec import Spec
 from coldrank_export.staged import Batch, Staged, to_torch
 from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.encoded import rows_of
@@ -19,9 +20,12 @@ POOL = 200_000  # the most users, and the most items, that pairs are drawn from 
 POOL_PARTS = 8  # a pool's rows come from this many parts of the log
 
 
-def catalog_rows(snapshot: FeatureSnapshot, dataset: Dataset, random: np.random.Generator, most: int = POOL) -> Columns:
-    """Up to `most` distinct items as raw columns: the catalog's, or the log's own if there is no item id."""
-    table, names = snapshot.items, snapshot.spec.columns("item")
+def catalog_rows(spec: Spec, dataset: Dataset, random: np.random.Generator, most: int = POOL) -> Columns:
+    """Up to `most` distinct items as raw columns: the catalog's, or the log's own if there is no item id.
+
+    The catalog is as it would be without the test rows, so that those shape no model.
+    """
+    table, names = dataset.trained_items, spec.columns("item")
     if not len(table):
         log = dataset.train.only(names).draw(most, random, POOL_PARTS)
         return log.columns or {"": np.arange(len(log))[:, None]}

@@ -41,7 +41,7 @@ class Teacher:
     def recall_set(self) -> tuple[Columns, Columns, Array, Array] | None:
         """Users, items, lists of those items, and the teacher's logits for them. None if there are too few items."""
         data, random = self.data, np.random.default_rng(0)
-        items = catalog_rows(data.snapshot, data.dataset, random, 50_000)
+        items = catalog_rows(data.spec, data.dataset, random, 50_000)
         users = query_rows(data.snapshot, data.dataset.valid, random, _RECALL_USERS)
         pairs = Pairs(data.snapshot, users, items, data.device)
         if pairs.sizes["item"] < _RECALL_LIST or not data.spec.columns("item"):
@@ -70,7 +70,7 @@ class DistillationLoss:
             data, teacher_data = self._data, self._teacher.data
             random = np.random.default_rng([self._seed, distributed.rank(), number])
             users = query_rows(teacher_data.snapshot, data.dataset.train.draw(POOL, random, POOL_PARTS), random)
-            catalog, other = catalog_rows(teacher_data.snapshot, data.dataset, random), next(iter(users.values()))
+            catalog, other = catalog_rows(data.spec, data.dataset, random), next(iter(users.values()))
             items = {name: stack([users.get(name, other), column]) for name, column in catalog.items()}
             own = Pairs(data.snapshot, users, items, data.device)
             self._pools[number] = (
