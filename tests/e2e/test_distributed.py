@@ -82,7 +82,7 @@ def test_two_ranks_run_the_whole_recipe_and_write_one_run(spec_path, run_path, t
     assert done.stdout.count("Wrote ") == done.stderr.count("cold, distilled") == 1
     assert sorted(each.name for each in tmp_path.iterdir()) == ["run", "spec.yaml"]
     two, one = (Run.load(path).summary for path in (tmp_path / "run", run_path))
-    assert two.train_rows == one.train_rows
+    assert (two.train_rows, two.refit.rows) == (one.train_rows, 4000)
     assert two.quality["valid"].auc == pytest.approx(one.quality["valid"].auc, abs=0.03)
 
 

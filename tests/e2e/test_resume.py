@@ -18,6 +18,7 @@ from coldrank_training.fitting.distill import Teacher
 from coldrank_training.fitting.progress import Progress, fingerprint
 from coldrank_training.fitting.recipe import Recipe, Setting
 from coldrank_training.fitting.trainer import Trainer
+from coldrank_training.refit import refit
 from coldrank_training.run import Run
 from support import coldrank
 
@@ -31,9 +32,9 @@ def test_progress_belongs_to_one_spec_and_data_set(spec_path, tmp_path):
     assert not Progress(tmp_path / "run", key).resumed
     assert Progress(tmp_path / "run", fingerprint(spec, load_dataset(spec, spec_path.parent), "cpu")).resumed
     assert key != fingerprint(spec.with_settings("train", seed=1), dataset, "cpu")
-    log = dataset.train.read()
-    log.labels[0] = 1 - log.labels[0]
-    dataset = replace(dataset, train=StoredLog.of([log]))
+    log = dataset.every_row.read()
+    log = log.with_facts(label=log["label"] ^ (np.arange(len(log)) == 0))
+    dataset = replace(dataset, every_row=StoredLog.of([log]))
     assert not Progress(tmp_path / "run", fingerprint(spec, dataset, "cpu")).resumed
 
 
@@ -102,4 +103,7 @@ def test_train_resumes_after_a_kill(spec_path, run_path, tmp_path):
     done = coldrank(*train)
     assert "resuming at epoch" in done.stderr, done.stderr
     assert [each.name for each in tmp_path.iterdir()] == ["run"]
-    np.testing.assert_equal(Run.load(tmp_path / "run").model.arrays(), Run.load(run_path).model.arrays())
+    spec = load_spec(spec_path)
+    with Trainer(quiet=True) as trainer:
+        unbroken = refit(Recipe(spec, load_dataset(spec, spec_path.parent), CPU, trainer), Run.load(run_path))
+    np.testing.assert_equal(Run.load(tmp_path / "run").model.arrays(), unbroken.model.arrays())

@@ -175,7 +175,10 @@ def test_select_resumes_after_an_interruption_and_serves_what_it_selected(tiny_s
         "DIN, the ranker",
         "Teacher",
     ]
-    Run.load(run).export(tmp_path / "bundle")
+    final = Run.load(run)
+    assert final.summary.refit.rows == sum(map(len, final.holdouts.values()))
+    assert "refitted on the" in (run / "report.html").read_text()
+    final.export(tmp_path / "bundle")
     with serving(tmp_path / "bundle") as client:
         model = client.get("/model").json()
         assert (model["features"], model["hidden"]) == (selection["selected"], selection["hidden"])

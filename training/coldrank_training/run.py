@@ -1,8 +1,10 @@
 """A run: a trained model on disk, with all that export and online learning need of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import torch
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Precision, Quality
@@ -11,13 +13,14 @@ from coldrank.bundle.sample import Sample
 from coldrank.bundle.snapshot import FeatureSnapshot, load_columns, save_columns
 from coldrank.errors import StoreError
 from coldrank.events.batch import Events
-from coldrank.features.values import Columns
+from coldrank.features.values import Array, Columns
 from coldrank.spec import Strict
+from coldrank_export.checks import encoded
 from coldrank_export.writer import Holdout, write_bundle
 from coldrank_training.metrics import Evaluator, Point
 from coldrank_training.models import MODELS, Network
 
-RUN = Format("run", 1, "coldrank train")
+RUN = Format("run", 2, "coldrank train")
 
 
 class Trial(Strict):
@@ -29,11 +32,27 @@ class Trial(Strict):
     curve: list[Point]
 
 
+class Refit(Strict):
+    """The last step of training, in which the model learned the rows that had been held out."""
+
+    rows: int
+    quality: dict[str, Quality]  # of the refitted model, on a file that was given as `test`, which it did not learn
+
+    def __str__(self) -> str:
+        exception = ', except those marked "refitted"' if self.quality else ""
+        return (
+            f"The final model was refitted on the {self.rows:,} rows that had been held out. "
+            f"The figures were measured before that{exception}."
+        )
+
+
 class Summary(Strict):
+    """Every figure outside `refit` was measured before it, with a model that had learned the training rows alone."""
+
     model: str
     train_rows: int
     l2: float
-    chosen: str  # the trial that is this run's model
+    chosen: str  # the trial that won
     trials: list[Trial]
     quality: dict[str, Quality]  # by split
     popularity: dict[str, Quality]  # of the item's smoothed click rate, by split
@@ -42,6 +61,7 @@ class Summary(Strict):
     undistilled: dict[str, Quality] = {}  # noqa: RUF012  # of the best single fit
     recall: float | None = None  # of the teacher's top 10 in this model's top 100, of 1,000
     undistilled_recall: float | None = None
+    refit: Refit | None = None
     seconds: float = 0
 
 
@@ -81,8 +101,17 @@ class Run:
         )
 
     def export(self, path: Path, precision: Precision = "fp16") -> Bundle:
-        spec = self.snapshot.spec
-        holdouts = {
-            split: Holdout(log.columns, len(log), Evaluator.of(log, spec)) for split, log in self.holdouts.items()
-        }
+        holdouts = {name: Holdout(log.columns, len(log), self._evaluator(name)) for name, log in self.holdouts.items()}
         return write_bundle(path, self.summary.model, self.model, self.snapshot, self.sample, holdouts, precision)
+
+    def _evaluator(self, split: str) -> Callable[[Array], Quality]:
+        """Rows that the refit learned keep their figures from before it, less the GAUC that export loses on them."""
+        log, refit = self.holdouts[split], self.summary.refit
+        evaluator, earlier = Evaluator.of(log, self.snapshot.spec), self.summary.quality[split]
+        if refit is None or split in refit.quality:
+            return evaluator
+        parts = (log.take(slice(start, start + 4096)) for start in range(0, len(log), 4096))
+        with torch.no_grad():
+            exact = [self.model.probabilities(encoded(self.snapshot, part.columns, len(part))) for part in parts]
+        offset = earlier.gauc - evaluator.gauc(torch.cat(exact).numpy())
+        return lambda scores: earlier.model_copy(update={"gauc": evaluator.gauc(scores) + offset})

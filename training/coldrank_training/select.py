@@ -37,7 +37,7 @@ def select(
         raise
     finally:
         progress.tidy()
-    files = {SELECTION: outcome.selection.model_dump_json(indent=1), REPORT: render(outcome.run, outcome.selection)}
-    outcome.run.save(output, files)
+    report = render(outcome.measured, outcome.selection, outcome.run.summary.refit)
+    outcome.run.save(output, {SELECTION: outcome.selection.model_dump_json(indent=1), REPORT: report})
     progress.remove()
     return outcome

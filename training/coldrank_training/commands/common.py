@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -14,6 +14,9 @@ from coldrank.bundle.card import Quality
 from coldrank.engines.base import Device
 from coldrank.errors import SpecError
 from coldrank.spec import Spec, load_spec
+
+if TYPE_CHECKING:
+    from coldrank_training.run import Summary
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec; `coldrank init` drafts one.")]
 DataFolder = Annotated[Path | None, typer.Option(help="Where the spec's files are (default: beside the spec).")]
@@ -50,3 +53,10 @@ def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:
                 figures = (f"{value:.4f}" for value in (each.gauc, each.auc, each.logloss, each.calibration))
                 table.add_row(name, split, f"{each.rows:,}", *figures)
     Console(markup=False, highlight=False, width=120).print(table)
+
+
+def print_refit(summary: "Summary") -> None:
+    if refit := summary.refit:
+        typer.echo(refit)
+        if refit.quality:
+            print_quality({f"{summary.model}, refitted": refit.quality})

@@ -60,7 +60,7 @@ def run_demo(simulation: "Simulation", folder: Path, *, load_test: bool) -> None
                 lines[-1] += [f"{load.qps:,.0f}", f"{load.p50_ms:.2f}", f"{load.p99_ms:.2f}"]
 
     loaded = f", and locust with {_LOAD_USERS} users and {BUDGET.candidates:,} candidates a request" * load_test
-    typer.echo(f"\nThe exported models on the simulated log's test rows{loaded}:")
+    typer.echo(f"\nThe models on the simulated log's test rows, before COLD was refitted on them{loaded}:")
     print_table(["", "GAUC", "QPS", "RT p50 ms", "RT p99 ms"][: len(lines[0])], lines)
     typer.echo(f"\nThe report: {folder / 'cold-run' / 'report.html'}")
     typer.echo(f"Next: coldrank serve {shlex.quote(str(folder / 'cold'))}")

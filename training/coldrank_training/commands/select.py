@@ -11,6 +11,7 @@ from coldrank_training.commands.common import (
     DeviceOption,
     Seed,
     SpecFile,
+    print_refit,
     refuse_ranks,
     resumable,
     seeded_spec,
@@ -42,6 +43,7 @@ def select(
     with resumable():
         outcome = run_selection(spec, dataset, budget, output, device, QUICK if quick else Effort())
     print_selection(outcome.selection)
+    print_refit(outcome.run.summary)
     typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
 
 

@@ -12,6 +12,7 @@ from coldrank_training.commands.common import (
     Seed,
     SpecFile,
     print_quality,
+    print_refit,
     resumable,
     seeded_spec,
 )
@@ -38,6 +39,7 @@ def train(
     from coldrank_training.fitting.progress import Progress, fingerprint
     from coldrank_training.fitting.recipe import Recipe
     from coldrank_training.fitting.trainer import Trainer
+    from coldrank_training.refit import refit
     from coldrank_training.report.page import REPORT, render
     from coldrank_training.run import RUN
 
@@ -54,13 +56,15 @@ def train(
             plan = f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {where}"
             trainer.console.print(plan, *dataset.notes, str(progress), sep="\n")
             try:
-                run = Recipe(spec, dataset, chosen, trainer).train(model, quick=quick)
+                recipe = Recipe(spec, dataset, chosen, trainer)
+                measured = recipe.train(model, quick=quick)
+                run = refit(recipe, measured)
             finally:
                 if not distributed.rank():
                     progress.tidy()
         if distributed.rank():
             return
-    run.save(output, {REPORT: render(run)})
+    run.save(output, {REPORT: render(measured, refit=run.summary.refit)})
     progress.remove()
     print_summary(run.summary)
     typer.echo(f"Wrote {output}; see {output / REPORT}")
@@ -78,3 +82,4 @@ def print_summary(summary: "Summary") -> None:
     typer.echo(f"Best model: {summary.chosen} (validation GAUC {summary.quality['valid'].gauc:.4f})")
     if summary.recall is not None:
         typer.echo(f"Recall of the teacher's top 10 in the top 100 of 1,000: {summary.recall:.1%}")
+    print_refit(summary)

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import brentq, minimize
 from scipy.special import expit
 
 from coldrank.features.values import Array
@@ -24,6 +24,13 @@ def platt(logits: Array, labels: Array) -> tuple[float, float]:
 
     scale, shift = minimize(loss, [1.0, 0.0], jac=True, bounds=[(0.05, 20), (None, None)], method="L-BFGS-B").x
     return float(scale), float(shift)
+
+
+def matching_shift(logits: Array, labels: Array) -> float:
+    """The shift of the logits that makes their mean probability the label rate. Both labels must occur."""
+    logits, rate = logits.astype(np.float64), labels.mean(dtype=np.float64)
+    reach = np.abs(logits).max() + 40
+    return float(brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach))
 
 
 def calibration(logits: Array, labels: Array, negative_rate: float) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder, Tensors
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch, to_torch
-from coldrank_training.data.log import Dataset
+from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.timeline import Timeline
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.stream import Stream
@@ -43,6 +43,10 @@ def rows_of(x: Batch, rows: torch.Tensor | slice) -> Batch:
     if isinstance(rows, slice):
         return {name: tensor[rows] for name, tensor in x.items()}
     return {name: tensor.index_select(0, rows) for name, tensor in x.items()}
+
+
+def last_time(log: StoredLog) -> int | None:
+    return max((int(part.times.max()) for part in log.only(()) if part.times is not None), default=None)
 
 
 def encode_log(snapshot: FeatureSnapshot, log: Events, device: torch.device) -> Batch:
@@ -74,10 +78,8 @@ class EncodedDataset:
             )
         encoder = fit_encoder(spec, timeline.log, features)
         counts = {name: c for name, c in timeline.counts.items() if name in features}
-        ends = [int(part.times.max()) for part in timeline.log.only(()) if part.times is not None]
-        origin = Origin.of(
-            encoder, timeline.log.draw(20_000, np.random.default_rng(0)).columns, max(ends, default=None)
-        )
+        some = timeline.log.draw(20_000, np.random.default_rng(0))
+        origin = Origin.of(encoder, some.columns, last_time(timeline.log))
         snapshot = FeatureSnapshot(encoder, timeline.users, dataset.items, counts, origin)
         train, valid = Stream(encoder, timeline.log, device), encode_log(snapshot, dataset.valid, device)
         return cls(dataset, snapshot, train, valid, Evaluator.of(dataset.valid, spec), device)
@@ -92,10 +94,10 @@ class EncodedDataset:
 
     @property
     def steps_per_epoch(self) -> int:
-        """The batch is that of all ranks together; by default, a power of two that gives about 200 steps."""
-        rows = self.train.total
+        """The batch is that of all ranks together; by default, a power of two that is about 1/200 of the log."""
+        rows = len(self.dataset.train)
         size = self.spec.train.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
-        return math.ceil(rows / max(size, 2 * distributed.count()))
+        return math.ceil(self.train.total / max(size, 2 * distributed.count()))
 
     def encode(self, log: Events) -> Batch:
         return encode_log(self.snapshot, log, self.device)

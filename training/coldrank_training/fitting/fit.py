@@ -60,6 +60,8 @@ class Job:
     lr_factor: float = 1.0
     keep_last: bool = False  # keep the last weights, and not those that did best on the validation rows
     resumable: bool = True  # false if the objective has weights of its own, which a checkpoint would miss
+    optimizer: Columns = field(default_factory=dict)  # the state that Adam starts from
+    validated: bool = True  # false if it also learns the rows that it is checked on, so that its figures mean nothing
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[Any]:
@@ -107,6 +109,7 @@ class Fitting:
         tables = TableSettings(weight_decay=job.l2 / data.train.total, sparse=True)
         rate = job.lr_factor * data.spec.train.learning_rate
         self._loop = TrainingLoop(job.build().to(data.device), rate, lambda name: tables)
+        self._loop.optimizer.restore(job.optimizer)
         self._step, self._checks_without_gain, self.finished = 0, 0, False
         self._losses: list[Tensor] = []
         self._curve: list[Point] = []

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ def _digest(*parts: object) -> str:
 
 
 def _arrays(dataset: Dataset) -> Iterator[Array]:
-    for log in chain(dataset.train, [dataset.valid]):
+    for log in dataset.every_row:
         yield from (array for array in (*log.columns.values(), log.labels, log.times, log.teacher) if array is not None)
     for table in (dataset.users, dataset.items):
         yield from (table.index.keys, *table.columns.values())
@@ -34,7 +33,7 @@ def _arrays(dataset: Dataset) -> Iterator[Array]:
 def fingerprint(spec: Spec, dataset: Dataset, device: str) -> str:
     """Changes with anything that a fit depends on."""
     data = [xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).data) for array in _arrays(dataset)]
-    return _digest(version("coldrank"), spec.model_dump_json(), data, device)
+    return _digest(version("coldrank"), spec.model_dump_json(), data, len(dataset.train), device)
 
 
 def resume(step: Path, model: type[Document], *parts: str) -> tuple[Document, Parts] | None:

@@ -77,6 +77,7 @@ class Trainer:
 
         result = fitting.run(report)
         self._bars.remove_task(task)
-        valid, epochs = result.valid, result.curve[-1].epoch
-        self.console.print(f"{job.name}: validation GAUC {valid.gauc:.4f}, AUC {valid.auc:.4f} ({epochs:.1f} epochs)")
+        if job.validated:
+            figures = f"validation GAUC {result.valid.gauc:.4f}, AUC {result.valid.auc:.4f}"
+            self.console.print(f"{job.name}: {figures} ({result.curve[-1].epoch:.1f} epochs)")
         return result

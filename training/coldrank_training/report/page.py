@@ -13,7 +13,7 @@ from coldrank_training.fitting.fit import logits_of
 from coldrank_training.metrics import Evaluator
 from coldrank_training.report import charts
 from coldrank_training.report.rows import PAPER_HEAD, paper_cells, reported_split
-from coldrank_training.run import Run
+from coldrank_training.run import Refit, Run
 from coldrank_training.selection.permutation import permutation_importance
 from coldrank_training.selection.record import SELECTED, Selection
 
@@ -26,11 +26,13 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters["spelt"] = format
 
 
-def render(run: Run, selection: Selection | None = None) -> str:
+def render(run: Run, selection: Selection | None = None, refit: Refit | None = None) -> str:
+    """`run` is from before the `refit`, since the page scores held-out rows with its model."""
     spec, summary, split = run.snapshot.spec, run.summary, reported_split(run.holdouts)
     x, log = _encoded(run, split)
     bins = charts.reliability(Evaluator.of(log, spec), logits_of(run.model.probabilities, x))
     scorers = {
+        f"{summary.model}, refitted": refit.quality if refit else {},
         summary.model: summary.quality,
         "best single fit": summary.undistilled,
         "teacher": summary.teacher_quality,
@@ -40,6 +42,7 @@ def render(run: Run, selection: Selection | None = None) -> str:
         spec=spec,
         summary=summary,
         selection=selection,
+        refit=refit,
         split=split,
         splits=_SPLITS,
         kept_features=len(run.snapshot.encoder.features),

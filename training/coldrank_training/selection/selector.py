@@ -10,6 +10,7 @@ from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.fit import Fit
 from coldrank_training.fitting.recipe import Recipe, Setting
 from coldrank_training.models.cold import Cold
+from coldrank_training.refit import refit
 from coldrank_training.run import Run
 from coldrank_training.selection import table
 from coldrank_training.selection.bootstrap import resampled
@@ -35,8 +36,9 @@ class BudgetError(ColdrankError):
 @dataclass(frozen=True)
 class Outcome:
     selection: Selection
-    run: Run
-    two_tower: Run  # from the same recipe and teacher
+    run: Run  # refitted on the held-out rows
+    measured: Run  # before that
+    two_tower: Run  # from the same recipe and teacher as `measured`
 
 
 class Selector:
@@ -60,12 +62,13 @@ class Selector:
         search = Search(spec, gates, lambda shapes: self._assess(shapes, setting), self._budget.enforced, self._effort)
         while shape := search.choose():
             data = self._encode(shape)
-            # Before the refit, which a miss would waste.
+            # Before the default recipe, which a miss would waste.
             timing = self._timer.time("cold", Cold(data.encoder), data.snapshot, final=True)
             self._say(f"The choice ({shape}), timed for longer: {timing}")
             if self._allows(timing):
-                self._say("Refitting it with the default recipe")
-                run = recipe.train("cold", data, teacher)
+                self._say("Training it with the default recipe")
+                measured = recipe.train("cold", data, teacher)
+                run = refit(recipe, measured)
                 timing = self._timer.confirm("cold", run.model, run.snapshot, timing)
             search.tried[shape] = search.tried[shape].model_copy(update={"timing": timing})
             if self._allows(timing):
@@ -80,7 +83,7 @@ class Selector:
         colds = {name: self._for_the_table[each] for each, name in names.items() if each.features}
         table_teacher = teacher if self._effort.distils_table else None
         rows = table.other_rows(recipe, self._timer, table_teacher, setting, colds, full)
-        rows.insert(len(colds) - 1, table.run_row(SELECTED, run, timing))
+        rows.insert(len(colds) - 1, table.run_row(SELECTED, measured, timing))
         rows.insert(0, table.run_row("Two-tower", tower, self._timer.time("two-tower", tower.model, tower.snapshot)))
         ties = search.ties(search.allowed())
         selection = Selection(
@@ -93,7 +96,7 @@ class Selector:
             candidates=[each.model_copy(update={"tied": each.shape in ties}) for each in search.tried.values()],
             table=[*rows, table.teacher_row(recipe, teacher, run.summary.recall is not None)] if teacher else rows,
         )
-        return Outcome(selection, run, tower)
+        return Outcome(selection, run, measured, tower)
 
     def _allows(self, timing: Timing) -> bool:
         return timing.fits or not self._budget.enforced
