@@ -65,7 +65,7 @@ def folder(tmp_path_factory):
         "tags": rng.choice(["39,68", "68", "39", "2,39"], 60),
         "fans": rng.choice(["[100,1k)", "[1,100)", "0"], 60),
         "zip": rng.choice(["007", "120"], 60),
-        "weight": ["heavy", *rng.integers(30, size=59) / 2],
+        "weight": [*["heavy"] * 9, *rng.integers(30, size=51) / 2],
     }
     write(folder / "items.csv", items)
     return folder

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from coldrank.errors import shown
 from coldrank.features.values import Array, BadValue
 
-_CLICK = re.compile(r"1([.,]0+)?|true|t|yes|y", re.IGNORECASE)
-_NO_CLICK = re.compile(r"0([.,]0+)?|false|f|no|n", re.IGNORECASE)
+_CLICK = re.compile(r"\+?1([.,]0*)?(e\+0+)?|true|t|yes|y", re.IGNORECASE)
+_NO_CLICK = re.compile(r"(0|-1)([.,]0*)?(e\+0+)?|false|f|no|n", re.IGNORECASE)
 
 
 def parse_labels(values: pa.Array | pa.ChunkedArray) -> Array:
-    """bool [n], from text, numbers or booleans. Raises `BadValue`."""
+    """bool [n], from text, numbers or booleans. -1 is read as 0. Raises `BadValue`."""
     distinct = pc.unique(values)
     places, clicks = np.asarray(pc.index_in(values, distinct)), []
     for place, value in enumerate(distinct.to_pylist()):

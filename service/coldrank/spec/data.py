@@ -19,6 +19,8 @@ class Format(Strict):
     """How the files of one log or table are written. `init` guesses it; what is left open is guessed before reading."""
 
     delimiter: Delimiter | None = None
+    escape: str | None = Field(default=None, min_length=1, max_length=1, description="Before a quote in a quoted field")
+    names: tuple[str, ...] | None = Field(default=None, min_length=1, description="The columns, if there is no header")
     skip: int | None = Field(default=None, ge=0, description="Lines above the table, such as a title")
     numeric: tuple[str, ...] | None = Field(default=None, description="Categories whose text is numbers, so NA is none")
     decimal: dict[str, Mark] = Field(default={}, description="The decimal mark, by column")

@@ -38,6 +38,12 @@ def init(
     names: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="The columns of a log with no header.", rich_help_panel=_TEXT)
     ] = None,
+    user_names: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The same for --users.", rich_help_panel=_TEXT)
+    ] = None,
+    item_names: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The same for --items.", rich_help_panel=_TEXT)
+    ] = None,
     decimal: Annotated[str | None, typer.Option(help="The decimal mark: '.' or ','.", rich_help_panel=_TEXT)] = None,
     missing: Annotated[
         list[str] | None, typer.Option(help="Text that means no value. Repeatable.", rich_help_panel=_TEXT)
@@ -61,15 +67,16 @@ def init(
         "quote": quote,
         "encoding": encoding,
         "header": header,
-        "names": names and [name.strip() for name in names.split(",")],
+        "names": _listed(names),
         "decimal": decimal,
         "missing": missing or (),
         "day_first": day_first,
         "time_format": time_format,
     }
+    formats = {role: {"names": _listed(text)} for role, text in (("users", user_names), ("items", item_names)) if text}
     roles = {"label": label, "user_id": user_id, "item_id": item_id, "time": time, "ignore": ignore or ()}
     try:
-        data = Data.model_validate({**paths, **roles, "negative_rate": negative_rate, "csv": csv})
+        data = Data.model_validate({**paths, **roles, "negative_rate": negative_rate, "csv": csv, "formats": formats})
     except ValidationError as error:
         raise SpecError(explain(error)) from error
     draft = draft_spec(data, Path(), context or ())
@@ -98,6 +105,10 @@ def init(
             "Give --item-id, or move the item's columns under features.item in the spec."
         )
     typer.echo(f"\nWrote {output}. Next: coldrank train {shlex.quote(str(output))} -o run")
+
+
+def _listed(names: str | None) -> list[str] | None:
+    return [name.strip() for name in names.split(",")] if names else None
 
 
 def _relative(pattern: str, folder: Path) -> str:

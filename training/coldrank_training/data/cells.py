@@ -7,6 +7,10 @@ from coldrank_training.data.database import among, fits, literal
 from coldrank_training.data.sheet import FLOAT_TYPES, INTEGER_TYPES, Sheet
 
 GROUPING = " '\u00a0\u202f"
+CURRENCIES = "$€£¥"
+_SCIENTIFIC = r"-?\d(?:[.,](\d*))?[eE]([+-]\d\d\d?)"
+_WRAPPED_LIST = r"\{[^{}:]*\}|(array|tensor)\(\[.*\].*\)"
+_EXACT_AS_FLOAT32 = 2**24
 
 
 def number_pattern(mark: str) -> str:
@@ -21,17 +25,25 @@ def says_none(text: str) -> str:
     return among(f"lower({text})", map(str.lower, NO_VALUE))
 
 
-def _numeric(sheet: Sheet, format: Format, name: str) -> str:
+def without_currency(text: str) -> str:
+    sign = f"[{CURRENCIES}]"
+    return rf"regexp_replace({text}, '^([+-]?){sign}\pZ?([-.,\d])|(\d)\pZ?{sign}$', '\1\2\3')"
+
+
+def _numeric(sheet: Sheet, format: Format, name: str, is_amount: bool = False) -> str:
     """The column's text, with each number ungrouped and its decimal mark a point. Other text is left to the encoder."""
     text, mark = sheet.text(name), format.decimal.get(name)
     if not mark:
         return f"CASE WHEN NOT {says_none(text)} THEN {text} END"
-    bare = f"translate({text}, {literal(mark + ('.' if mark == ',' else ',') + GROUPING)}, '.')"
-    return f"CASE WHEN {fits(text, number_pattern(mark))} THEN {bare} WHEN NOT {says_none(text)} THEN {text} END"
+    digits = without_currency(text) if is_amount else text
+    bare = f"translate({digits}, {literal(mark + ('.' if mark == ',' else ',') + GROUPING)}, '.')"
+    return f"CASE WHEN {fits(digits, number_pattern(mark))} THEN {bare} WHEN NOT {says_none(text)} THEN {text} END"
 
 
 def number(sheet: Sheet, format: Format, name: str) -> str:
-    return f"{sheet.value(name)}::DOUBLE" if sheet.is_typed_number(name) else _numeric(sheet, format, name)
+    if sheet.is_typed_number(name):
+        return f"{sheet.value(name)}::DOUBLE"
+    return _numeric(sheet, format, name, is_amount=True)
 
 
 def time(sheet: Sheet, format: Format, name: str) -> str:
@@ -46,20 +58,45 @@ def _code(sheet: Sheet, format: Format, name: str) -> str:
         return f"{sheet.value(name)}::BIGINT"
     if kind in FLOAT_TYPES:
         return f"{sheet.value(name)}{'::VARCHAR' if kind == 'FLOAT' else ''}::DOUBLE"
-    return _numeric(sheet, format, name) if name in (format.numeric or ()) else sheet.text(name)
+    if name not in (format.numeric or ()):
+        return sheet.text(name)
+    value = _as_double(sheet, name)
+    plain = f"CASE WHEN {value} % 1 = 0 THEN {value}::BIGINT::VARCHAR ELSE {value}::VARCHAR END"
+    is_scientific = f"{_is_scientific(sheet, name)} AND abs({value}) <= {2**53}"
+    return f"CASE WHEN {is_scientific} THEN {plain} ELSE {_numeric(sheet, format, name)} END"
 
 
-def check_identifier(sheet: Sheet, name: str) -> None:
+def _as_double(sheet: Sheet, name: str) -> str:
+    return f"try_cast(replace({sheet.text(name)}, ',', '.') AS DOUBLE)"
+
+
+def _is_scientific(sheet: Sheet, name: str) -> str:
+    return fits(sheet.require(name) + "::VARCHAR", rf"\s*{_SCIENTIFIC}\s*")
+
+
+def check_identifier(sheet: Sheet, format: Format, name: str) -> None:
+    """An id in scientific notation must show all its digits. No program rounds one below a million."""
     if sheet.type_of(name) == "VARCHAR":
-        rounded = fits(sheet.text(name), r"\d([.,]\d+)?[eE]\+\d+")
-        sheet.refuse(name, rounded, "is an id in scientific notation, which loses digits. Export the column as text")
+        decimals, exponent = (f"regexp_extract({sheet.text(name)}, '{_SCIENTIFIC}', {group})" for group in (1, 2))
+        is_exact = f"try_cast({exponent} AS INTEGER) <= greatest(len({decimals}), 5)"
+        is_exact += f" AND abs({_as_double(sheet, name)}) <= {2**53}"
+        is_rounded = f"NOT ({is_exact})" if name in (format.numeric or ()) else "true"
+        problem = "is an id in scientific notation, which loses digits. Export the column as text"
+        sheet.refuse(name, f"{_is_scientific(sheet, name)} AND {exponent} LIKE '+%' AND {is_rounded}", problem)
+
+
+def _check_float32(sheet: Sheet, name: str) -> None:
+    cell, kind = sheet.require(name), sheet.type_of(name)
+    largest = f"abs({cell})" if kind == "FLOAT" else f"greatest(list_max({cell}), -list_min({cell}))"
+    problem = "is too large to be exact as a float32, so neighbouring ids have merged. Export the column as integers"
+    sheet.refuse(name, f"{largest} >= {_EXACT_AS_FLOAT32} AND isfinite({largest})", problem)
 
 
 def is_array(sheet: Sheet, name: str) -> bool:
-    """Whether the column holds real lists, or the text of JSON's or Python's."""
+    """Whether the column holds real lists, or the text of JSON's, Python's, numpy's or PostgreSQL's."""
     if sheet.type_of(name).endswith("]"):
         return True
-    test = "bool_and(v LIKE '[%]' AND try_cast(v AS VARCHAR[]) IS NOT NULL)"
+    test = f"bool_and(v LIKE '[%]' AND try_cast(v AS VARCHAR[]) IS NOT NULL OR {fits('v', _WRAPPED_LIST)})"
     return sheet.type_of(name) == "VARCHAR" and bool(sheet.survey(name, test)[0])
 
 
@@ -89,6 +126,8 @@ def feature(sheet: Sheet, format: Format, name: str, column: Column) -> str:
     form = kind_of(column).raw_form
     if is_nested(sheet, name):
         raise sheet.error(name, "holds nested values. Flatten it into columns, or move it to data.ignore")
+    if kind_of(column).keyed and sheet.type_of(name).startswith("FLOAT"):
+        _check_float32(sheet, name)
     if form == "list":
         return _list(sheet, name, column)
     if sheet.type_of(name).endswith("]"):

@@ -10,6 +10,7 @@ import pyarrow as pa
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.table import Table
+from coldrank.features.values import missing_column
 from coldrank.spec import Section, Spec
 from coldrank.spec.data import Role
 from coldrank_training.data.files import Source
@@ -17,7 +18,7 @@ from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.reading import log_batches
 from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
-from coldrank_training.data.split import split
+from coldrank_training.data.split import CUTS, split
 from coldrank_training.data.tables import check_match, every_id, joined, read_table
 
 HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
@@ -52,7 +53,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     every_row = StoredLog.chain(filter(None, (train, valid)))
     if valid is None:
         where = str(root / data.train)
-        parts = split(train, (0.8, 0.9) if test is None else (0.9,), where)
+        parts = split(train, CUTS if test is None else CUTS[1:], where)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
             fix = "Use a longer log, or split it yourself and give data.valid"
             _check_labels(len(part), part.clicks, data.label, f"the {name} split of {where}", fix)
@@ -97,19 +98,18 @@ def _joined_batches(
     source: Source, spec: Spec, sides: dict[str, Table], spellings: Spellings | None = None, needs_teacher: bool = False
 ) -> Iterator[Events]:
     """`sides` holds the side tables, by the id column that each joins on."""
+    columns = spec.columns("user", "context", "item")
     elsewhere = {name for table in sides.values() for name in table.columns}
     for batch in log_batches(source, spec, elsewhere, needs_teacher):
         if spellings:
             spellings.note(batch.values, batch.columns)
-        columns = dict(batch.columns)
+        own = {name: batch.columns.get(name, missing_column(column, len(batch))) for name, column in columns.items()}
         for key, table in sides.items():
-            columns |= joined(batch.columns, key, table)
-        yield batch.with_columns({name: columns[name] for name in spec.columns("user", "context", "item")})
+            own |= joined(own, key, table)
+        yield batch.with_columns({name: own[name] for name in columns})
 
 
 def _check_log(rows: int, clicks: int, label: str, source: Source) -> None:
-    if not rows:
-        raise DataError(f"{source}: has no rows")
     _check_labels(rows, clicks, label, str(source), "Check data.label, and that the log keeps views without a click")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from coldrank.errors import DataError, SpecError, explain, suggest
+from coldrank.errors import DataError, SpecError, explain, shown, suggest
 from coldrank.kinds import kind_of
 from coldrank.spec import Data, Feature, Format, Section, Spec
 from coldrank.spec.data import Role
@@ -41,8 +41,9 @@ class _Plan:
             self.ignored[column.name] = place.reason
             return
         self.placed[column.name] = (place, column)
-        if column.guess.note:
-            self.notes[column.name] = column.guess.note
+        strays = f"no value where it has {', '.join(map(shown, column.strays))} (data.csv.missing)"
+        if note := "; ".join(filter(None, (column.guess.note, strays if column.strays else ""))):
+            self.notes[column.name] = note
 
 
 def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
@@ -78,18 +79,22 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in ignored.items())
         raise DataError(f"{root / data.train}: no column is left to be a feature. {reasons}")
     _add_proposals(features, plan, data, log)
-    formats = {role: format for role, each in profiles.items() if (format := _stated(each)) != Format()}
-    spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features)
-    if log.is_whole:
+    formats = {role: format for role, each in profiles.items() if (format := _stated(each, ignored)) != Format()}
+    strays = (text for _, column in plan.placed.values() for text in column.strays)
+    csv = data.csv.model_copy(update={"missing": tuple(dict.fromkeys((*data.csv.missing, *strays)))})
+    spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "csv": csv, "formats": formats}), features)
+    if log.is_short:
         load_dataset(spec, root)
     return Draft(spec, ignored, plan.notes)
 
 
-def _stated(source: Profile) -> Format:
-    numeric = (
-        name for name in source.format.numeric or () if name in source.ids or source.columns[name].kind != "number"
-    )
-    return source.format.model_copy(update={"numeric": tuple(numeric) or None})
+def _stated(source: Profile, ignored: Collection[str]) -> Format:
+    """A column that was set aside keeps its place among the `numeric` ones, in case the user makes it a feature."""
+    columns = source.columns.values()
+    codes = (each.name for each in columns if each.is_numeric and each.kind != "number")
+    marks = {each.name: each.decimal for each in columns if each.decimal and each.name not in ignored}
+    changes = {"numeric": (*(source.format.numeric or ()), *codes) or None, "decimal": source.format.decimal | marks}
+    return source.format.model_copy(update=changes)
 
 
 def _checked(data: Data, features: dict[Section, dict[str, Feature]]) -> Spec:
@@ -113,8 +118,8 @@ def _place_log(plan: _Plan, log: Profile, data: Data, root: Path) -> None:
     plan.ignored |= log.unusable
     lacking: dict[str, str] = {}
     for pattern in filter(None, (data.valid, data.test)):
-        for sheet in Source(root, pattern, data.csv, data.label).sheets(()):
-            lacking |= {name: sheet.file.name for name in log.columns if not sheet.matches(name)}
+        sheets = list(Source(root, pattern, data.csv, data.label).sheets(()))
+        lacking |= {name: Path(pattern).name for name in log.columns if not any(each.matches(name) for each in sheets)}
     placer = Placer(log, data)
     for name, column in log.columns.items():
         if not plan.known_as(name):

@@ -1,20 +1,23 @@
-"""Finding a source's files, and loading each into DuckDB as a `Sheet`."""
+"""Loading each of a source's files into DuckDB as a `Sheet`."""
 
 import glob
 import gzip
 import re
-from collections.abc import Collection, Generator
+import zlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
 import duckdb
+import orjson
 
-from coldrank.errors import DataError, SpecError, shown
+from coldrank.errors import DataError, SpecError, shown, suggest
 from coldrank.spec import Csv, Data, Format
 from coldrank.spec.data import Role
 from coldrank_training.data.database import Database, database, literal
 from coldrank_training.data.layout import TOP_LINES, first_record, guess_layout
+from coldrank_training.data.paths import find_files, partitions
 from coldrank_training.data.sheet import Sheet, folded
 
 
@@ -44,51 +47,73 @@ class Source:
         return str(self.root / self.pattern)
 
     def files(self) -> list[Path]:
-        path = self.root / Path(self.pattern).expanduser()
-        if path.is_dir():
-            parts = (file.relative_to(path) for file in path.rglob("*"))
-            found = [path / file for file in parts if not any(part[0] in "._" for part in file.parts)]
-        elif path.exists():
-            found = [path]
-        else:
-            pattern = Path(self.pattern).expanduser()
-            found = [self.root / name for name in glob.glob(str(pattern), root_dir=self.root, recursive=True)]
-        if files := sorted(file for file in found if file.is_file()):
+        if files := find_files(self.root, self.pattern):
             return files
         raise DataError(f"{self}: no such file. A spec's paths are relative to the spec, or to --data if it is given")
 
-    def sheets(self, wanted: Collection[str] | None = None) -> Generator[Sheet, None, None]:
-        """Each file in turn, with the wanted columns (by default all). A sheet lasts until the next is asked for."""
-        for file in self.files():
+    def sheets(self, wanted: Collection[str] | None = None, needed: Collection[str] = ()) -> Iterator[Sheet]:
+        """Each file that has rows, with the wanted columns (by default all). A sheet lasts until the next is asked for.
+
+        Some file must have each of the `needed` columns.
+        """
+        files, last, unseen = self.files(), None, list(needed)
+        for file in files:
             with database() as (db, scratch):
                 try:
-                    sheet = self._load(db, file, scratch, wanted)
-                except (duckdb.Error, OSError, EOFError) as error:
+                    sheet = self._load(db, file, scratch, wanted) if file.stat().st_size else None
+                except (duckdb.Error, OSError, EOFError, zlib.error) as error:
                     raise DataError(f"{file}: cannot be read: {_cause(error)}") from error
-                sheet.require(self.key)
-                yield sheet
+                if not sheet and len(files) == 1:
+                    raise DataError(f"{file}: is empty")
+                if sheet and (sheet.rows or len(files) == 1):
+                    last, unseen = sheet, [name for name in unseen if not sheet.matches(name)]
+                    for name in (self.key, *(unseen if file == files[-1] else ())):
+                        sheet.require(name)
+                    yield sheet
+        if last is None or not last.rows:
+            raise DataError(f"{self}: has no rows")
+        for name in unseen:
+            last.require(name)
 
-    def _load(self, db: Database, file: Path, scratch: Path, wanted: Collection[str] | None) -> Sheet:
+    def _load(self, db: Database, file: Path, scratch: Path, wanted: Collection[str] | None) -> Sheet | None:
+        """None for a text file of blank lines."""
         kind = Path(file.name.lower().removesuffix(".gz")).suffix
         format = self.format.model_copy(update={"delimiter": None, "skip": None})
-        if kind in (".parquet", ".pq"):
-            names, rows = _typed(db, f"read_parquet({_path(file)})")
+        if kind in (".parquet", ".pq") or _starts_with(file, b"PAR1\x15"):
+            names, rows = _parquet(db, file, self.key)
         elif kind in (".jsonl", ".ndjson", ".json"):
             names, rows = _json(db, file)
-        else:
-            format, names = self._decode(file, scratch / "text.csv")
+        elif decoded := self._decode(file, scratch / "text.csv"):
+            format, names = decoded
             rows = _delimited(scratch / "text.csv", len(names), self.csv, format)
-        keep = None if wanted is None else set(map(folded, wanted))
-        kept = [f"c{i}" for i, name in enumerate(names) if keep is None or folded(name) in keep]
-        db.sql(f"CREATE TABLE sheet AS SELECT {', '.join(kept) or 'NULL'} FROM {rows}")
+        else:
+            return None
+        folders = {name: value for name, value in partitions(file).items() if folded(name) not in map(folded, names)}
+        cells = [f"c{i}" for i in range(len(names))] + [literal(value or "") for value in folders.values()]
+        names, keep = [*names, *folders], None if wanted is None else set(map(folded, wanted))
+        kept = [f"{cells[i]} AS c{i}" for i, name in enumerate(names) if keep is None or folded(name) in keep]
+        create = f"CREATE TABLE sheet AS SELECT {', '.join(kept) or 'NULL'} FROM "
+        try:
+            db.sql(create + rows)
+        except duckdb.InvalidInputException as error:
+            if not format.delimiter or format.escape or not self.csv.quote:
+                raise
+            # The first escaped quote may be anywhere in the file, so only reading it all can tell Spark's way.
+            format = format.model_copy(update={"escape": "\\"})
+            try:
+                db.sql(create + _delimited(scratch / "text.csv", len(names) - len(folders), self.csv, format))
+            except duckdb.InvalidInputException:
+                raise error from None
         return Sheet(file, db, names, self.csv, format)
 
-    def _decode(self, file: Path, copy: Path) -> tuple[Format, list[str]]:
+    def _decode(self, file: Path, copy: Path) -> tuple[Format, list[str]] | None:
         """Copies a text file's rows as UTF-8, on the same lines. Returns the file's format and its columns' names."""
         opener = gzip.open if file.suffix.lower() == ".gz" else open
         try:
             with opener(file, "rt", encoding=self.csv.encoding) as text, copy.open("w", encoding="utf-8") as out:
                 top = [line.lstrip("\ufeff") for line in islice(text, TOP_LINES + (self.format.skip or 0))]
+                if not any(map(str.strip, top)):
+                    return None
                 format, names, above = self._header(file, top)
                 out.write("\n" * above)
                 out.writelines("\n" if line.isspace() else line for line in chain(top[above:], text))
@@ -103,9 +128,7 @@ class Source:
 
     def _header(self, file: Path, top: list[str]) -> tuple[Format, list[str], int]:
         """The format, the columns' names, and the number of lines above the first row."""
-        if all(line.isspace() or not line for line in top):
-            raise DataError(f"{file}: is empty")
-        given = self.csv.names if self.is_log else None
+        given = self.format.names or (self.csv.names if self.is_log else None)
         has_header = not given and (self.csv.header or not self.is_log)
         format = guess_layout(top, self.csv, self.format, self.key if has_header else None)
         skip = format.skip or 0
@@ -114,19 +137,31 @@ class Source:
         if has_header or list(map(folded, first)) == list(map(folded, given or numbered)):
             return format, [name or number for name, number in zip(first, numbered, strict=True)], skip + lines
         if given and len(given) != len(first):
-            raise DataError(f"{file}: has {len(first)} columns, but data.csv.names lists {len(given)}")
+            setting = "its `names` under data.formats" if self.format.names else "data.csv.names"
+            raise DataError(f"{file}: has {len(first)} columns, but {setting} lists {len(given)}")
         return format, list(given or numbered), skip
 
 
-def _path(file: Path) -> str:
+def _pattern(file: Path) -> str:
     return literal(glob.escape(str(file.absolute())))
+
+
+def _path(file: Path) -> str:
+    """The first arguments of a DuckDB reader. Left to itself, it would put a folder's value in place of the file's."""
+    return f"{_pattern(file)}, hive_partitioning = false"
+
+
+def _starts_with(file: Path, mark: bytes) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(mark)) == mark
 
 
 def _delimited(file: Path, width: int, csv: Csv, format: Format) -> str:
     """A FROM clause for the rows that hold anything, as text."""
     cells, quote = [f"c{i}" for i in range(width)], literal(csv.quote)
+    escape = literal(format.escape or csv.quote)
     types = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
-    dialect = f"delim = {literal(format.delimiter or ',')}, quote = {quote}, escape = {quote}, comment = ''"
+    dialect = f"delim = {literal(format.delimiter or ',')}, quote = {quote}, escape = {escape}, comment = ''"
     filled = " OR ".join(f"trim({cell}) <> ''" for cell in cells)
     return (
         f"read_csv({_path(file)}, auto_detect = false, header = false, {dialect}, columns = {{{types}}}) WHERE {filled}"
@@ -137,6 +172,22 @@ def _typed(db: Database, read: str) -> tuple[list[str], str]:
     """The names in a reader's output, and a FROM clause that calls its columns c0, c1 and so on."""
     names = db.sql(f"FROM {read}").columns
     return names, f"{read} AS file({', '.join(f'c{i}' for i in range(len(names)))})"
+
+
+def _parquet(db: Database, file: Path, key: str) -> tuple[list[str], str]:
+    """pandas stores an index of evenly spaced integers as no column, but as its start and step."""
+    names, rows = _typed(db, f"read_parquet({_path(file)})")
+    notes = db.sql(f"SELECT value FROM parquet_kv_metadata({_pattern(file)}) WHERE key = 'pandas'").fetchall()
+    for index in (index for (note,) in notes for index in orjson.loads(note).get("index_columns", ())):
+        if isinstance(index, dict) and index["name"] is not None and str(index["name"]) not in names:
+            ids = f"{int(index['start'])} + {int(index['step'])} * (row_number() OVER () - 1)"
+            names, rows = [*names, str(index["name"])], f"(SELECT *, {ids} AS c{len(names)} FROM {rows})"
+        elif isinstance(index, dict) and folded(key) not in map(folded, [*names, *partitions(file)]):
+            raise DataError(
+                f"{file}: no column {key!r}{suggest(key, names)}. If that is the index of the pandas frame, call "
+                f"rename_axis({key!r}).reset_index() before to_parquet()"
+            )
+    return names, rows
 
 
 def _json(db: Database, file: Path) -> tuple[list[str], str]:

@@ -8,14 +8,16 @@ import numpy as np
 from coldrank.errors import shown
 from coldrank.features.values import Array
 from coldrank.spec import Column
-from coldrank_training.data import cells
-from coldrank_training.data.database import fits
+from coldrank_training.data import cells, lists
+from coldrank_training.data.database import among, fits
 from coldrank_training.data.notation import Digits
 from coldrank_training.data.sheet import INTEGER_TYPES, Sheet
 
 CATEGORY, NUMBER, LIST = Column(kind="category"), Column(kind="number"), Column(kind="list")
 _FEW = 32  # up to this many integers, an embedding for each loses nothing
 _AMOUNT = r"[-+(\x{2212}]?[$€£¥]? ?-?[\d.,]*\d( ?[%$€£¥]| \pL{1,3})?[-)]?"
+_ERROR = re.compile(r"#[A-Z/0]+[!?]|#+|[+-]?(?i:inf|infinity)|-?∞|[$€£¥]")
+_MOST_STRAYS = 10
 _NAMED_AS_ID = re.compile(r"(?:^|[\W_])(?i:id|code)$|[a-z](?:Id|ID)$")
 
 
@@ -31,14 +33,16 @@ CODES = Guess(CATEGORY, "integers, read as codes")
 def by_spelling(sheet: Sheet, name: str) -> Guess:
     """The kind that the values' type or text suggests. Integers count as numbers until `integer_kind` sees them."""
     if cells.is_array(sheet, name):
-        return Guess(LIST)
+        return _list(sheet, name)
     if sheet.is_typed_number(name):
         largest = sheet.ask(f"max(abs({sheet.require(name)}::DOUBLE))")[0] or 0
         is_code = sheet.type_of(name) in INTEGER_TYPES and largest > 2**53
         return Guess(CATEGORY, "integers too long to be amounts") if is_code else Guess(NUMBER)
     digits = Digits.of(sheet, name)
-    if separator := _separator(sheet, name, digits):
-        return Guess(LIST if separator == "|" else Column(kind="list", separator=separator))
+    if not digits.are_numbers and Digits.of(sheet, name, as_amounts=True).are_numbers:
+        return Guess(NUMBER, "read without the sign of its currency, which a request must leave out")
+    if separator := lists.separator(sheet, name, digits):
+        return _list(sheet, name, separator)
     if digits.are_numbers:
         if sheet.any_value(name, r"0\d+|\d{17,}"):
             return Guess(CATEGORY, "digits with leading zeros, or too many to be an amount")
@@ -51,26 +55,29 @@ def by_spelling(sheet: Sheet, name: str) -> Guess:
     return Guess(CATEGORY)
 
 
-def _separator(sheet: Sheet, name: str, digits: Digits) -> str | None:
-    """A comma or semicolon separates only if the parts recur, and are no halves of a range or of a number."""
-    if digits.integers == digits.values:
-        return None
-    if sheet.any_value(name, r".*\|.*"):
-        return "|"
-    are_numbers = digits.are_numbers
-    if are_numbers and (sheet.format.delimiter == ";" or sheet.csv.decimal or digits.by_point == digits.values):
-        return None
-    for mark in ",;":
-        if not sheet.any_value(name, f".*{mark}.*") or sheet.any_value(name, rf".*[\[(][^\])]*{mark}.*"):
-            continue
-        values = sheet.survey(name, "list(v)")[0]
-        lists = [[part.strip() for part in value.split(mark)] for value in values]
-        firsts, others = {parts[0] for parts in lists}, {part for parts in lists for part in parts[1:]}
-        if are_numbers and (len(firsts & others) < 0.8 * len(others) or sheet.any_value(name, r".*,0\d*|-.*")):
-            continue
-        if len(firsts & others) >= 0.3 * len(others):
-            return mark
-    return None
+def _list(sheet: Sheet, name: str, separator: str = "|") -> Guess:
+    filler = lists.padding(sheet, name, separator)
+    options = ({} if separator == "|" else {"separator": separator}) | ({} if filler is None else {"padding": filler})
+    notes = [f"split at {separator!r}"] * (separator not in "|,;") + [f"padded with {filler!r}"] * (filler is not None)
+    return Guess(Column.model_validate({"kind": "list", **options}), ", ".join(notes))
+
+
+def strays(sheet: Sheet, name: str) -> list[str]:
+    """The texts that stand for no value in a column of numbers: errors of arithmetic, or a few rare words."""
+    if sheet.type_of(name) != "VARCHAR":
+        return []
+    digits = Digits.of(sheet, name, as_amounts=True)
+    numbers = max(digits.by_point, digits.by_comma)
+    if not numbers or not 0 < digits.values - numbers <= _MOST_STRAYS or sheet.any_value(name, r"0\d+"):
+        return []
+    tests = [cells.says_none("v"), *(fits(cells.without_currency("v"), cells.number_pattern(mark)) for mark in ".,")]
+    found: list[str] = sheet.survey(name, f"list(v ORDER BY v) FILTER (NOT ({' OR '.join(tests)}))")[0] or []
+    if words := [text for text in found if not _ERROR.fullmatch(text)]:
+        share = sheet.ask(f"avg({among(sheet.text(name), words)}::INTEGER)")[0]
+        are_amounts = numbers > _FEW or (numbers > digits.integers and numbers >= 5 * len(words))
+        if share > 0.05 or not are_amounts or any(re.search(r"\d[ ,;|]+\d", word) for word in words):
+            return []
+    return found
 
 
 def integer_kind(name: str, values: Array) -> Guess:

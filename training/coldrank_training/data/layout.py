@@ -8,7 +8,7 @@ from coldrank.spec import Csv, Format
 from coldrank_training.data.sheet import folded
 
 TOP_LINES = 100
-_DELIMITERS = ("\t", ";", ",", "|")
+_DELIMITERS = ("\t", ";", ",", "::", "|")
 _STAND_IN = "\x1f"  # for the delimiter, since Python's reader takes only one character
 
 

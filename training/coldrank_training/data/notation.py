@@ -25,9 +25,11 @@ class Digits:
     by_comma: int
 
     @classmethod
-    def of(cls, sheet: Sheet, name: str) -> "Digits":
+    def of(cls, sheet: Sheet, name: str, as_amounts: bool = False) -> "Digits":
+        """Amounts may have the sign of a currency."""
+        text = cells.without_currency("v") if as_amounts else "v"
         patterns = (r"0|-?[1-9]\d{0,17}", cells.number_pattern("."), cells.number_pattern(","))
-        tests = (f"NOT {cells.says_none('v')}", *(fits("v", pattern) for pattern in patterns))
+        tests = (f"NOT {cells.says_none('v')}", *(fits(text, pattern) for pattern in patterns))
         return cls(*sheet.survey(name, *(f"count(*) FILTER ({test})" for test in tests)))
 
     @property
@@ -70,16 +72,18 @@ def _commas_are_marks(sheet: Sheet, name: str) -> bool:
 
 
 def _decimal_mark(sheet: Sheet, name: str) -> Mark | None:
-    """None for a column with no point, comma or other grouping of digits."""
-    if not _has(sheet, name, f"[.,{cells.GROUPING}]"):
+    """None for a column of plain digits."""
+    if not _has(sheet, name, f"[.,{cells.GROUPING}{cells.CURRENCIES}]"):
         return None
-    digits = Digits.of(sheet, name)
+    digits = Digits.of(sheet, name, as_amounts=True)
     if digits.by_point != digits.by_comma:
         return "." if digits.by_point > digits.by_comma else ","
     if not sheet.csv.decimal:
         doubtful = "[.,]" if sheet.format.delimiter == ";" else ","
         problem = "may be a decimal or a number in the thousands. Set data.csv.decimal to '.' or ','"
-        sheet.refuse(name, fits(sheet.text(name), rf"[+-]?[1-9]\d{{0,2}}{doubtful}\d{{3}}"), problem)
+        sheet.refuse(
+            name, fits(cells.without_currency(sheet.text(name)), rf"[+-]?[1-9]\d{{0,2}}{doubtful}\d{{3}}"), problem
+        )
     return sheet.csv.decimal or "."
 
 

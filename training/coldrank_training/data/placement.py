@@ -21,6 +21,9 @@ class Aside:
     reason: str
 
 
+_MEASUREMENT = Aside(f"a per-event measurement, which may be an outcome; {_KEEP}")
+
+
 def useless(column: Profiled) -> Aside | None:
     """Why a model could learn nothing from the column, if so."""
     present = int(column.present.sum())
@@ -38,7 +41,7 @@ def useless(column: Profiled) -> Aside | None:
 def _is_serial(column: Profiled) -> bool:
     values = column.values[column.present, 0]
     whole = (values == np.round(values)).all()
-    packed = np.ptp(values) < 1.1 * len(values)
+    packed = np.ptp(values) < 1.25 * len(values)
     return bool(whole and (packed or (np.diff(values) > 0).all() or np.abs(values).max() > 2**53))
 
 
@@ -52,6 +55,8 @@ class Placer:
         keys: tuple[tuple[Section, str | None], ...] = (("item", data.item_id), ("user", data.user_id))
         self._ids = {section: log.ids[key] for section, key in keys if key}
         self._pairs = {section: self._same_id_pairs(section) for section in self._ids}
+        self._in_one_request = self._request_pairs(log.times)
+        self._columns = log.columns
 
     def place(self, column: Profiled) -> Section | Aside:
         for section, key in self._ids.items():
@@ -72,21 +77,46 @@ class Placer:
                 keep &= (other.codes[first] != other.codes[second]) | ~other.present[first]
         return first[keep], second[keep]
 
+    def _request_pairs(self, times: Array | None) -> tuple[Array, Array]:
+        """Pairs of rows with one user and one time, or none if such rows are no requests.
+
+        They are none if the clock counts minutes, hours or days, or if users would share times as often by accident.
+        """
+        user, none = self._ids.get("user"), (np.empty(0, np.int64), np.empty(0, np.int64))
+        if not user or times is None or not (times % 60_000_000).any():
+            return none
+        rows = np.flatnonzero(user.present)
+        first, second = _alike(user.codes[rows], times[rows])
+        accidents, _ = _alike(np.random.default_rng(0).permutation(user.codes[rows]), times[rows])
+        is_coarse = len(np.unique(times)) < min(1000, len(times) / 100)
+        return none if is_coarse or len(first) < 3 * len(accidents) else (rows[first], rows[second])
+
+    def _varies_in_a_request(self, column: Profiled) -> bool:
+        """True context is the same for all of a request, but for slips of logging. Its items' outcomes often agree."""
+        differ, by_chance = _disagreements(column, *self._in_one_request)
+        return differ >= max(20, 0.12 * by_chance)
+
+    def _measurement_behind(self, column: Profiled) -> str | None:
+        """A per-event measurement whose order the column follows, as its buckets would."""
+        for other in self._columns.values():
+            if other is not column and other.kind == "number" and other.distinct > 3 * column.distinct:
+                changes = np.count_nonzero(np.diff(column.codes[np.argsort(other.values[:, 0])]))
+                if changes <= column.distinct and self.place(other) == _MEASUREMENT:
+                    return other.name
+        return None
+
     @staticmethod
     def _is_constant(column: Profiled, first: Array, second: Array) -> bool:
         """Rows of one id must disagree far less than any two rows would, which a flag that is mostly 0 does not."""
-        both = column.present[first] & column.present[second]
-        first, second = column.codes[first[both]], column.codes[second[both]]
-        shares = np.bincount(first) / max(len(first), 1)
-        by_chance = len(first) * (1 - (shares**2).sum())
-        return bool(by_chance >= 10 and (first != second).sum() <= 0.02 * by_chance)
+        differ, by_chance = _disagreements(column, first, second)
+        return by_chance >= 10 and differ <= 0.02 * by_chance
 
     def _doubt(self, column: Profiled) -> Aside | None:
         """Why a column that changes from event to event may be no context."""
         if column.is_time:
             return Aside("a point in time, which later events never share")
-        if self._by_time is not None and len(self._by_time) >= 5 * _ENOUGH_ROWS:
-            in_order = column.codes[self._by_time]
+        if self._by_time is not None and column.present.sum() >= 5 * _ENOUGH_ROWS:
+            in_order = column.codes[self._by_time][column.present[self._by_time]]
             follows_time = self._follows(in_order)
             early, late = in_order[: len(in_order) // 2], in_order[-len(in_order) // 4 :]
             if (follows_time or column.kind == "category") and np.isin(late, early).mean() < 0.1:
@@ -100,10 +130,14 @@ class Placer:
         if is_plain and (values == 0).mean() > 0.9:
             return Aside(f"nearly always 0, like a rare outcome; {_KEEP}")
         if column.kind == "number" and self._ids:
-            return Aside(f"a per-event measurement, which may be an outcome; {_KEEP}")
+            return _MEASUREMENT
         if column.kind == "number":
             edges = np.unique(np.quantile(values, np.linspace(0, 1, 21)))
             return self._leak(np.searchsorted(edges, column.values[:, 0], side="right") + ~column.present, strong=0.8)
+        if self._varies_in_a_request(column):
+            return Aside(f"differs between items that were shown together, like an outcome; {_KEEP}")
+        if source := self._measurement_behind(column):
+            return Aside(f"cuts the measurement {source!r} into ranges, and that may be an outcome; {_KEEP}")
         if column.guess != CODES:
             return self._leak(column.codes, strong=0.85)
         above_zero = self._labels[column.values[:, 0] > 0]
@@ -126,6 +160,22 @@ class Placer:
         if views[sure].sum() > 0.5 * min(rare, labels.sum()) or _held_out_auc(codes, labels) > strong:
             return Aside(f"all but gives the label away, like an outcome; {_KEEP}")
         return None
+
+
+def _alike(users: Array, times: Array) -> tuple[Array, Array]:
+    """Pairs of rows with the same user and time."""
+    order = np.lexsort((times, users))
+    first, second = order[:-1], order[1:]
+    keep = (users[first] == users[second]) & (times[first] == times[second])
+    return first[keep], second[keep]
+
+
+def _disagreements(column: Profiled, first: Array, second: Array) -> tuple[int, float]:
+    """How many of the pairs of rows differ in the column, and how many would by chance."""
+    both = column.present[first] & column.present[second]
+    first, second = column.codes[first[both]], column.codes[second[both]]
+    shares = np.bincount(first) / max(len(first), 1)
+    return int((first != second).sum()), float(len(first) * (1 - (shares**2).sum()))
 
 
 def _held_out_auc(codes: Array, labels: Array) -> float:

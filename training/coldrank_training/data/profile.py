@@ -1,21 +1,27 @@
 """A look at every column of a file, before there is a spec."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from coldrank.errors import DataError, shown
+from coldrank.errors import shown
+from coldrank.events.batch import Events
 from coldrank.features.values import MAX_TEXT, Array, is_missing
 from coldrank.kinds import recognised
 from coldrank.spec import Column, Data, Format
+from coldrank.spec.data import Mark
 from coldrank_training.data import cells
 from coldrank_training.data.files import Source
-from coldrank_training.data.kinds import CATEGORY, LIST, NUMBER, Guess, by_spelling, integer_kind
-from coldrank_training.data.notation import guess_notation
+from coldrank_training.data.kinds import CATEGORY, LIST, NUMBER, Guess, by_spelling, integer_kind, strays
+from coldrank_training.data.log import StoredLog
 from coldrank_training.data.reading import SheetReader
-from coldrank_training.data.sheet import Sheet
+from coldrank_training.data.sheet import Rows, Sheet
+from coldrank_training.data.split import CUTS, split_numbers
+from coldrank_training.data.union import one_sheet
 
 _DATE_AND_CLOCK = r"\d{1,4}[-./]\d\d?[-./]\d{1,4}[ T]\d\d?:\d\d.*"
+_MOST_ROWS, _RUN = 250_000, 100
 _RECOGNISED_ROWS = 10_000
 _NESTED_JSON = r'\{".*\}|\[ ?(\{".*\}|\[.*\]) ?\]'
 _VECTOR = r"\[ ?-?\d+\.\d*[1-9][-+\d.e, ]*\]"
@@ -27,6 +33,9 @@ class Profiled:
     guess: Guess
     values: Array  # a column, of the kind that its spelling suggested
     is_time: bool = False
+    is_numeric: bool = False  # whether it is numbers that are written as text
+    decimal: Mark | None = None
+    strays: list[str] = field(default_factory=list)  # texts that were read as no value
     codes: Array = field(init=False)  # int [n]: each row's rank among the distinct values, missing being one of them
     counts: Array = field(init=False)  # the rows of each code
 
@@ -54,56 +63,66 @@ class Profiled:
 
 @dataclass
 class Profile:
-    """The first batch of a source's first file."""
+    """Some rows from all the files of a source, and never a test row.
+
+    Only how values are written is judged on every row, since the spec has to read them all.
+    """
 
     columns: dict[str, Profiled]  # without the columns that play a role
     unusable: dict[str, str]  # with the reason
     ids: dict[str, Profiled]
     labels: Array | None
     times: Array | None
-    is_whole: bool
-    format: Format  # what was guessed about it
+    is_short: bool  # whether the source is quickly read once more
+    format: Format  # of its files, its ids and its time; each of `columns` has its own notation
 
 
 def profile(source: Source, data: Data) -> Profile:
-    sheets = source.sheets()
-    sheet = next((sheet for sheet in sheets if sheet.rows), None)
-    if sheet is None:
-        raise DataError(f"{source}: has no rows")
-    rows = next(sheet.batches())
-    id_names = [name for name in (data.user_id, data.item_id) if name] if source.is_log else [source.key]
-    reader = SheetReader(sheet, dict.fromkeys(id_names, CATEGORY), id_names, data.time if source.is_log else None)
-    ids = {name: Profiled(name, Guess(CATEGORY), values) for name, values in reader.read(rows)[1].items()}
-    labels = reader.labels(data.label, rows).astype(np.float32) if source.is_log else None
-    roles = {i for name in (data.user_id, data.item_id, data.label, data.time) if name for i in sheet.matches(name)}
-    found = Profile(
-        {}, {}, ids, labels, reader.times(rows), len(rows) == sheet.rows and len(source.files()) == 1, Format()
-    )
-    ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
-    for position, name in enumerate(sheet.names):
-        if position in ignored:
-            found.unusable[ignored[position]] = "you asked with --ignore"
-        elif position not in roles:
-            if kind := _added_kind(sheet, name):
-                found.columns[name] = Profiled(name, Guess(kind), SheetReader(sheet, {name: kind}).read(rows)[1][name])
-            elif problem := _problem(sheet, name):
-                found.unusable[name] = problem
-            else:
-                found.columns[name] = _profiled(sheet, name, rows)
-    if len(source.files()) == 1:
-        columns = {name: each.guess.column for name, each in (found.ids | found.columns).items()}
-        found.format = _guessed(sheet, columns, data.time if source.is_log else None)
-    sheets.close()
+    with one_sheet(source) as (sheet, formats):
+        id_names = [name for name in (data.user_id, data.item_id) if name] if source.is_log else [source.key]
+        reader = SheetReader(sheet, dict.fromkeys(id_names, CATEGORY), id_names, data.time if source.is_log else None)
+        rows = _spread(sheet, _without_test_rows(sheet, reader, data) if source.is_log else np.arange(sheet.rows))
+        ids = {name: Profiled(name, Guess(CATEGORY), values) for name, values in reader.read(rows)[1].items()}
+        labels = reader.labels(data.label, rows, set()).astype(np.float32) if source.is_log else None
+        roles = {i for name in (data.user_id, data.item_id, data.label, data.time) if name for i in sheet.matches(name)}
+        format = reader.format.model_copy(update=_shared_layout(formats, data))
+        found = Profile({}, {}, ids, labels, reader.times(rows), sheet.rows <= _MOST_ROWS, format)
+        ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
+        for position, name in enumerate(sheet.names):
+            if position in ignored:
+                found.unusable[ignored[position]] = "you asked with --ignore"
+            elif position not in roles:
+                kind = _added_kind(sheet, name)
+                if not kind and (problem := _problem(sheet, name)):
+                    found.unusable[name] = problem
+                else:
+                    found.columns[name] = _profiled(sheet, name, rows, kind)
     return found
 
 
-def _guessed(sheet: Sheet, columns: dict[str, Column], time: str | None) -> Format:
-    """The settings that the user did not give. A column of integers may yet become a category, so it is `numeric`."""
-    found = guess_notation(sheet, columns, time)
-    numbers = [name for name, column in columns.items() if column == NUMBER and not sheet.is_typed_number(name)]
-    delimiter = None if sheet.csv.delimiter else found.delimiter
-    changes = {"numeric": (*(found.numeric or ()), *numbers), "delimiter": delimiter, "skip": found.skip or None}
-    return found.model_copy(update=changes)
+def _without_test_rows(sheet: Sheet, reader: SheetReader, data: Data) -> Array:
+    if data.valid or data.test:
+        return np.arange(sheet.rows)
+    negatives = set[bool]()
+    log = StoredLog.of(
+        Events.of({}, reader.labels(data.label, rows, negatives), time=reader.times(rows)) for rows in sheet.batches()
+    )
+    return np.flatnonzero(split_numbers(log, CUTS, str(sheet.file)) < len(CUTS))
+
+
+def _spread(sheet: Sheet, rows: Array) -> Array:
+    """About `_MOST_ROWS` of the rows, with some of every file. They come in runs, which keep requests together."""
+    if len(rows) <= _MOST_ROWS:
+        return rows
+    starts = np.r_[np.arange(0, len(rows), len(rows) * _RUN / _MOST_ROWS), np.searchsorted(rows, list(sheet.starts))]
+    return np.unique(rows.take(starts.astype(np.int64)[:, None] + np.arange(_RUN), mode="clip"))
+
+
+def _shared_layout(formats: list[Format], data: Data) -> dict[str, Any]:
+    """A setting stays open if the files differ in it, if the user gave it, or if there is nothing to skip."""
+    found = {setting: {getattr(format, setting) for format in formats} for setting in ("delimiter", "escape", "skip")}
+    shared = {setting: (values.pop() or None) if len(values) == 1 else None for setting, values in found.items()}
+    return shared | ({"delimiter": None} if data.csv.delimiter else {})
 
 
 def _added_kind(sheet: Sheet, name: str) -> Column | None:
@@ -128,10 +147,16 @@ def _problem(sheet: Sheet, name: str) -> str | None:
     return None
 
 
-def _profiled(sheet: Sheet, name: str, rows: range) -> Profiled:
-    guess = by_spelling(sheet, name)
+def _profiled(sheet: Sheet, name: str, rows: Rows, kind: Column | None) -> Profiled:
+    blanks = [] if kind else strays(sheet, name)
+    sheet = sheet.with_missing(blanks)
+    guess = Guess(kind) if kind else by_spelling(sheet, name)
     is_time = guess == Guess(CATEGORY) and sheet.every_value(name, _DATE_AND_CLOCK)
     if is_time:
         example = shown(sheet.survey(name, "min(v)")[0])
         guess = Guess(CATEGORY, f"times, read as names: a request must spell them like {example}")
-    return Profiled(name, guess, SheetReader(sheet, {name: guess.column}).read(rows)[1][name], is_time)
+    reader = SheetReader(sheet, {name: guess.column})
+    is_numeric = bool(reader.format.numeric) or (guess.column == NUMBER and not sheet.is_typed_number(name))
+    return Profiled(
+        name, guess, reader.read(rows)[1][name], is_time, is_numeric, reader.format.decimal.get(name), blanks
+    )

@@ -15,7 +15,7 @@ from coldrank.spec import Column, Spec
 from coldrank_training.data import cells
 from coldrank_training.data.files import Source
 from coldrank_training.data.notation import guess_notation
-from coldrank_training.data.sheet import Sheet
+from coldrank_training.data.sheet import Rows, Sheet
 
 _LABEL_ADVICE = "Recode the column, or remove such rows"
 _TIME_ADVICE = "Every row needs a time; for an unusual spelling set data.csv.time_format, such as '%d.%m.%Y %Hh%M'"
@@ -31,9 +31,9 @@ class SheetReader:
         self.format = guess_notation(sheet, columns, time)
         self._sql = {name: cells.feature(sheet, self.format, name, column) for name, column in columns.items()}
         for name in columns.keys() & ids:
-            cells.check_identifier(sheet, name)
+            cells.check_identifier(sheet, self.format, name)
 
-    def read(self, rows: range, filled: str | None = None) -> tuple[dict[str, pa.Array], Columns]:
+    def read(self, rows: Rows, filled: str | None = None) -> tuple[dict[str, pa.Array], Columns]:
         """The raw values at `rows`, and their columns. The id column `filled` may have no gaps."""
         values, columns = {}, Columns()
         for name, column in self._columns.items():
@@ -45,11 +45,19 @@ class SheetReader:
             raise self._sheet.error(filled, problem, rows[int(gaps.argmax())])
         return values, columns
 
-    def labels(self, name: str, rows: range) -> Array:
-        value = self._sheet.require(name) + ("" if self._sheet.is_typed_number(name) else "::VARCHAR")
-        return self._parsed(name, self._sheet.fetch(value, rows), rows, parse_labels, _LABEL_ADVICE)
+    def labels(self, name: str, rows: Rows, negatives: set[bool]) -> Array:
+        """`negatives` gathers whether the log's non-clicks are written as -1, since that may mean more beside a 0."""
+        cell = self._sheet.require(name) + ("" if self._sheet.is_typed_number(name) else "::VARCHAR")
+        values = self._sheet.fetch(cell, rows)
+        labels = self._parsed(name, values, rows, parse_labels, _LABEL_ADVICE)
+        for value in values.filter(~labels).unique().to_pylist():
+            negatives.add("-" in str(value))
+            if len(negatives) > 1:
+                problem = f"the log has both 0 and -1, so -1 may be no plain non-click. {_LABEL_ADVICE}"
+                raise self._sheet.error(name, problem, rows[values.index(value).as_py()])
+        return labels
 
-    def times(self, rows: range) -> Array | None:
+    def times(self, rows: Rows) -> Array | None:
         if not self._time:
             return None
         guessed = self.format.model_dump(include={"day_first", "time_unit"}, exclude_none=True)
@@ -58,7 +66,7 @@ class SheetReader:
         return self._parsed(self._time, values, rows, parse, _TIME_ADVICE)
 
     def _parsed(
-        self, name: str, values: pa.Array, rows: range, parse: Callable[[pa.Array], Array], advice: str
+        self, name: str, values: pa.Array, rows: Rows, parse: Callable[[pa.Array], Array], advice: str
     ) -> Array:
         try:
             return parse(values)
@@ -77,15 +85,16 @@ def _narrowed(values: pa.Array, form: str) -> pa.Array:
 
 
 def log_batches(source: Source, spec: Spec, elsewhere: Collection[str], needs_teacher: bool) -> Iterator[Events]:
-    """A log before any join. A column that is known `elsewhere` may be absent from a file, and so from its batches."""
-    data, teacher = spec.data, spec.train.teacher_column
+    """A log before any join. A file may lack a column that another has, or that is known `elsewhere`."""
+    data, teacher, negatives = spec.data, spec.train.teacher_column, set[bool]()
     columns = spec.columns("user", "context", "item")
-    for sheet in source.sheets([*columns, *filter(None, (data.label, data.time, teacher))]):
-        own = {name: column for name, column in columns.items() if name not in elsewhere or sheet.matches(name)}
+    needed = [name for name in columns if name not in elsewhere]
+    for sheet in source.sheets([*columns, *filter(None, (data.label, data.time, teacher))], needed):
+        own = {name: column for name, column in columns.items() if name == data.item_id or sheet.matches(name)}
         reader = SheetReader(sheet, own, (data.user_id, data.item_id), data.time)
         taught = _probability(sheet, teacher) if teacher and (needs_teacher or _is_full(sheet, teacher)) else None
         for rows in sheet.batches():
-            labels, times = reader.labels(data.label, rows), reader.times(rows)
+            labels, times = reader.labels(data.label, rows, negatives), reader.times(rows)
             values, keys = reader.read(rows, data.item_id)
             yield Events.of(keys, labels, pa.table(values), time=times, teacher=taught and sheet.fetch(taught, rows))
 
@@ -103,9 +112,8 @@ def _is_full(sheet: Sheet, name: str) -> bool:
 
 
 def table_batches(source: Source, columns: Mapping[str, Column]) -> Iterator[tuple[dict[str, pa.Array], Columns]]:
-    """A side table's id, and those of `columns` that its first file has."""
-    own = None
+    """A side table's id, and those of `columns` that each file has."""
     for sheet in source.sheets(columns):
-        own = own or {name: column for name, column in columns.items() if sheet.matches(name)}
+        own = {name: column for name, column in columns.items() if sheet.matches(name)}
         reader = SheetReader(sheet, own, (source.key,))
         yield from (reader.read(rows, source.key) for rows in sheet.batches())

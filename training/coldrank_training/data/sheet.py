@@ -1,6 +1,7 @@
 """One file's rows in DuckDB. Columns are called c0, c1 and so on there, so that no column's name enters SQL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +9,25 @@ import numpy as np
 import pyarrow as pa
 
 from coldrank.errors import DataError, shown, suggest
+from coldrank.features.values import Array
 from coldrank.spec import Csv, Format
 from coldrank_training.data.database import Database, among, fits
 
+Rows = range | Array  # in ascending order
 BATCH_ROWS = 250_000
 INTEGER_TYPES = ("BOOLEAN", "TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER")
 FLOAT_TYPES = ("FLOAT", "DOUBLE")
 
 
 def folded(name: str) -> str:
-    """What the spellings of one header share: `User ID`, `userId` and `user_id`."""
-    return "".join(name.casefold().replace("_", "").split(" ")).strip()
+    """What the spellings of one header share: `User ID`, `userId`, `user_id` and numpy's `# user_id`."""
+    return "".join(name.removeprefix("# ").casefold().replace("_", "").split(" ")).strip()
 
 
 class Sheet:
     def __init__(self, file: Path, db: Database, names: list[str], csv: Csv, format: Format) -> None:
         self.file = file
+        self.starts = {0: file}  # where each file's rows start, in a sheet that joins several
         self.names = names
         self.csv = csv
         self.format = format  # its delimiter is None unless the file is delimited text
@@ -31,6 +35,12 @@ class Sheet:
         self._types = {cell: kind for cell, kind, *_ in db.sql("DESCRIBE sheet").fetchall()}
         self._answers: dict[str, tuple[Any, ...]] = {}
         self.rows: int = self.ask("count(*)")[0]
+
+    def with_missing(self, texts: Iterable[str]) -> "Sheet":
+        """The same rows, where these texts too stand for no value."""
+        sheet = copy(self)
+        sheet.csv = self.csv.model_copy(update={"missing": (*self.csv.missing, *texts)})
+        return sheet
 
     def matches(self, name: str) -> list[int]:
         """The positions of the columns that go by this name, in its exact spelling if the file has that."""
@@ -48,7 +58,7 @@ class Sheet:
             if self.format.delimiter and len(self.names) == 1:
                 problem += ". Set data.csv.delimiter, or data.csv.encoding"
             elif self.format.delimiter and not all(other[0].isalpha() for other in self.names):
-                problem += ". If a log has no header, set data.csv.names or data.csv.header"
+                problem += ". Without a header, a log needs data.csv.names, and a side table `names` in data.formats"
             raise DataError(problem)
         return f"c{found[0]}"
 
@@ -78,6 +88,11 @@ class Sheet:
         texts = f"SELECT DISTINCT {self.text(name)} AS v FROM (SELECT DISTINCT {self.require(name)} FROM sheet)"
         return self._answer(f"SELECT {', '.join(aggregates)} FROM ({texts}) WHERE v IS NOT NULL")
 
+    def some_texts(self, name: str, most: int = 20_000) -> list[str]:
+        """Distinct ones, the same on every run."""
+        query = f"SELECT DISTINCT {self.text(name)} AS v FROM sheet WHERE v IS NOT NULL ORDER BY hash(v) LIMIT {most}"
+        return [text for (text,) in self._db.sql(query).fetchall()]
+
     def any_value(self, name: str, pattern: str) -> bool:
         return bool(self.survey(name, f"bool_or({fits('v', pattern)})")[0])
 
@@ -93,15 +108,25 @@ class Sheet:
     def batches(self) -> Iterator[range]:
         return (range(start, min(start + BATCH_ROWS, self.rows)) for start in range(0, self.rows, BATCH_ROWS))
 
-    def fetch(self, value: str, rows: range) -> pa.Array:
+    def fetch(self, value: str, rows: Rows) -> pa.Array:
         """The SQL `value` of these rows, in the file's order. DuckDB may lose that, and is slow to sort it back."""
-        query = f"SELECT rowid AS row, {value} AS v FROM sheet WHERE rowid >= {rows.start} AND rowid < {rows.stop}"
-        found = self._db.sql(query).to_arrow_table()
+        if isinstance(rows, range):
+            wanted = f"rowid >= {rows.start} AND rowid < {rows.stop}"
+        else:
+            self._db.register("wanted", pa.table({"row": rows}))
+            wanted = "rowid IN (FROM wanted)"
+        found = self._db.sql(f"SELECT rowid AS row, {value} AS v FROM sheet WHERE {wanted}").to_arrow_table()
         return found["v"].take(np.argsort(found["row"], kind="stable")).combine_chunks()
 
+    def stream(self) -> tuple[list[str], pa.RecordBatchReader]:
+        """Each column's type, and every row."""
+        return list(self._types.values()), self._db.table("sheet").to_arrow_reader()
+
     def error(self, name: str, problem: str, row: int | None = None) -> DataError:
-        place = "" if row is None else f", data row {row + 1}"
-        return DataError(f"{self.file}, column {name!r}{place}: {problem}")
+        if row is None:
+            return DataError(f"{self.file}, column {name!r}: {problem}")
+        start = max(start for start in self.starts if start <= row)
+        return DataError(f"{self.starts[start]}, column {name!r}, data row {row - start + 1}: {problem}")
 
     def refuse(self, name: str, condition: str, problem: str) -> None:
         """Raises for the first row that meets an SQL condition, with its value in front of `problem`."""

@@ -9,6 +9,7 @@ from coldrank.events.batch import Events
 from coldrank.features.values import Array
 from coldrank_training.data.log import StoredLog
 
+CUTS = (0.8, 0.9)  # the shares of a log at which its validation rows and its test rows start
 _SEED = 0  # not train.seed, so that runs with different seeds are judged on the same rows
 _EXACT_ROWS = 2_000_000  # in a longer log, the cuts are placed by a sample
 
@@ -19,6 +20,12 @@ def _order(part: Events, random: np.random.Generator) -> Array:
 
 def split(log: StoredLog, cuts: Sequence[float], where: str) -> list[StoredLog]:
     """The logs between these shares of the rows, by time or else at random. Each keeps the log's row order."""
+    numbers = split_numbers(log, cuts, where)
+    return [log.where(numbers == number) for number in range(len(cuts) + 1)]
+
+
+def split_numbers(log: StoredLog, cuts: Sequence[float], where: str) -> Array:
+    """int8 [n]: the split of each row."""
     random, stride = np.random.default_rng(_SEED), len(log) // _EXACT_ROWS + 1
     orders = np.concatenate([_order(part, random)[::stride].copy() for part in log.only(())])
     moments, counts = np.unique(orders, return_counts=True)
@@ -30,8 +37,7 @@ def split(log: StoredLog, cuts: Sequence[float], where: str) -> list[StoredLog]:
             "Give data.valid, or a longer log" + ", or leave out data.time" * timed
         )
     ends, again = moments[_last_moments(counts, cuts)], np.random.default_rng(_SEED)
-    places = np.concatenate([np.searchsorted(ends, _order(part, again)).astype(np.int8) for part in log.only(())])
-    return [log.where(places == number) for number in range(len(cuts) + 1)]
+    return np.concatenate([np.searchsorted(ends, _order(part, again)).astype(np.int8) for part in log.only(())])
 
 
 def _last_moments(counts: Array, cuts: Sequence[float]) -> list[int]:

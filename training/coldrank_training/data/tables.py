@@ -23,9 +23,11 @@ def read_table(source: Source, columns: Mapping[str, Column], spellings: Spellin
     for values, batch in table_batches(source, columns):
         spellings.note(values, batch)
         batches.append(batch)
-    if not batches:
-        raise DataError(f"{source}: has no rows")
-    whole = {name: stack([batch[name] for batch in batches]) for name in batches[0]}
+    whole = {
+        name: stack([batch.get(name, missing_column(column, len(batch[source.key]))) for batch in batches])
+        for name, column in columns.items()
+        if any(name in batch for batch in batches)
+    }
     keys = whole.pop(source.key)[:, 0]
     distinct, counts = np.unique(keys, return_counts=True)
     if len(distinct) < len(keys):

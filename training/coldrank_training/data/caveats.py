@@ -1,0 +1,28 @@
+"""Why the figures for a log may not say how good a model is."""
+
+from pathlib import Path
+
+from coldrank.bundle.origin import Origin
+from coldrank.events.batch import Events
+from coldrank.features.values import is_missing
+from coldrank.spec import Spec
+from coldrank_training.data.paths import find_files
+
+
+def caveats(spec: Spec, origin: Origin, log: Events, pattern: str) -> list[str]:
+    """`log` is what the files of `pattern` hold, joined on the model's tables."""
+    found = [
+        f"the column {name!r} has no value on any row, so the model scored without it"
+        for name, column in log.columns.items()
+        if is_missing(column).all() and not (name in origin.gaps and origin.gaps[name].missing == 1)
+    ]
+    flattering = "The model may have learned from those rows, which flatters every figure"
+    if log.times is not None and origin.last_time is not None:
+        if early := int((log.times <= origin.last_time).sum()):
+            found.append(f"{early:,} of the {len(log):,} rows are no later than the last training row. {flattering}")
+    else:
+        trained = [Path(path).name for path in (spec.data.train, spec.data.valid) if path]
+        files = find_files(Path(), pattern)
+        if any(path.match(name) for file in files for path in (file, *file.parents) for name in trained if name):
+            found.append(f"{pattern} is named like the training log. {flattering}")
+    return found
