@@ -6,13 +6,14 @@ are kept, so the script can be interrupted.
 
 import argparse
 import subprocess
-import sys
 import time
 from pathlib import Path
 from statistics import mean
 
 import torch
 
+from coldrank.bench.server import COLDRANK
+from coldrank.bench.tables import markdown
 from coldrank.bundle.folder import Folder
 from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset
@@ -27,7 +28,7 @@ def draft(data: Path, out: Path) -> Path:
     if not spec.exists():
         files = [f"--{name}={data / name}.parquet" for name in ("train", "valid", "test", "users", "items")]
         roles = ["--label=label", "--user-id=user_id", "--item-id=item_id", "--time=time"]
-        subprocess.run([sys.executable, "-m", "coldrank", "init", *files, *roles, "-o", spec], check=True)
+        subprocess.run([*COLDRANK, "init", *files, *roles, "-o", spec], check=True)
     return spec
 
 
@@ -41,16 +42,15 @@ def settings(spec: Spec, model: str, earlier: list[Summary]) -> dict[str, object
     return changes
 
 
-def line(name: str, summaries: list[Summary], part: str, recall: str | None = None) -> str:
+def line(name: str, summaries: list[Summary], part: str, recall: str | None = None) -> list[str]:
     valid, test = ([getattr(each, part)[split] for each in summaries] for split in ("valid", "test"))
-    cells = [
+    return [
         name,
         f"{mean(each.gauc for each in valid):.4f}",
         f"{mean(each.gauc for each in test):.4f} ({' '.join(f'{each.gauc:.4f}' for each in test)})",
         *(f"{mean(getattr(each, figure) for each in test):.4f}" for figure in ("auc", "logloss", "calibration")),
         f"{mean(getattr(each, recall) for each in summaries):.1%}" if recall else "",
     ]
-    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -77,15 +77,15 @@ def main() -> None:
                     print(f"{path.name}: {time.process_time() - started:.0f} CPU seconds", flush=True)
                 summaries.append(Folder(path, RUN).document("summary", Summary))
 
-    print("| | Validation GAUC | Test GAUC (by seed) | AUC | Logloss | Calibration | Recall |\n" + "|---" * 7 + "|")
     first = next(iter(results.values()))
-    print(line("Item popularity", first, "popularity"))
+    rows = [line("Item popularity", first, "popularity")]
     for model, summaries in results.items():
         if summaries[0].teacher:
-            print(line(f"{model}, not distilled", summaries, "undistilled", "undistilled_recall"))
-        print(line(model, summaries, "quality", "recall" if summaries[0].teacher else None))
+            rows.append(line(f"{model}, not distilled", summaries, "undistilled", "undistilled_recall"))
+        rows.append(line(model, summaries, "quality", "recall" if summaries[0].teacher else None))
     if first[0].teacher:
-        print(line("Teacher", first, "teacher_quality"))
+        rows.append(line("Teacher", first, "teacher_quality"))
+    print(markdown(("", "Validation GAUC", "Test GAUC (by seed)", "AUC", "Logloss", "Calibration", "Recall"), rows))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from coldrank.bench.tables import markdown
 from coldrank.spec import Spec
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.log import Dataset
@@ -77,12 +78,14 @@ def main() -> None:
     spec = Spec.model_validate(SPEC | {"features": features, "model": {"embedding_size": SIZE, "hidden": HIDDEN}})
     dataset = load_dataset(spec, options.folder / "log")
     ours(spec.with_settings("train", epochs=1, batch_size=len(dataset.train) // 20), dataset)  # torch's lazy imports
-    print("| Batch | coldrank, rows/s | AUC | deepctr-torch, rows/s | AUC | Ratio |\n" + "|---" * 6 + "|")
+    rows = []
     for batch in (256, 1024, 4096):
         own = spec.with_settings("train", epochs=1, batch_size=batch)
         (seconds, auc), (peer_seconds, peer_auc) = ours(own, dataset), theirs(own, dataset)
         rate, peer_rate = (len(dataset.train) / each for each in (seconds, peer_seconds))
-        print(f"| {batch:,} | {rate:,.0f} | {auc:.4f} | {peer_rate:,.0f} | {peer_auc:.4f} | {rate / peer_rate:.1f}x |")
+        figures = (f"{rate:,.0f}", f"{auc:.4f}", f"{peer_rate:,.0f}", f"{peer_auc:.4f}")
+        rows.append([f"{batch:,}", *figures, f"{rate / peer_rate:.1f}x"])
+    print(markdown(("Batch", "coldrank, rows/s", "AUC", "deepctr-torch, rows/s", "AUC", "Ratio"), rows))
 
 
 if __name__ == "__main__":

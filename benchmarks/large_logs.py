@@ -14,6 +14,8 @@ from pathlib import Path
 
 import yaml
 
+from coldrank.bench.server import COLDRANK
+from coldrank.bench.tables import markdown
 from coldrank.bundle.folder import Folder
 
 
@@ -38,7 +40,7 @@ def simulate(rows: int, folder: Path) -> None:
 def measured(*arguments: object) -> tuple[float, float]:
     """Seconds, and the peak resident memory in GB."""
     started = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "coldrank", *map(str, arguments)], stdout=sys.stderr)
+    process = subprocess.Popen([*COLDRANK, *map(str, arguments)], stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(1)
@@ -60,12 +62,11 @@ def main() -> None:
 
     from coldrank_training.run import RUN, Summary
 
-    print("| Simulated rows | Seconds | Ratio | Peak memory | Test GAUC |\n" + "|---" * 5 + "|")
+    table, (shortest, _) = [], figures[options.rows[0]]
     for rows, (seconds, peak) in figures.items():
         gauc = Folder(options.folder / str(rows) / "run", RUN).document("summary", Summary).quality["test"].gauc
-        print(
-            f"| {rows:,} | {seconds:.0f} | {seconds / figures[options.rows[0]][0]:.1f}x | {peak:.2f} GB | {gauc:.4f} |"
-        )
+        table.append([f"{rows:,}", f"{seconds:.0f}", f"{seconds / shortest:.1f}x", f"{peak:.2f} GB", f"{gauc:.4f}"])
+    print(markdown(("Simulated rows", "Seconds", "Ratio", "Peak memory", "Test GAUC"), table))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ DATA holds train, valid, test, users and items as Parquet, prepared as docs/data
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +17,8 @@ import numpy as np
 import torch
 from scipy.stats import spearmanr
 
+from coldrank.bench.server import COLDRANK
+from coldrank.bench.tables import markdown
 from coldrank.spec import History, Spec, load_spec, operands
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.fitting.recipe import Recipe
@@ -32,7 +33,7 @@ RANDOM_DRAWS = 4
 
 def coldrank(*arguments: object) -> None:
     print("$ coldrank", *arguments, flush=True)
-    subprocess.run([sys.executable, "-m", "coldrank", *map(str, arguments)], check=True)
+    subprocess.run([*COLDRANK, *map(str, arguments)], check=True)
 
 
 def plant_noise(data: Path, scratch: Path, seed: int) -> Path:
@@ -77,16 +78,16 @@ def compare_rankings(spec_path: Path, seed: int, selection: dict | None) -> None
         problems = [recipe.problem("cold", ranking[:count]) for ranking in rankings.values()]
         fits = recipe.run([recipe.job(each, "cold", setting) for each in problems])
 
-        print("\n| Feature | Noise | Mean gate | Logloss rise when permuted |\n|---|---|---|---|")
-        for name, gate in gates.items():
-            print(f"| {name} | {'yes' * is_noise(spec, name)} | {gate:.3f} | {rises[name]:.5f} |")
+        rows = [[name, "yes" * is_noise(spec, name), f"{gates[name]:.3f}", f"{rises[name]:.5f}"] for name in gates]
+        print("\n" + markdown(("Feature", "Noise", "Mean gate", "Logloss rise when permuted"), rows))
         agreement = spearmanr(list(gates.values()), [rises[name] for name in gates]).statistic
         print(f"\nSpearman correlation of the two: {agreement:.2f}")
-        print("\n| Features by | K | Noise features | Validation GAUC | Test GAUC |\n|---|---|---|---|---|")
+        rows = []
         for name, each, fit in [*zip(rankings, problems, fits, strict=True), ("all", problem, whole)]:
             features, quality = each.encoder.features, recipe.quality(each, [fit.model])
             noisy = sum(is_noise(spec, feature) for feature in features)
-            print(f"| {name} | {len(features)} | {noisy} | {quality['valid'].gauc:.4f} | {quality['test'].gauc:.4f} |")
+            rows.append([name, len(features), noisy, *(f"{quality[split].gauc:.4f}" for split in ("valid", "test"))])
+        print("\n" + markdown(("Features by", "K", "Noise features", "Validation GAUC", "Test GAUC"), rows))
 
 
 def main() -> None:

@@ -5,8 +5,6 @@ Requests carry only ids and the context, as a client's would, and scikit-learn c
 
 import argparse
 from collections import defaultdict
-from contextlib import closing
-from http.client import HTTPConnection
 from pathlib import Path
 
 import duckdb
@@ -31,12 +29,11 @@ def main() -> None:
         requests[asker].append(row)
 
     by_user = defaultdict(list)
-    with serving(options.bundle) as server, closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+    with serving(options.bundle) as server:
         for (user, *values), rows in requests.items():
             items = [log[data.item_id][row] for row in rows]
             body = {"user": {data.user_id: user}, "context": dict(zip(context, values, strict=True)), "items": items}
-            connection.request("POST", "/score", orjson.dumps(body))
-            scores = orjson.loads(connection.getresponse().read())["scores"]
+            scores = orjson.loads(server.call("/score", orjson.dumps(body))[1])["scores"]
             by_user[user] += zip((log[data.label][row] for row in rows), scores, strict=True)
     mixed = [pairs for pairs in by_user.values() if len({label for label, _ in pairs}) == 2]
     gauc = np.average([roc_auc_score(*zip(*pairs, strict=True)) for pairs in mixed], weights=list(map(len, mixed)))

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from statistics import mean
 
+from coldrank.bench.tables import markdown
 from coldrank.bundle.folder import Folder
 from coldrank.cli import build
 from coldrank.spec import load_spec
@@ -53,8 +54,7 @@ def main(spec: Path, out: Path) -> None:
         figures = [Folder(run, RUN).document("summary", Summary).quality for run in runs]
         cells = ([each[split].gauc for each in figures] for split in ("valid", "test"))
         lines.append([name, *(f"{mean(c):.4f} ({' '.join(f'{each:.4f}' for each in c)})" for c in cells)])
-    print("| | Validation GAUC (by seed) | Test GAUC (by seed) |\n|---|---|---|")
-    print("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    print(markdown(("", "Validation GAUC (by seed)", "Test GAUC (by seed)"), lines))
 
 
 if __name__ == "__main__":

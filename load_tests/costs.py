@@ -1,25 +1,24 @@
 """The report's sections on what one request costs."""
 
-import os
-import secrets
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from itertools import cycle
+from pathlib import Path
 
-import httpx
 import numpy as np
 import orjson
 import peer_servers
 from floor import matmul_floor
+from online.common import live_server
 from peers.flat import FlatModel
 from reference import build
-from rig import ONE_THREAD, Rig, engine_of, markdown
+from rig import ONE_THREAD, Rig, engine_of
 
 from coldrank import Ranker
 from coldrank.bench.requests import Form
-from coldrank.bench.server import serving
+from coldrank.bench.tables import markdown
 from coldrank.bundle.bundle import Bundle
 from coldrank.native.library import paths
 from coldrank.request import ScoreRequest
@@ -56,14 +55,12 @@ def rewritten(rig: Rig) -> str:
     bundle, bodies, random = build(rig.folder, "cold"), rig.bodies(), np.random.default_rng(0)
     ids, sides, seconds = Bundle(bundle, verify=False).sample().item_ids, {}, {}
     for name, share in (("None", 0), ("Half", 0.5), ("All", 1)):
-        state = rig.servers.enter_context(tempfile.TemporaryDirectory())
-        options, token = ["--device=cpu", f"--state={state}"], secrets.token_hex()
-        server = rig.servers.enter_context(serving(bundle, options, os.environ | {"COLDRANK_TOKEN": token}))
+        state = Path(rig.servers.enter_context(tempfile.TemporaryDirectory()))
+        server, client = rig.servers.enter_context(live_server(bundle, state, "--device=cpu"))
         chosen, started = random.permutation(ids)[: round(share * len(ids))].tolist(), time.perf_counter()
-        with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False) as client:
-            for start in range(0, len(chosen), 1000):
-                items = [{"item_id": each, "price": random.lognormal(3, 1)} for each in chosen[start : start + 1000]]
-                client.put(f"{server.url}/items", json={"items": items}).raise_for_status()
+        for start in range(0, len(chosen), 1000):
+            items = [{"item_id": each, "price": random.lognormal(3, 1)} for each in chosen[start : start + 1000]]
+            client.put("/items", json={"items": items}).raise_for_status()
         seconds[name] = f"{len(chosen) / (time.perf_counter() - started):,.0f}" if chosen else ""
         sides[name] = rig.cpu_ms(rig.warmed(server, bodies))
     ms = rig.medians(sides)

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from reference import VARIANTS, build
 
+from coldrank.bench.tables import markdown
 from coldrank.bundle.bundle import Bundle
 from coldrank.engines.base import Engine, EngineOptions, Query, usable_cores
 from coldrank.engines.opening import open_engine
@@ -140,18 +141,19 @@ def main() -> None:
 
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU in torch"
     machine = f"{gpu}, {usable_cores()} {platform.machine()} cores, torch {torch.__version__}"
-    print(f"{machine}\n{'bundle':12}{'engine':26}candidates    error   p50 ms   p99 ms  requests/s")
     results: list[Result] = []
     skipped: dict[str, str] = {}
     for name in options.bundles:
         for each in measure(build(options.folder, name), options.candidates, options.seconds, skipped):
             results.append(each)
-            figures = f"{each.error:9.1e}{each.p50_ms:9.3f}{each.p99_ms:9.3f}{each.per_second:12,.0f}"
-            print(f"{each.bundle:12}{each.engine:26}{each.candidates:10,}{figures}", flush=True)
+            print(f"{each.bundle}, {each.engine}, {each.candidates:,} candidates", file=sys.stderr)
+    header = ("bundle", "engine", "candidates", "error", "p50 ms", "p99 ms", "requests/s")
+    forms = ("", "", ",", ".1e", ".3f", ".3f", ",.0f")
+    print(machine, markdown(header, (list(map(format, astuple(each), forms)) for each in results)), sep="\n\n")
     for name, reason in skipped.items():
         print(f"Not run: {name}: {reason}")
     if options.json:
-        report = {"machine": machine, "results": list(map(asdict, results)), "not_run": skipped}
+        report = {"machine": machine, "results": list(map(asdict, astuple, results)), "not_run": skipped}
         options.json.write_text(json.dumps(report, indent=1))
     if wrong := sorted({each.engine for each in results if not each.error <= TOLERANCE}):  # NaN is wrong too
         sys.exit(f"error: scores differ from the reference's by more than {TOLERANCE}: {', '.join(wrong)}")

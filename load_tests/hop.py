@@ -12,28 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
-from reference import VARIANTS, build
-from rig import CORES, markdown
+from reference import VARIANTS
+from rig import CORES, Rig
 
-from coldrank.bench.measure import Target, bodies_for
-from coldrank.bench.server import Server, running
-from coldrank.errors import ColdrankError
+from coldrank.bench.measure import Target
+from coldrank.bench.server import Server
+from coldrank.bench.tables import markdown
 
 SIZES = (100, 1000, 3000, 10_000, 30_000)
 MACHINES = (2, 4, 8)
-
-
-def latencies(server: Server, bodies: dict[int, list[bytes]], seconds: float) -> dict[int, float]:
-    """The median in ms, by size."""
-    found = {}
-    for size, pool in bodies.items():
-        target = Target(server, pool)
-        target.flat_out(seconds / 4, 1)
-        point = target.flat_out(seconds, 1)
-        if point.failures:
-            raise ColdrankError(f"{point.failures} of {point.requests} requests failed, so the figures would mislead")
-        found[size] = point.p50_ms
-    return found
 
 
 def network_ms(server: Server) -> float:
@@ -59,22 +46,25 @@ def rounded(size: float) -> str:
     return f"{round(size, 1 - math.floor(math.log10(size))):,.0f}" if size >= 1 else "any size"
 
 
-def measure(bundle: Path, name: str, scorers: int, seconds: float) -> tuple[list[list[str]], list[str]]:
+def measure(rig: Rig, name: str, scorers: int) -> tuple[list[list[str]], list[str]]:
     """The rows of both tables."""
-    bodies = {size: bodies_for(bundle, size, "ids") for size in SIZES}
+    bodies = {size: rig.bodies(name, size) for size in SIZES}
 
-    def side(command: str, *flags: str) -> tuple[dict[int, float], float]:
-        started = time.monotonic()
-        common = [str(bundle), "--device=cpu", "--host=127.0.0.1", "--port=0", "--timeout-ms=60000"]
-        with running([sys.executable, "-m", "coldrank", command, *common, *flags]) as server:
-            found = latencies(server, bodies, seconds), network_ms(server)
-        print(f"{name}: {command} {' '.join(flags)}: {time.monotonic() - started:.0f} s", file=sys.stderr)
-        return found
+    def side(command: str, flags: str) -> tuple[dict[int, float], float]:
+        """The median ms by size, and the network's ms per candidate."""
+        started, found = time.monotonic(), {}
+        with rig.start(name, f"--timeout-ms=60000 {flags}", command=command)() as server:
+            for size in SIZES:
+                target = Target(server, bodies[size])
+                target.flat_out(rig.seconds / 20, 1)
+                found[size] = rig.burst(target, 1).p50_ms
+            print(f"{name}: {command} {flags}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+            return found, network_ms(server)
 
-    one, each = side("serve", "--threads=1", "--drain-s=0")
-    threaded, _ = side("serve", f"--threads={scorers}", "--drain-s=0")
+    one, each = side("serve", "--threads=1 --drain-s=0")
+    threaded, _ = side("serve", f"--threads={scorers} --drain-s=0")
     whole, _ = side("cluster", "--replicas=1")
-    split, _ = side("cluster", f"--replicas={scorers}", "--min-part=1")
+    split, _ = side("cluster", f"--replicas={scorers} --min-part=1")
 
     layers, least = "-".join(map(str, VARIANTS[name].hidden)), SIZES[0]
     times = [
@@ -110,7 +100,8 @@ def main() -> None:
     parser.add_argument("--bundles", nargs="+", choices=VARIANTS, default=["cold", "cold-paper"])
     parser.add_argument("--seconds", type=float, default=1, help="For each size on each server")
     options, scorers = parser.parse_args(), min(max(CORES, 2), 4)
-    measured = [measure(build(options.folder, name), name, scorers, options.seconds) for name in options.bundles]
+    rig = Rig(options.folder, 5 * options.seconds)  # one client's burst is a fifth of a probe
+    measured = [measure(rig, name, scorers) for name in options.bundles]
     print(report(measured, scorers))
 
 

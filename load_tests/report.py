@@ -15,9 +15,10 @@ import onnxruntime
 import peer_servers
 import throughput
 from reference import VARIANTS, build
-from rig import CORES, Rig, markdown
+from rig import CORES, Rig
 
 from coldrank.bench.measure import SECONDS, Plan
+from coldrank.bench.tables import markdown
 from coldrank.errors import ColdrankError
 
 SECTIONS = {

@@ -1,16 +1,19 @@
-"""What the report's sections share: servers, taking turns, and Markdown."""
+"""The rig of the load tests: servers that are warmed and measured in turns, and the targets that they are held to.
+
+`coldrank.bench` starts the servers, offers the load and prints the tables, here and for every other benchmark.
+"""
 
 import json
 import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from reference import build
 
@@ -27,10 +30,6 @@ ONE_THREAD = "--threads=1"
 SETTINGS = list(
     dict.fromkeys([f"--workers=1 --threads={CORES}", f"--workers={CORES} --threads=1", "--workers=1 --threads=1"])
 )
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
 def engine_of(server: Server) -> str:
@@ -54,8 +53,8 @@ class Rig:
     servers: ExitStack = field(default_factory=ExitStack)  # closed after each section
     targets: list[tuple[str, str, str, str]] = field(default_factory=list)
 
-    def start(self, name: str, flags: str = "") -> Start:
-        return partial(serving, build(self.folder, name), ["--device=cpu", *flags.split()])
+    def start(self, name: str, flags: str = "", **how: Any) -> Start:
+        return partial(serving, build(self.folder, name), ["--device=cpu", *flags.split()], **how)
 
     def serve(self, name: str, flags: str = "") -> Server:
         return self.servers.enter_context(self.start(name, flags)())

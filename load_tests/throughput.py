@@ -7,12 +7,13 @@ import numpy as np
 import peer_servers
 from peers.flat import FlatModel
 from reference import build
-from rig import CORES, MEASURED, SETTINGS, Rig, cells, engine_of, markdown, ratio
+from rig import CORES, MEASURED, SETTINGS, Rig, cells, engine_of, ratio
 
 from coldrank import Ranker
 from coldrank.bench.locust import run_locust
 from coldrank.bench.measure import Measurement, Target
 from coldrank.bench.requests import draw_requests
+from coldrank.bench.tables import markdown
 from coldrank.errors import ColdrankError
 from coldrank.request import ScoreRequest
 

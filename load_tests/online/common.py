@@ -1,4 +1,4 @@
-"""What the online benchmarks share: a run of the demo's size, and real processes on loopback."""
+"""What the online benchmarks share: a run of the demo's size, its simulated traffic, and a learner beside a server."""
 
 import argparse
 import itertools
@@ -16,11 +16,11 @@ import httpx
 import numpy as np
 import yaml
 
-from coldrank.bench.generator import encode_posts, open_loop, poisson
+from coldrank.bench.generator import poisson
 from coldrank.bench.measure import Plan, Target, bodies_for
-from coldrank.bench.server import running
+from coldrank.bench.server import COLDRANK, serving
+from coldrank.bench.tables import markdown
 
-COLDRANK = [sys.executable, "-m", "coldrank"]
 TOKEN = secrets.token_hex(16)
 USERS, ITEMS = 1000, 2000
 _numbers = itertools.count()
@@ -65,10 +65,10 @@ def scratch():
 @contextmanager
 def live_server(models: Path, state: Path, *options: str):
     """The server, and a client with its token."""
-    command = [*COLDRANK, "serve", str(models), "--state", str(state), "--port", "0", "--drain-s", "0", *options]
+    flags = ["--state", str(state), "--drain-s", "0", *options]
     headers = {"authorization": f"Bearer {TOKEN}"}
     with (
-        running(command, env=os.environ | {"COLDRANK_TOKEN": TOKEN}) as server,
+        serving(models, flags, os.environ | {"COLDRANK_TOKEN": TOKEN}) as server,
         httpx.Client(base_url=server.url, headers=headers, timeout=120, trust_env=False) as client,
     ):
         yield server, client
@@ -118,6 +118,11 @@ def item_rows(random: np.random.Generator, ids) -> list[dict]:
     ]
 
 
+def target_of(server, bundle: Path, candidates: int, timeout_ms: float | None = None) -> Target:
+    deadline = {"timeout_ms": timeout_ms} if timeout_ms else {}
+    return Target(server, [json.dumps(json.loads(b) | deadline).encode() for b in bodies_for(bundle, candidates)])
+
+
 def usable_qps(server, bundle: Path, options: argparse.Namespace) -> float:
     target = Target(server, bodies_for(bundle, options.candidates))
     target.warm_up()
@@ -127,15 +132,22 @@ def usable_qps(server, bundle: Path, options: argparse.Namespace) -> float:
     return found
 
 
-def offer(server, bundle: Path, candidates: int, arrivals, timeout_ms: float | None = None):
-    """Latencies in ms of requests offered at these times; infinite for any that failed."""
-    extra = {"timeout_ms": timeout_ms} if timeout_ms else {}
-    posts = encode_posts("/score", [json.dumps(json.loads(b) | extra).encode() for b in bodies_for(bundle, candidates)])
-    return 1000 * open_loop(server.port, posts, arrivals, 10).latency
-
-
 def steady(qps: float, seconds: float):
     return poisson(qps, max(round(qps * seconds), 1))
+
+
+def resident_mb(server) -> float:
+    return server.process.memory_info().rss / 2**20
+
+
+def by_fifths(memory: list[float]) -> str:
+    """The highest reading in each fifth of the time."""
+    return ", ".join(f"{part.max():.0f}" for part in np.array_split(memory, min(5, len(memory))))
+
+
+def print_row(cells: dict[str, object]) -> None:
+    """A table of one row, by its headings."""
+    print(markdown(list(cells), [list(cells.values())]))
 
 
 def p99(latencies) -> float:

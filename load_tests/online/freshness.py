@@ -45,5 +45,9 @@ with common.scratch() as (models, state):
             client.put("/items", content=body).raise_for_status()
         rate = options.updates / (time.monotonic() - started)
 
-print("| Feedback to served, s | Item updates a second, in batches of 1,000 |\n|---|---|")
-print(f"| {', '.join(f'{each:.1f}' for each in seconds)} | {rate:,.0f} |")
+common.print_row(
+    {
+        "Feedback to served, s": ", ".join(f"{each:.1f}" for each in seconds),
+        "Item updates a second, in batches of 1,000": f"{rate:,.0f}",
+    }
+)

@@ -13,6 +13,8 @@ import redis
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
+from coldrank.bench.tables import markdown
+
 parser = common.parser(__doc__)
 parser.add_argument("--trials", type=int, default=100)
 parser.add_argument("--seconds", type=float, default=2, help="Of writing, per batch size")
@@ -79,10 +81,10 @@ with redis_server() as url:
                 seconds.append(put(writer, fresh(size)))
             wait_until_known(reader, common.ITEMS + written - 1)
             rate = size * len(seconds) / sum(seconds)
-            lines.append(f"| {size:,} | {rate:,.0f} | {np.median(delays):.0f} | {max(delays):.0f} | {len(delays)} |")
+            lines.append([f"{size:,}", f"{rate:,.0f}", f"{np.median(delays):.0f}", f"{max(delays):.0f}", len(delays)])
     with common.live_server(bundle, url) as (late, client):
         wait_until_known(client, common.ITEMS + written - 1)
 
-print("| Items in a write | Updates a second | Shown on the other replica, median ms | Longest | Trials |")
-print("|---|---|---|---|---|", *lines, sep="\n")
+header = ("Items in a write", "Updates a second", "Shown on the other replica, median ms", "Longest", "Trials")
+print(markdown(header, lines))
 print(f"\nA third replica was ready {late.ready_seconds:.1f} s after its start, with all {written:,} items.")

@@ -25,7 +25,9 @@ with common.scratch() as (models, state):
         ThreadPoolExecutor(1) as pool,
     ):
         arrivals = common.steady(options.qps, 60 * options.minutes)
-        load = pool.submit(common.offer, server, bundle, options.candidates, arrivals, options.timeout_ms)
+        load = pool.submit(
+            common.target_of(server, bundle, options.candidates, options.timeout_ms).latencies_ms, arrivals
+        )
         statuses, versions, memory = [], set(), []
         while not load.done():
             ids = random.integers(2 * common.ITEMS, size=51).tolist()
@@ -37,13 +39,19 @@ with common.scratch() as (models, state):
             )
             statuses += [reply.status_code for reply in replies]
             versions.add(client.get("/readyz").json()["model"])
-            memory.append(server.process.memory_info().rss / 2**20)
+            memory.append(common.resident_mb(server))
             time.sleep(0.5)
         latency = load.result()
 
-print("| Minutes | Requests | failed | p99 ms | Writes | failed | Swaps | Server MiB, by fifths |\n" + "|---" * 8 + "|")
-print(
-    f"| {options.minutes:g} | {len(latency):,} | {np.isinf(latency).sum()} | {common.p99(latency):.1f} "
-    f"| {len(statuses):,} | {len(statuses) - statuses.count(200)} | {len(versions) - 1} "
-    f"| {', '.join(f'{part.max():.0f}' for part in np.array_split(memory, 5))} |"
+common.print_row(
+    {
+        "Minutes": f"{options.minutes:g}",
+        "Requests": f"{len(latency):,}",
+        "Failed requests": np.isinf(latency).sum(),
+        "p99 ms": f"{common.p99(latency):.1f}",
+        "Writes": f"{len(statuses):,}",
+        "Failed writes": len(statuses) - statuses.count(200),
+        "Swaps": len(versions) - 1,
+        "Server MiB, by fifths": common.by_fifths(memory),
+    }
 )

@@ -28,20 +28,27 @@ with common.scratch() as (models, state):
     with common.live_server(models, state) as (server, client), ThreadPoolExecutor(1) as pool:
         qps = common.usable_qps(server, bundle, options) / 2
         arrivals, memory = common.steady(qps, options.swaps * options.every), []
-        calm = common.offer(server, bundle, options.candidates, arrivals)
-        load, started = pool.submit(common.offer, server, bundle, options.candidates, arrivals), time.monotonic()
+        target = common.target_of(server, bundle, options.candidates)
+        calm = target.latencies_ms(arrivals)
+        load, started = pool.submit(target.latencies_ms, arrivals), time.monotonic()
         for turn in range(options.swaps):
             time.sleep(max(started + (turn + 0.3) * options.every - time.monotonic(), 0))
-            memory.append(server.process.memory_info().rss / 2**20)
+            memory.append(common.resident_mb(server))
             (models / ".next").write_text(json.dumps({"pinned": (first, second)[turn % 2]}))
             (models / ".next").replace(models / "models.json")  # `pin` would spend the generator's CPU on checksums
             while client.get("/readyz").json()["model"] != ids[turn % 2]:
                 time.sleep(0.1)
         swapping = load.result()
 
-print("| Swaps | QPS | Requests | Failed | p99 ms, steady | swapping | Ratio | MiB, by fifths |\n" + "|---" * 8 + "|")
-print(
-    f"| {options.swaps} | {qps:,.0f} | {len(swapping):,} | {np.isinf(swapping).sum()} | {common.p99(calm):.1f} "
-    f"| {common.p99(swapping):.1f} | {common.p99(swapping) / common.p99(calm):.2f} "
-    f"| {', '.join(f'{part.max():.0f}' for part in np.array_split(memory, min(5, len(memory))))} |"
+common.print_row(
+    {
+        "Swaps": options.swaps,
+        "QPS": f"{qps:,.0f}",
+        "Requests": f"{len(swapping):,}",
+        "Failed": np.isinf(swapping).sum(),
+        "p99 ms, steady": f"{common.p99(calm):.1f}",
+        "swapping": f"{common.p99(swapping):.1f}",
+        "Ratio": f"{common.p99(swapping) / common.p99(calm):.2f}",
+        "MiB, by fifths": common.by_fifths(memory),
+    }
 )

@@ -12,6 +12,7 @@ from coldrank.bench.search import MISS_SHARE, first_guess, highest_passing
 from coldrank.bench.server import Server, serving
 from coldrank.bundle.bundle import Bundle
 from coldrank.errors import ColdrankError, SpecError, problems
+from coldrank.features.values import Array
 from coldrank.spec import Strict
 
 SECONDS = 2.0
@@ -114,6 +115,10 @@ class Target:
         arrivals, most = poisson(qps, count), 2 * MISS_SHARE * count if give_up else count
         port, limit = self.server.port, limit_ms / 1000
         return self._run(lambda: open_loop(port, self._posts, arrivals, limit, most), limit_ms, qps)[0]
+
+    def latencies_ms(self, arrivals: Array) -> Array:
+        """Of one request at each of these times; infinite for any that failed."""
+        return 1000 * open_loop(self.server.port, self._posts, arrivals, 10).latency
 
     def warm_up(self, seconds: float = SECONDS) -> None:
         self.flat_out(min(seconds / 4, 0.5))

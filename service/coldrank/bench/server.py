@@ -16,6 +16,7 @@ import psutil
 from coldrank.bench.generator import LOOPBACK
 from coldrank.errors import ColdrankError
 
+COLDRANK = (sys.executable, "-m", "coldrank")
 _START_SECONDS = 300
 _STOP_SECONDS = 10
 _ADDRESS = re.compile(rf"http://{re.escape(LOOPBACK)}:([1-9][0-9]*)")
@@ -113,8 +114,8 @@ def running(command: Sequence[str], ready: str = "/readyz", env: Mapping[str, st
 
 
 def serving(
-    bundle: Path, options: Sequence[str] = (), env: Mapping[str, str] | None = None
+    bundle: Path, options: Sequence[str] = (), env: Mapping[str, str] | None = None, command: str = "serve"
 ) -> AbstractContextManager[Server]:
-    """`coldrank serve` with these flags, on a free port."""
+    """`coldrank serve`, or `coldrank cluster`, with these flags, on a free port."""
     flags = [*options, "--host", LOOPBACK, "--port", "0"]
-    return running([sys.executable, "-m", "coldrank", "serve", *flags, "--", str(bundle)], env=env)
+    return running([*COLDRANK, command, *flags, "--", str(bundle)], env=env)
