@@ -13,7 +13,6 @@ from coldrank.bundle.folder import MANIFEST
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import ColdrankError, StateError, StoreError
 from coldrank.live.features import LiveFeatures
-from coldrank.live.pacing import paced
 from coldrank.live.siblings import Siblings
 from coldrank.live.store import Store
 from coldrank.ranker import Ranker, Ranking
@@ -148,9 +147,7 @@ class Serving:
             if self.store:
                 self.store.head()  # in an outage, fail before the work of loading
             try:
-                with paced() if self._number else nullcontext():
-                    ranker = self._load(path)
-                version = Version(ranker, self.store)
+                version = Version(self._load(path), self.store)
             except StateError:  # no fault of this version's
                 raise
             except Exception as error:  # whatever is wrong with it, the old one goes on

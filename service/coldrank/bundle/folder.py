@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,10 +49,16 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
+def no_pause() -> None:
+    pass
+
+
 class Folder:
     """A sealed folder, opened. It hands out only the files that its manifest lists."""
 
-    def __init__(self, path: Path, form: Format, *, verify: bool = True) -> None:
+    def __init__(self, path: Path, form: Format, *, verify: bool = True, pause: Callable[[], None] = no_pause) -> None:
+        """`pause` is called before each file is read, so that a load in the background can be paced."""
+        self.pause = pause
         self.path = self.source = path  # they differ for a private copy, whose source is what the user named
         try:
             self.manifest = (path / MANIFEST).read_bytes()
@@ -84,6 +90,7 @@ class Folder:
             raise StoreError(f"{self.path / name} is damaged: its checksum differs from the manifest's")
 
     def file(self, name: str) -> Path:
+        self.pause()
         path = self.path / name
         if name not in self.files or not os.path.isfile(path):
             raise StoreError(f"{self.path} is incomplete: {name} is missing")

@@ -11,13 +11,14 @@ import stat
 import sys
 import tempfile
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
-from coldrank.bundle.folder import MANIFEST, Folder
+from coldrank.bundle.folder import MANIFEST, Folder, no_pause
 from coldrank.errors import StoreError
 
 if sys.platform != "win32":
@@ -41,18 +42,18 @@ class Hold:
         self._finalizer()
 
 
-def private_bundle(path: str | Path) -> Bundle:
+def private_bundle(path: str | Path, pause: Callable[[], None] = no_pause) -> Bundle:
     """The bundle at `path`, verified, and opened from a private copy that lasts as long as the result does."""
     if sys.platform == "win32":  # there, a file that is mapped cannot be changed
         return Bundle(path)
-    source = Folder(Path(path), BUNDLE, verify=False)
+    source = Folder(Path(path), BUNDLE, verify=False, pause=pause)
     hold = _copy(source)
     try:
         bundle = Bundle(hold.path, verify=False)
     except StoreError as error:
         hold.release()
         raise StoreError(str(error).replace(str(hold.path), str(path))) from error
-    bundle.folder.source = source.path
+    bundle.folder.source, bundle.folder.pause = source.path, pause
     weakref.finalize(bundle.folder, Hold.release, hold)
     return bundle
 

@@ -28,6 +28,7 @@ from coldrank.http.protocol import Protocol
 from coldrank.http.settings import Settings
 from coldrank.http.workers import supervise
 from coldrank.live.opening import open_store
+from coldrank.live.pacing import paced
 from coldrank.ranker import Ranker
 from coldrank.serving import Served, Serving
 
@@ -36,23 +37,34 @@ _RESTART_SECONDS = 2
 _RECORD = "served.json"
 
 
-def _warm_ranker(settings: Settings, bundle: Path) -> Ranker:
-    ranker = Ranker(
-        private_bundle(bundle),
-        device=settings.device,
-        engine=settings.engine,
-        native_path=settings.native_path,
-        threads=settings.threads or max(usable_cores() // settings.workers, 1),
-        sub_batch=settings.sub_batch,
-        max_candidates=settings.max_candidates,
-    )
-    ranker.warm_up()
-    return ranker
+class _Loader:
+    """Loads and warms a model. Every load after the first happens beside requests, and so is paced."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._is_serving = settings, False
+
+    def __call__(self, bundle: Path) -> Ranker:
+        settings = self._settings
+        with paced(self._is_serving) as pause:
+            ranker = Ranker(
+                private_bundle(bundle, pause),
+                device=settings.device,
+                engine=settings.engine,
+                native_path=settings.native_path,
+                threads=settings.threads or max(usable_cores() // settings.workers, 1),
+                sub_batch=settings.sub_batch,
+                max_candidates=settings.max_candidates,
+            )
+            pause()
+            ranker.warm_up()
+            pause()
+        self._is_serving = True
+        return ranker
 
 
 def _serving(settings: Settings, meeting: Path | None = None) -> Serving:
     store = None if settings.state is None else open_store(settings.state)
-    return Serving(settings.bundle, partial(_warm_ranker, settings), store, meeting and meeting / _RECORD)
+    return Serving(settings.bundle, _Loader(settings), store, meeting and meeting / _RECORD)
 
 
 class _Factory:

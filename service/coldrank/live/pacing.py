@@ -1,31 +1,25 @@
 """Background work that leaves the interpreter to requests."""
 
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_WORK_SECONDS, _REST_SECONDS = 0.0003, 0.001
+_SHORTEST_WORK, _REST_PER_WORK, _LONGEST_REST = 0.0003, 4, 0.05
 
 
 @contextmanager
-def paced() -> Iterator[None]:
-    """This thread rests after each short spell of work.
+def paced(needed: bool = True) -> Iterator[Callable[[], None]]:
+    """Yields `pause`, to be called between the steps of the work. Inside the block, it rests for longer than they took.
 
-    A request gives up the interpreter's lock dozens of times. Beside a thread that runs Python flat out, it would wait
-    a whole switch interval to get it back each time.
+    A request gives up the interpreter's lock many times, and beside a busy thread it waits each time to get it back.
     """
-    until = time.perf_counter() + _WORK_SECONDS
+    since = time.thread_time()
 
-    def rest(*_: object) -> None:
-        nonlocal until
-        if time.perf_counter() > until:
-            time.sleep(_REST_SECONDS)
-            until = time.perf_counter() + _WORK_SECONDS
+    def pause() -> None:
+        nonlocal since
+        if needed and (worked := time.thread_time() - since) > _SHORTEST_WORK:
+            time.sleep(min(_REST_PER_WORK * worked, _LONGEST_REST))
+            since = time.thread_time()
 
-    profiler = sys.getprofile()
-    sys.setprofile(rest)
-    try:
-        yield
-    finally:
-        sys.setprofile(profiler)
+    yield pause
+    needed = False
