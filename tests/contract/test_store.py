@@ -1,10 +1,12 @@
 """The contract of a store. A new kind joins by one more parameter of `location`."""
 
 import contextlib
+import re
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from coldrank.errors import SpecError, StateError
@@ -157,6 +159,19 @@ def test_records_are_kept_with_a_write_or_alone_and_take_no_position(store):
         raise KeyError
     assert ([store.record(name) for name in "abc"], store.head()) == ([b"\0first", None, b"third"], 1)
     assert (store.rows("item", [1]), store.seen_events(["e", "c"])) == ({1: b"row"}, {"e": SeenEvent(1, None)})
+
+
+def test_scrubbing_sqlite_leaves_no_copy_of_a_replaced_row(tmp_path):
+    """Rows of changing lengths move between pages, which is what leaves copies."""
+    store, random = open_store(tmp_path), np.random.default_rng(0)
+    for _ in range(300):
+        keys, lengths = random.integers(5000, size=60).tolist(), random.integers(10, 400, 60).tolist()
+        write(store, {"user": {key: b"MARK%06d" % key + b"x" * n for key, n in zip(keys, lengths, strict=True)}})
+    for start in range(0, 5000, 50):
+        write(store, {"user": dict.fromkeys(range(start, start + 50, 2), b"gone")})
+    store.scrub()
+    left = {int(key) % 2 for file in tmp_path.iterdir() for key in re.findall(rb"MARK(\d{6})", file.read_bytes())}
+    assert left == {1}
 
 
 def test_ids_stay_text(store):

@@ -11,6 +11,7 @@ import orjson
 import pyarrow as pa
 from pydantic import Field
 
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import RequestError, shown, suggest
 from coldrank.events.batch import Events
 from coldrank.events.labels import parse_labels
@@ -26,6 +27,8 @@ from coldrank.spec import Spec
 MAX_ROWS = 10_000  # of one write
 MAX_ROW_BYTES = 1 << 16
 MAX_EVENT_ID = 256
+_DAY = 86_400 * 10**6  # microseconds
+_DAYS_AHEAD, _YEARS_BACK = 30, 5  # how far an event's time may lie from now, and from the end of the training log
 
 
 class Items(Body):
@@ -84,6 +87,24 @@ def read_events(
             times[timed] = parse_times(values[data.time].drop_null(), data.csv)
     raw_values = pa.table({name: text for name, text in values.items() if name != "event_id"})
     return Events.of(columns, labels, raw_values, id=ids, time=times)
+
+
+def check_times(events: Events, snapshot: FeatureSnapshot) -> None:
+    """A time that is far from both now and the training log has the wrong unit, or comes from an unset clock."""
+    now, trained_to = time.time_ns() // 1000, snapshot.origin.last_time
+    if trained_to is None:
+        return
+    earliest, latest = min(now, trained_to) - _YEARS_BACK * 365 * _DAY, max(now, trained_to) + _DAYS_AHEAD * _DAY
+    for at in np.flatnonzero((events["time"] < earliest) | (events["time"] > latest))[:1]:
+        moment = np.datetime64(int(events["time"][at]), "us").astype("datetime64[s]")
+        problem = (
+            f"over {_DAYS_AHEAD} days from now"
+            if events["time"][at] > latest
+            else f"over {_YEARS_BACK} years before the end of the training log"
+        )
+        raise RequestError(
+            f"events[{at}].{snapshot.spec.data.time}", f"reads as {moment}Z, {problem}; check its unit and the clock"
+        )
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class Feed(Strict):
             "prompt_clicks": self.prompt_clicks + new["label"].sum().item(),
         }
         if held:
-            changes |= {"settled": self.settled_to(write.end - write.size), "held": write.end}
+            changes |= {"settled": self.settled_to(write.start), "held": write.end}
         elif len(new):
             changes["last_unheld"] = self.clock
         return self.model_copy(update=changes)

@@ -19,6 +19,7 @@ from coldrank.live.store import Store
 log = logging.getLogger("coldrank")
 _ERASED = "erased"  # the record with the position up to which deletions have been erased
 _WAIT_SECONDS, _RETRY_SECONDS = 3.0, 5.0
+_REST = 20  # times the length of a long pass
 
 
 def is_pending(store: Store) -> bool:
@@ -52,27 +53,30 @@ class Eraser:
 
     def __init__(self, store: Store, latest: Callable[[], LiveFeatures]) -> None:
         self._store, self._latest = store, latest
-        self._turn, self._queued, self._is_slow = threading.Lock(), threading.Lock(), False
+        self._turn, self._queued, self._not_before = threading.Lock(), threading.Lock(), 0.0
 
     def start(self, *, wait: bool) -> None:
         """With `wait`, it returns once a short log has been erased. It does not wait for a long one."""
         if self._queued.acquire(blocking=False):
+            wait &= not self._turn.locked() and time.monotonic() >= self._not_before
             thread = threading.Thread(target=self._run, name="coldrank-erase", daemon=True)
             thread.start()
-            if wait and not self._is_slow:
+            if wait:
                 thread.join(_WAIT_SECONDS)
-                self._is_slow = thread.is_alive()
 
     def _run(self) -> None:
+        """Writes wait during a part of each pass, so a long pass is followed by a much longer rest."""
         with self._turn:
             self._queued.release()
             while True:
-                started = time.monotonic()
+                time.sleep(max(self._not_before - time.monotonic(), 0))
+                started, rest = time.monotonic(), 0.0
                 try:
                     if not is_pending(self._store):
                         return
                     erase(self._store, self._latest)
-                    self._is_slow = time.monotonic() > started + _WAIT_SECONDS
                 except StateError as error:
                     log.warning("Deleted users are not erased from the state yet: %s", error)
-                    time.sleep(_RETRY_SECONDS)
+                    rest = _RETRY_SECONDS
+                seconds = time.monotonic() - started
+                self._not_before = time.monotonic() + (_REST * seconds if seconds > _WAIT_SECONDS else rest)

@@ -1,17 +1,18 @@
 """The event log: batches of feedback in the order of their arrival, each stored as compressed Arrow IPC."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 import numpy as np
 import pyarrow as pa
 
 from coldrank.errors import StoreError, shown
 from coldrank.events.batch import Events
-from coldrank.features.values import Array
 from coldrank.live.store import Batch, Store
 from coldrank.migrations.events import is_version_1, read_version_1
 from coldrank.spec import Spec
 
+_GATHERED = 20_000  # events
 LABEL = "label"  # the record with the name of the label that the events are about
 DELETED = "deleted"  # and the one with the position of the last deletion of a user
 
@@ -46,25 +47,42 @@ def batch_of(events: Events, now: float) -> Batch:
     return Batch(int(events["position"][-1]), len(events), now, to_bytes(events.to_arrow()))
 
 
+def _table_of(batch: Batch) -> pa.Table:
+    return read_version_1(batch.payload).to_arrow() if is_version_1(batch.payload) else from_bytes(batch.payload)
+
+
 def events_of(batch: Batch) -> Events:
-    if is_version_1(batch.payload):
-        return read_version_1(batch.payload)
-    return Events.from_arrow(from_bytes(batch.payload))
+    return Events.from_arrow(_table_of(batch))
+
+
+def _gathered(tables: Iterable[pa.Table]) -> Iterator[Events]:
+    """Neighbours of one schema together, since most of the cost of a short batch does not depend on its length."""
+    alike: list[pa.Table] = []
+    rows = 0
+    for table in tables:
+        if alike and (rows >= _GATHERED or not table.schema.equals(alike[0].schema, check_metadata=True)):
+            yield Events.from_arrow(pa.concat_tables(alike).combine_chunks())
+            alike, rows = [], 0
+        alike.append(table)
+        rows += max(len(table), _GATHERED // 200)
+    if alike:
+        yield Events.from_arrow(pa.concat_tables(alike).combine_chunks())
 
 
 def events_between(store: Store, after: int, until: int) -> Iterator[Events]:
-    """Write by write, the events after one position and up to another."""
-    for batch in store.batches(after) if after < until else ():
-        start = batch.end - batch.size
-        if start >= until:
-            return
-        yield events_of(batch).take(slice(max(after - start, 0), until - start))
+    """In order, the events after one position and up to another."""
+    batches = takewhile(lambda batch: batch.start < until, store.batches(after) if after < until else ())
+    return _gathered(_table_of(batch)[max(after - batch.start, 0) : until - batch.start] for batch in batches)
 
 
-def events_at(store: Store, positions: Array) -> Iterator[Events]:
-    """Write by write, the events at these positions, which have not expired."""
-    positions = np.sort(positions)
-    while len(positions):
-        batch = next(store.batches(int(positions[0]) - 1))
-        yield events_of(batch).take(positions[positions <= batch.end] - (batch.end - batch.size) - 1)
-        positions = positions[positions > batch.end]
+def events_at(store: Store, positions: list[int]) -> Iterator[Events]:
+    """In order, the events at these positions, which have not expired."""
+
+    def rows() -> Iterator[pa.Table]:
+        waiting = np.sort(positions)
+        while len(waiting):
+            batch = next(store.batches(int(waiting[0]) - 1))
+            yield _table_of(batch).take(waiting[waiting <= batch.end] - batch.start - 1)
+            waiting = waiting[waiting > batch.end]
+
+    return _gathered(rows())

@@ -54,13 +54,12 @@ class LiveFeatures:
 
     def news_between(self, store: Store, after: int, until: int) -> Iterator[Events]:
         """As `news`, in chunks, and nothing for a model that has no counters."""
-        waiting, count = [], 0
+        waiting: list[Events] = []
         for events in events_between(store, after, until) if self.snapshot.counts else ():
             waiting.append(events)
-            count += len(events) + _COST_OF_A_WRITE
-            if count >= _CHUNK:
+            if sum(map(len, waiting)) >= _CHUNK or len(waiting) >= _CHUNK // _COST_OF_A_WRITE:
                 yield self.news(waiting)
-                waiting, count = [], 0
+                waiting = []
         if waiting:
             yield self.news(waiting)
 

@@ -19,7 +19,7 @@ VERSION = 2
 _APPLICATION = 0x434F4C44  # "COLD"
 _BUSY_SECONDS = 20
 _PAGE = 500  # values bound to one statement
-_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864; PRAGMA secure_delete = ON"
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864"
 _SCHEMA = (
     "CREATE TABLE state (id TEXT, head INT, seen INT, released INT, unreleased INT)",
     "CREATE TABLE rows (half TEXT, key INT, position INT, body BLOB, UNIQUE (half, key))",
@@ -129,7 +129,8 @@ class SqliteStore(Store):
         self._ask("UPDATE batches SET payload = ? WHERE last = ?", payload, end)
 
     def scrub(self) -> None:
-        """`secure_delete` has zeroed the free pages. The write-ahead log still has their earlier contents."""
+        """It rewrites the whole file, since even `secure_delete` leaves copies of rows that moved between pages."""
+        self._ask("VACUUM")
         if self._ask("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
             raise StateError(f"{self._path} is being read, so its write-ahead log cannot be emptied just now")
 

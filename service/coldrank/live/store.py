@@ -21,6 +21,11 @@ class Batch(NamedTuple):
     arrived: float  # seconds since 1970
     payload: bytes
 
+    @property
+    def start(self) -> int:
+        """The position before its first event."""
+        return self.end - self.size
+
 
 class SeenEvent(NamedTuple):
     """What is remembered of an `event_id`."""

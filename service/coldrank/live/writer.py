@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import RequestError, StateError
 from coldrank.events.batch import Events
 from coldrank.features.crosses import Entity
 from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, is_missing
-from coldrank.live.bodies import MAX_ROW_BYTES, row_keys
+from coldrank.live.bodies import MAX_ROW_BYTES, check_times, row_keys
 from coldrank.live.checkpoints import Checkpointer
 from coldrank.live.delays import Feed
-from coldrank.live.erasure import Eraser
+from coldrank.live.erasure import Eraser, is_pending
 from coldrank.live.event_log import DELETED, LABEL, batch_of, check_label, events_at
 from coldrank.live.features import LiveFeatures
 from coldrank.live.histories import with_histories
@@ -28,8 +27,6 @@ from coldrank.live.store import SeenEvent, Store
 
 log = logging.getLogger("coldrank")
 MAX_UNLEARNED = 5_000_000
-_DAY = 86_400 * 10**6  # microseconds
-_DAYS_AHEAD, _YEARS_BACK = 30, 5  # how far an event's time may lie from now, and from the end of the training log
 
 
 class Receipt(NamedTuple):
@@ -50,7 +47,8 @@ class Writer:
     ) -> None:
         self._store, self._latest, self._max_unlearned, self._show = store, latest, max_unlearned, show or latest
         self._checkpointer, self._eraser = Checkpointer(store), Eraser(store, latest)
-        self._eraser.start(wait=False)  # in case a process died in the middle of it
+        if is_pending(store):  # a process died in the middle of erasing
+            self._eraser.start(wait=False)
 
     def put(self, entity: Entity, given: list[dict[str, Any]]) -> None:
         keys = row_keys(self._latest().snapshot.spec, entity, given)
@@ -87,7 +85,7 @@ class Writer:
     def record(self, sent: Events, *, final: bool = False) -> Receipt:
         """Store the events that are new, and the clicks that upgrade a known one. A log file's labels are `final`."""
         store = self._store
-        _check_times(sent, self._latest().snapshot)  # catching up now, since a long way must not keep other writers out
+        check_times(sent, self._latest().snapshot)  # catching up now, since a long way must not keep other writers out
         if store.backlog().events + len(sent) > self._max_unlearned:
             self._make_room(len(set(sent["id"]) - store.seen_events(sent["id"].tolist()).keys()))
         with store.exclusive():
@@ -122,7 +120,7 @@ class Writer:
         rows, head = np.fromiter(first.values(), np.int64), store.head()
         new = _joined(sent, rows, live).with_facts(label=[name in clicked for name in first], view=True, delay=0.0)
         feed = Feed.of(store).at(now, new["time"].max(initial=0) / 1e6)
-        clicks = list(self._upgrades(np.array(upgraded), live, now, feed))
+        clicks = list(self._upgrades(upgraded, live, now, feed))
         for part in clicks:
             feed = feed.with_late_clicks(part["clock"])
         held = not final and len(new) > 0 and window_of(feed, live.snapshot) > 0
@@ -143,29 +141,11 @@ class Writer:
         within = int((new["label"] & ~sent["label"][rows]).sum())
         return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
 
-    def _upgrades(self, positions: Array, live: LiveFeatures, now: float, feed: Feed) -> Iterator[Events]:
+    def _upgrades(self, positions: list[int], live: LiveFeatures, now: float, feed: Feed) -> Iterator[Events]:
         """A click repeats its impression's time and columns, and is held for as long as that is."""
         for shown in map(live.read, events_at(self._store, positions)):
             delays, held = np.maximum(now - shown["arrived"], 1e-6), shown["held"] & (shown["position"] > feed.settled)
             yield shown.without_values().with_facts(view=False, label=True, delay=delays, held=held)
-
-
-def _check_times(events: Events, snapshot: FeatureSnapshot) -> None:
-    """A time that is far from both now and the training log has the wrong unit, or comes from an unset clock."""
-    now, trained_to = time.time_ns() // 1000, snapshot.origin.last_time
-    if trained_to is None:
-        return
-    earliest, latest = min(now, trained_to) - _YEARS_BACK * 365 * _DAY, max(now, trained_to) + _DAYS_AHEAD * _DAY
-    for at in np.flatnonzero((events["time"] < earliest) | (events["time"] > latest))[:1]:
-        moment = np.datetime64(int(events["time"][at]), "us").astype("datetime64[s]")
-        problem = (
-            f"over {_DAYS_AHEAD} days from now"
-            if events["time"][at] > latest
-            else f"over {_YEARS_BACK} years before the end of the training log"
-        )
-        raise RequestError(
-            f"events[{at}].{snapshot.spec.data.time}", f"reads as {moment}Z, {problem}; check its unit and the clock"
-        )
 
 
 def _joined(sent: Events, rows: Array, live: LiveFeatures) -> Events:

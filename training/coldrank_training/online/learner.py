@@ -26,6 +26,7 @@ from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
 from coldrank_training.metrics import Evaluator
 from coldrank_training.online import gate, influence
+from coldrank_training.online.examples import divide
 from coldrank_training.online.forgetting import without_counts, without_deleted_items, without_embeddings
 from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.online.published import PublishedWeights
@@ -34,7 +35,6 @@ from coldrank_training.online.state import LearnerState, Record
 from coldrank_training.run import RUN, Run
 
 log = logging.getLogger("coldrank")
-_MOST_HELD = 5000
 
 
 @contextmanager
@@ -158,17 +158,8 @@ class Learner:
         return True
 
     def _learn(self, features: LiveFeatures, events: Events, end: int) -> None:
-        """The newest quarter of the impressions is held out for the gate, and learned in the next round."""
         events = events.with_columns(events.columns | features.with_events(events)[0])
-        views, delays, admitted = events.views, self._delays(events), self._admitted(events)
-        shown = np.flatnonzero(views & admitted)
-        rows = shown[len(shown) - min(len(shown) // 4, _MOST_HELD) :]
-        cut = int(rows[0]) if len(rows) else len(events)
-        ids = events["id"][:cut]
-        together = set(ids[views[:cut]]) & set(ids[~views[:cut]])  # an impression and its click
-        in_time = (delays <= self.settings.label_window) | [name in together for name in events["id"]]
-        wanted = np.flatnonzero(((views | ~in_time) & admitted)[:cut])
-        examples = events.with_facts(label=in_time | ~views).take(wanted)
+        cut, examples, held_out = divide(events, self._admitted(events), self.store, self.settings.label_window)
         scores = self.online_model.learn(examples, features.position)
         if not np.isfinite(scores).all():
             raise DataError("online learning diverged; start it again with a smaller --learning-rate")
@@ -178,8 +169,8 @@ class Learner:
         losses = Evaluator(examples.labels, None).losses(scores)[examples.views]
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
-        if len(rows):
-            self._offer(events.take(rows).with_facts(label=np.isfinite(delays[rows])))
+        if len(held_out):
+            self._offer(held_out)
 
     def _admitted(self, events: Events) -> Array:
         if not (user_id := self.features.snapshot.spec.data.user_id):
@@ -187,13 +178,6 @@ class Learner:
         users = events.columns[user_id][:, 0]
         self._recent_users = influence.with_events(self._recent_users, users[events.views])
         return influence.admitted(self._recent_users, events, users)
-
-    def _delays(self, events: Events) -> Array:
-        """Seconds from each event's impression to its click, as far as it is known by now, or infinity."""
-        ids = events["id"].tolist()
-        seen = self.store.seen_events(ids)
-        later = [seen[name].delay if name in seen else None for name in ids]
-        return np.where(events["label"], events["delay"], [np.inf if d is None else d for d in later])
 
     def _offer(self, held: Events) -> None:
         online_model, snapshot, verdict = self.online_model, self.features.snapshot, gate.Verdict(None)
