@@ -17,6 +17,7 @@ from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import Columns
 from coldrank.spec import Spec
+from coldrank_export.staged import Batch
 from coldrank_training.data.dataset import HELD_ROWS
 from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.split import split
@@ -34,6 +35,8 @@ from coldrank_training.online.admission import admit, grown, source_rows, table_
 from coldrank_training.run import Refit, Run
 
 _LR_FACTOR = 0.3
+_STALE_SHARE = 0.25  # of a batch, added to it
+_STALE_ROWS = 200_000  # that those are drawn from
 
 
 def refit(recipe: Recipe, measured: Run) -> Run:
@@ -42,7 +45,8 @@ def refit(recipe: Recipe, measured: Run) -> Run:
     There is no weight decay: in one pass, it would wear away every id that is not in these rows.
     """
     started, dataset, device, spec = time.monotonic(), recipe.dataset, recipe.device, measured.snapshot.spec
-    rows, snapshot = _replayed(measured.snapshot, dataset)
+    held_out = _held_out(spec, dataset)
+    rows, snapshot = _replayed(measured.snapshot, held_out, dataset)
     encoder, model, optimizer = _with_new_values(measured, rows)
     snapshot = replace(snapshot, encoder=encoder)
     sample = rows.draw(HELD_ROWS, np.random.default_rng(0))
@@ -56,7 +60,7 @@ def refit(recipe: Recipe, measured: Run) -> Run:
         lambda: model,
         l2=0,
         seed=spec.train.seed,
-        objective=_CalibratedLoss(data, scale, shift - sampling),
+        objective=_RefitLoss(data, _stale(measured.snapshot, held_out, device), scale, shift - sampling),
         epochs=1,
         lr_factor=_LR_FACTOR,
         keep_last=True,
@@ -88,9 +92,9 @@ def _held_out(spec: Spec, dataset: Dataset) -> StoredLog:
     return StoredLog.chain(split(log, (0.9,) if spec.data.test else (0.8, 0.9), spec.data.train)[1:])
 
 
-def _replayed(snapshot: FeatureSnapshot, dataset: Dataset) -> tuple[StoredLog, FeatureSnapshot]:
+def _replayed(snapshot: FeatureSnapshot, rows: StoredLog, dataset: Dataset) -> tuple[StoredLog, FeatureSnapshot]:
     """The held-out rows, each with the counters and histories of its own moment, and the snapshot after them all."""
-    spec, rows, trained_until = snapshot.spec, _held_out(snapshot.spec, dataset), snapshot.origin.last_time
+    spec, trained_until = snapshot.spec, snapshot.origin.last_time
     if trained_until is None:  # a log without times has neither counters nor histories
         return rows, snapshot
 
@@ -125,14 +129,27 @@ def _with_new_values(run: Run, rows: StoredLog) -> tuple[Encoder, Network, Colum
     return encoder, MODELS[run.summary.model](encoder).restored(weights), optimizer
 
 
-class _CalibratedLoss:
-    """Logloss on the calibrated logit, so that the calibration still fits the model after the pass."""
+def _stale(snapshot: FeatureSnapshot, rows: StoredLog, device: torch.device) -> Batch:
+    """Vocabularies only grow at their ends, so the grown model can read what the earlier encoder gives."""
+    some = rows.draw(_STALE_ROWS, np.random.default_rng(0))
+    return encode_log(snapshot, some, device) | {"label": torch.tensor(some.labels[:, None], device=device)}
 
-    def __init__(self, data: EncodedDataset, scale: float, shift: float) -> None:
-        self._dropout, self._scale, self._shift = FeatureDropout(data.encoder, data.device), scale, shift
+
+class _RefitLoss:
+    """Logloss on the calibrated logit, so that the calibration still fits the model after the pass.
+
+    A served model meets ids that it has never seen, and counters that are out of date. So each batch also has some
+    `stale` rows, encoded as the measured model saw them. Without those, scores drift where items are replaced quickly.
+    """
+
+    def __init__(self, data: EncodedDataset, stale: Batch, scale: float, shift: float) -> None:
+        self._dropout, self._stale = FeatureDropout(data.encoder, data.device), stale
+        self._scale, self._shift = scale, shift
 
     def __call__(self, model: Network, step: Step) -> Tensor:
-        x = step.window.take(step.rows)
+        x, count = step.window.take(step.rows), int(len(step.rows) * _STALE_SHARE)
         self._dropout(x, step.generator)
+        drawn = torch.randint(len(self._stale["label"]), (count,), generator=step.generator)
+        x = {name: torch.cat([x[name], tensor[drawn]]) for name, tensor in self._stale.items()}
         logits = model(x).float() * self._scale + self._shift
         return functional.binary_cross_entropy_with_logits(logits, x["label"][:, 0])
