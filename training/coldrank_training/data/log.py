@@ -14,31 +14,14 @@ from coldrank.bundle.sample import Sample
 from coldrank.errors import DiskError
 from coldrank.events.batch import FACTS, Events
 from coldrank.features.table import Table
-from coldrank.features.values import Array, with_width
+from coldrank.features.values import Array
 from coldrank_training.data.database import database
 
-_SORT_MEMORY = "600MB"  # less than for reading, since the sorted rows are used while DuckDB holds it
+_SORT_MEMORY = "400MB"  # less than for reading, since the sorted rows are used while DuckDB holds it
 
 
-def _flat(events: Events, places: dict[str, str]) -> pa.Table:
-    """The events' facts, and each of their columns under its name in `places`, which is safe in SQL."""
-    table = events.without_values().table
-    for name, column in events.columns.items():
-        cells, width = pa.array(column.ravel()), column.shape[1]
-        table = table.append_column(
-            places[name], pa.FixedSizeListArray.from_arrays(cells, width) if width > 1 else cells
-        )
-    return table
-
-
-def _copied(table: pa.Table, places: dict[str, str]) -> Events:
-    """The inverse of `_flat`, for the columns in `places`. It shares no memory with the table."""
-    facts = {name: pa.concat_arrays(table[name].chunks) for name in table.column_names if name in FACTS}
-    columns = {}
-    for name, place in places.items():
-        cells = [each.flatten() if pa.types.is_nested(each.type) else each for each in table[place].chunks]
-        columns[name] = np.concatenate(cells).reshape(len(table), -1)
-    return Events(pa.table(facts), columns)
+def _by_time(events: Events) -> Events:
+    return events.take(np.argsort(events["time"], kind="stable"))
 
 
 class _Spool:
@@ -49,18 +32,22 @@ class _Spool:
         weakref.finalize(self, self.file.raw.close)
 
     def keep(self, events: Events) -> "_Batch":
-        places = {name: f"c{at}" for at, name in enumerate(events.columns)}
-        table, start = _flat(events, places), self.file.seek(-self.file.tell() % mmap.ALLOCATIONGRANULARITY, 1)
+        table, start = (
+            events.without_values().to_arrow(),
+            self.file.seek(-self.file.tell() % mmap.ALLOCATIONGRANULARITY, 1),
+        )
         try:
             with pa.ipc.new_stream(self.file, table.schema) as writer:
-                writer.write_table(table)
+                writer.write_table(table.combine_chunks())
             self.file.flush()
         except OSError as error:
             raise DiskError(
                 f"cannot set the log's rows aside in {tempfile.gettempdir()}: {error.strerror}. "
                 "Point TMPDIR at a disk with more room"
             ) from error
-        return _Batch(self, start, self.file.tell() - start, places, len(events), int(events["label"].sum()))
+        return _Batch(
+            self, start, self.file.tell() - start, tuple(events.columns), len(events), int(events["label"].sum())
+        )
 
 
 @dataclass(frozen=True)
@@ -68,14 +55,17 @@ class _Batch:
     spool: _Spool
     offset: int
     size: int
-    places: dict[str, str]
+    names: tuple[str, ...]  # of the columns to read
     rows: int
     clicks: int
 
     def read(self, start: int = 0, stop: int | None = None) -> Events:
         """The file is mapped only while the rows are copied, so it costs no resident memory."""
         mapped = mmap.mmap(self.spool.file.fileno(), self.size, access=mmap.ACCESS_READ, offset=self.offset)
-        return _copied(pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()[start:stop], self.places)
+        rows = pa.ipc.open_stream(pa.py_buffer(mapped)).read_next_batch()[start:stop]
+        facts = {name: pa.concat_arrays([rows[name]]) for name in rows.column_names if name in FACTS}
+        cells = {name: np.array(rows["columns"].field(name).flatten()) for name in self.names}
+        return Events(pa.table(facts), {name: each.reshape(len(rows), -1) for name, each in cells.items()})
 
 
 class StoredLog:
@@ -111,14 +101,16 @@ class StoredLog:
 
     def only(self, names: Collection[str]) -> "StoredLog":
         """The same rows with just these columns, which is quicker to read."""
-        return StoredLog([replace(each, places={name: each.places[name] for name in names}) for each in self._batches])
+        return StoredLog([replace(each, names=tuple(names)) for each in self._batches])
 
-    def where(self, kept: Array) -> "StoredLog":
-        """The rows of a mask. A batch that is kept whole is not copied."""
-        spool, masks = _Spool(), zip(self._batches, np.split(kept, self._starts[1:-1]), strict=True)
-        return StoredLog(
-            [each if mask.all() else spool.keep(each.read().take(mask)) for each, mask in masks if mask.any()]
-        )
+    def divided(self, numbers: Array, count: int) -> list["StoredLog"]:
+        """`count` logs, each with the rows that have its number. A batch that stays whole is not copied."""
+        spool, logs = _Spool(), [list[_Batch]() for _ in range(count)]
+        for batch, own in zip(self._batches, np.split(numbers, self._starts[1:-1]), strict=True):
+            events = batch.read() if np.ptp(own) else None
+            for number in np.unique(own):
+                logs[number].append(spool.keep(events.take(np.flatnonzero(own == number))) if events else batch)
+        return list(map(StoredLog, logs))
 
     def draw(self, most: int, random: np.random.Generator, parts: int | None = None) -> Events:
         """Up to `most` random rows, in the log's order. With `parts`, they come from only so many random parts."""
@@ -143,20 +135,19 @@ class StoredLog:
         return iter(self)
 
     def _sorted(self) -> Iterator[Events]:
-        first = Events.stack([batch.read(0, 1) for batch in self._batches])  # has every column at its full width
-        places = self._batches[0].places
-
-        def numbered(part: Events, start: int) -> pa.Table:
-            columns = {name: with_width(part.columns[name], each.shape[1]) for name, each in first.columns.items()}
-            table = _flat(Events(part.table.select(first.table.column_names), columns), places)
-            return table.append_column("row", pa.array(np.arange(start, start + len(part))))
-
-        tables = (numbered(part, number * self.part_rows) for number, part in enumerate(self))
-        batches = (batch for table in tables for batch in table.to_batches())
+        """A merge of sorted runs. DuckDB orders only the times, since whole rows of long lists exhaust its memory."""
+        runs = StoredLog.of(map(_by_time, self))
+        times = (
+            pa.record_batch({"time": run["time"], "run": np.full(len(run), number)})
+            for number, run in enumerate(runs.only(()))
+        )
+        schema, done = pa.schema({"time": pa.int64(), "run": pa.int64()}), runs._starts[:-1]
         with database(_SORT_MEMORY) as (db, _):
-            rows = db.from_arrow(pa.RecordBatchReader.from_batches(numbered(first, 0).schema, batches))
-            for batch in rows.order("time, row").to_arrow_reader(self.part_rows):
-                yield _copied(pa.table(batch), places)
+            ordered = db.from_arrow(pa.RecordBatchReader.from_batches(schema, times)).order("time, run")
+            for batch in ordered.to_arrow_reader(self.part_rows):
+                starts, done = done, done + np.bincount(batch["run"], minlength=len(done))
+                pieces = [runs.read(start, stop) for start, stop in zip(starts, done, strict=True) if start < stop]
+                yield _by_time(Events.stack(pieces))
 
 
 @dataclass(frozen=True)

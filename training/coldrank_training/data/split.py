@@ -20,8 +20,7 @@ def _order(part: Events, random: np.random.Generator) -> Array:
 
 def split(log: StoredLog, cuts: Sequence[float], where: str) -> list[StoredLog]:
     """The logs between these shares of the rows, by time or else at random. Each keeps the log's row order."""
-    numbers = split_numbers(log, cuts, where)
-    return [log.where(numbers == number) for number in range(len(cuts) + 1)]
+    return log.divided(split_numbers(log, cuts, where), len(cuts) + 1)
 
 
 def split_numbers(log: StoredLog, cuts: Sequence[float], where: str) -> Array:

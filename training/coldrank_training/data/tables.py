@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from coldrank.errors import DataError, shown
+from coldrank.events.batch import Events
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, stack, with_width
@@ -74,12 +75,20 @@ def every_id(key: str, columns: Mapping[str, Column], side: Table, log: StoredLo
     index = KeyIndex(np.concatenate([side.index.keys, others]))
     latest = {name: missing_column(column, len(index)) for name, column in columns.items() if name != key}
     known = joined({key: index.keys[:, None]}, key, side)
-    gappy = [name for name in latest if name not in known or is_missing(known[name]).any()]
-    for part in log.only([key, *gappy]).in_time_order() if gappy else ():
+    gaps = {name: is_missing(known.get(name, column)) for name, column in latest.items()}
+    gappy = [name for name in gaps if gaps[name].any()]
+
+    def filling(part: Events) -> Events:
+        """The rows that can fill a gap. Only they need sorting."""
+        owners = index.find(part.columns[key][:, 0])
+        fills = [gaps[name][owners] & ~is_missing(part.columns[name]) for name in gappy]
+        return part.take((owners >= 0) & np.any(fills, axis=0))
+
+    for part in StoredLog.of(map(filling, log.only([key, *gappy]))).in_time_order() if gappy else ():
         owners = index.find(part.columns[key][:, 0])
         for name in gappy:
             values, width = part.columns[name], max(part.columns[name].shape[1], latest[name].shape[1])
-            usable = (owners >= 0) & ~is_missing(values)
+            usable = ~is_missing(values)
             latest[name] = with_width(latest[name], width)
             latest[name][owners[usable]] = with_width(values[usable], width)  # of an id's rows, the last one stays
     return Table(index, {name: _or_else(known.get(name), column) for name, column in latest.items()})
