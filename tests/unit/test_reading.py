@@ -209,6 +209,7 @@ def test_commas_in_a_list_need_its_separator_and_stay_in_a_category(tmp_path):
         ("x,x,label\n1,2,0\n", {}, "2 columns are named 'x'"),
         ("x,label\n1,0\n2,5\n", {}, "column 'label', data row 2: '5' is no label"),
         ("x,label\n1,0\n2,\n", {}, "column 'label', data row 2: an empty value is no label"),
+        ("x,label\n1,0\ninf,1\n", {}, "data row 2: expected a number, got 'inf'"),
         ("x,label\n1,1\n2,1\n", {}, "all 2 labels are 1"),
         ("x,t,label\n1,5,0\n2,,1\n", {"time": "t"}, "column 't', data row 2: an empty value is no time"),
         ("x,i,label\n1,5,0\n2,,1\n", {"item_id": "i"}, "column 'i', data row 2: the id is empty"),

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from coldrank.events.batch import Events
 from coldrank.events.labels import parse_labels
@@ -79,7 +80,7 @@ def _narrowed(values: pa.Array, form: str) -> pa.Array:
     if pa.types.is_string(values.type) and form in ("code", "number"):
         with suppress(pa.ArrowInvalid):
             numbers = values.cast(pa.int64() if form == "code" else pa.float64())
-            if form == "number" or numbers.cast(pa.string()).equals(values):
+            if numbers.cast(pa.string()).equals(values) if form == "code" else not pc.any(pc.is_inf(numbers)).as_py():
                 return numbers
     return values
 
