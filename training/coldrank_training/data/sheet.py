@@ -56,7 +56,7 @@ class Sheet:
             some = ", ".join(map(shown, self.names[:12])) + (", ..." if len(self.names) > 12 else "")
             problem = f"{self.file}: no column {name!r}{suggest(name, self.names)}; it has {some}"
             if self.format.delimiter and len(self.names) == 1:
-                problem += ". Set data.csv.delimiter, or data.csv.encoding"
+                problem += ". Set data.csv.delimiter or data.csv.encoding, and check data.formats"
             elif self.format.delimiter and not all(other[0].isalpha() for other in self.names):
                 problem += ". Without a header, a log needs data.csv.names, and a side table `names` in data.formats"
             raise DataError(problem)
