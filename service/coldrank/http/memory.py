@@ -86,14 +86,18 @@ class Claim:
         await self._memory.bodies.take(size)
         self.waiting, self._body = False, self._body + size
 
+    def shrink_upload(self, size: int) -> None:
+        """A body that did not declare its length took room for the longest."""
+        if size < self._body:
+            self._memory.bodies.give_back(self._body - size)
+            self._body = size
+
     def is_in_the_way(self) -> bool:
         return bool(self._memory.bodies.waiting)
 
     async def reserve_objects(self, body: bytes) -> None:
         """Room to parse a long body. Refuses one for which there could never be room."""
         memory = self._memory
-        memory.bodies.give_back(self._body - len(body))  # a body that did not declare its length took the most
-        self._body = len(body)
         size = await self.on_parser_thread(footprint, body, memory.objects.capacity, memory.most_entries)
         size = min(2 * size, memory.objects.capacity)  # as much again for the columns and the reply
         try:

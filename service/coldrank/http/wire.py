@@ -62,6 +62,7 @@ async def read_body(scope: Scope, receive: Receive, settings: Settings) -> bytes
         if claim.waiting:
             raise OverloadError("too many large requests are under way") from error
         raise SlowClientError(f"body: did not arrive within {settings.client_timeout_s:g} s") from error
+    claim.shrink_upload(body.tell())
     if body.tell() > LONG_BODY:
         await claim.reserve_objects(body.getvalue())
     return body.getvalue()
