@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from coldrank.bench.tables import markdown
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.events.batch import Events
 from coldrank.live.features import LiveFeatures
@@ -73,12 +74,13 @@ def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset
     frozen, *online = replay(run, folder, Events.stack([in_order(dataset.valid), test]), round_events)
     each_way = score_rows(frozen, test.columns, len(test)), *(scores[-len(test) :] for scores in online)
     dates = ((test.times + int(utc_offset / 24 * DAY)) // DAY).astype("datetime64[D]")
-    heads = " | ".join(f"{name} frozen | online | held" for name in ("AUC", "GAUC", "Logloss"))
-    print(f"| Day | Rows | {heads} |\n" + "|---" * 11 + "|")
+    heads = [head for name in ("AUC", "GAUC", "Logloss") for head in (f"{name} frozen", "online", "held")]
+    table = []
     for name, rows in [*((day, dates == day) for day in np.unique(dates)), ("All", slice(None))]:
         figures = [Evaluator.of(test.take(rows), spec)(scores[rows]) for scores in each_way]
-        cells = " | ".join(f"{getattr(each, key):.4f}" for key in ("auc", "gauc", "logloss") for each in figures)
-        print(f"| {name} | {figures[0].rows:,} | {cells} |")
+        cells = [f"{getattr(each, key):.4f}" for key in ("auc", "gauc", "logloss") for each in figures]
+        table.append([name, f"{figures[0].rows:,}", *cells])
+    print(markdown(["Day", "Rows", *heads], table))
 
 
 def halves(simulation: Simulation, folder: Path, change=lambda spec: spec):
@@ -106,13 +108,13 @@ def shift(simulation: Simulation, folder: Path, round_events: int) -> None:
     train(spec, before, folder / "run")
     bundle, online, _ = replay(folder / "run", folder, after, round_events)
     frozen, edges = score_rows(bundle, after.columns, len(after)), np.linspace(0, len(after), 5).astype(int)
-    print("| Events after the shift | GAUC frozen, no shift | frozen | online | Won back |\n" + "|---" * 5 + "|")
+    table = []
     for rows in [*map(slice, edges, edges[1:]), slice(0, len(after))]:
         cases = (twin, frozen), (after, frozen), (after, online)
         calm, low, now = (Evaluator.of(log.take(rows), spec).gauc(scores[rows]) for log, scores in cases)
-        print(
-            f"| {rows.start:,}-{rows.stop:,} | {calm:.4f} | {low:.4f} | {now:.4f} | {(now - low) / (calm - low):.0%} |"
-        )
+        figures = (f"{each:.4f}" for each in (calm, low, now))
+        table.append([f"{rows.start:,}-{rows.stop:,}", *figures, f"{(now - low) / (calm - low):.0%}"])
+    print(markdown(("Events after the shift", "GAUC frozen, no shift", "frozen", "online", "Won back"), table))
 
 
 def with_counters(spec: Spec) -> Spec:
@@ -152,13 +154,14 @@ def late(simulation: Simulation, folder: Path, round_events: int) -> None:
                 learner.round()
     each_way = score_rows(frozen, events.columns, len(events)), *np.concatenate(scores, axis=1)
     print(f"{number - 1} versions were published.\n")
-    print("| Hours | Logloss frozen | no learner | online | Mean score over click rate, frozen | no learner | online |")
-    print("|---" * 7 + "|")
+    table = []
     for rows in np.array_split(np.arange(len(events)), 8):
         hours = "-".join(f"{(time - events['time'][0]) / DAY * 24:.0f}" for time in events["time"][rows[[0, -1]]])
         figures = [Evaluator.of(events.take(rows), spec)(each[rows]) for each in each_way]
         cells = [f"{each.logloss:.4f}" for each in figures] + [f"{each.calibration:.3f}" for each in figures]
-        print(f"| {hours} | {' | '.join(cells)} |")
+        table.append([hours, *cells])
+    others = ("no learner", "online")
+    print(markdown(("Hours", "Logloss frozen", *others, "Mean score over click rate, frozen", *others), table))
 
 
 if __name__ == "__main__":

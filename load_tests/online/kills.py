@@ -9,6 +9,7 @@ import common
 import httpx
 import numpy as np
 
+from coldrank.bench.tables import markdown
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.live.features import LiveFeatures
@@ -84,10 +85,7 @@ with common.scratch() as (models, state), ExitStack() as serving, ExitStack() as
     holders = served.snapshot, LearnerState.latest(models / ".learner", "*").snapshot
     errors = [np.abs(totals(LiveFeatures.of(snapshot, {}, store), store) - expected).sum() for snapshot in holders]
 
-print("| Kills | Items acknowledged | lost | Events acknowledged | lost | Miscounted, served | learner | Versions |")
-print("|---" * 8 + "|")
-print(
-    f"| {options.kills} | {len(items):,} | {lost_items} | {len(events):,} | {lost_events} | {errors[0]} | {errors[1]} "
-    f"| {number} |"
-)
+header = ("Kills", "Items acknowledged", "lost", "Events acknowledged", "lost", "Miscounted, served", "learner")
+cells = (options.kills, f"{len(items):,}", lost_items, f"{len(events):,}", lost_events, *errors)
+print(markdown([*header, "Versions"], [[*cells, number]]))
 raise SystemExit(int(bool(lost_items or lost_events or any(errors))))
