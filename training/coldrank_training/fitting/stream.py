@@ -5,19 +5,15 @@ window's rows are shuffled. A log that fits one window stays in memory, or on th
 """
 
 import math
-import tempfile
-import threading
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from coldrank.errors import DiskError
+from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder, Tensors
 from coldrank.features.values import Array, take
 from coldrank_export.staged import Batch
@@ -54,62 +50,38 @@ class Step:
     generator: torch.Generator  # for whatever else this step draws
 
 
-class _Blocks:
-    """Blocks of encoded rows, as Arrow IPC in a temporary file that has no name and so goes with its process.
-
-    A block is read by copying, never mapped, so the file costs no resident memory. Threads may share it.
-    """
-
-    def __init__(self, matrices: Iterable[Array]) -> None:
-        file, schema = tempfile.TemporaryFile(prefix="coldrank-"), pa.schema({"cells": pa.int32()})  # noqa: SIM115
-        weakref.finalize(self, file.raw.close)
-        self.rows: list[int] = []
-        try:
-            with pa.ipc.new_file(file, schema) as writer:
-                for matrix in matrices:
-                    for block in np.split(matrix, range(BLOCK_ROWS, len(matrix), BLOCK_ROWS)):
-                        writer.write(pa.record_batch([block.ravel()], schema))
-                        self.rows.append(len(block))
-            file.flush()
-        except OSError as error:
-            raise DiskError(
-                f"cannot set the log's rows aside in {tempfile.gettempdir()}: {error.strerror}. "
-                "Point TMPDIR at a disk with more room"
-            ) from error
-        self.width: int = matrix.shape[1]
-        self._reader, self._lock = pa.ipc.open_file(file), threading.Lock()
-
-    def read(self, numbers: Array) -> Array:
-        cells, end = np.empty(sum(self.rows[number] for number in numbers) * self.width, np.int32), 0
-        for number in np.sort(numbers):
-            with self._lock:
-                block = self._reader.get_batch(number)["cells"].to_numpy()
-            cells[end : (end := end + len(block))] = block
-        return cells.reshape(-1, self.width)
-
-
 class Stream:
     """This rank's shard. Ranks take the log's parts in turn, so shards differ in length."""
 
     def __init__(self, encoder: Encoder, log: StoredLog, device: torch.device) -> None:
         self.total, self._device = len(log), device
         self._layout: dict[str, tuple[slice, torch.dtype]] = {}
-        blocks = _Blocks(map(self._packed, _encoded_shard(encoder, log)))
-        rows, self._block_count = sum(blocks.rows), len(blocks.rows)
+        self._width, self._bounds = 0, [0]  # where each block starts, and where the last one ends
+        self._shard = StoredLog.of(map(self._packed, _encoded_shard(encoder, log)))
+        rows = len(self._shard)
         self.weight = rows * distributed.count() / self.total  # of its loss, so that the ranks' mean is the rows' mean
-        self._windows = min(math.ceil(4 * blocks.width * rows / WINDOW_BYTES), self._block_count)
-        self._source = self._window(blocks, np.arange(self._block_count)) if self._windows == 1 else blocks
+        self._blocks = np.arange(len(self._bounds) - 1)
+        self._windows = min(math.ceil(4 * self._width * rows / WINDOW_BYTES), len(self._blocks))
+        self._resident = self._read(self._blocks) if self._windows == 1 else None
+        if self._resident:
+            self._shard = StoredLog([])  # which frees its file
 
-    def _packed(self, tensors: Tensors) -> Array:
-        end = 0
+    def _packed(self, tensors: Tensors) -> Events:
+        self._width = 0
         for name, array in tensors.items():
-            self._layout[name] = slice(end, end := end + array.shape[1]), torch.tensor(array[:0]).dtype
-        return np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1)
+            self._layout[name] = slice(self._width, self._width + array.shape[1]), torch.tensor(array[:0]).dtype
+            self._width += array.shape[1]
+        matrix = np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1)
+        start, stop = self._bounds[-1], self._bounds[-1] + len(matrix)
+        self._bounds += [*range(start + BLOCK_ROWS, stop, BLOCK_ROWS), stop]
+        return Events.of({"matrix": matrix}, tensors["label"][:, 0])
 
-    def _window(self, source: _Blocks | Window, numbers: Array) -> Window:
-        if isinstance(source, Window):
-            return source
-        return Window(torch.from_numpy(source.read(numbers)).to(self._device), self._layout)
+    def _read(self, blocks: Array) -> Window:
+        matrix, end = np.empty((len(blocks) * BLOCK_ROWS, self._width), np.int32), 0
+        for number in np.sort(blocks):
+            block = self._shard.read(*self._bounds[number : number + 2])
+            matrix[end : (end := end + len(block))] = block.columns["matrix"]
+        return Window(torch.from_numpy(matrix[:end]).to(self._device), self._layout)
 
     def steps(self, per_epoch: int, seed: int, done: int = 0) -> Iterator[Step]:
         """Without end, from step `done + 1`. Every rank takes `per_epoch` steps over its shard, so that none waits for
@@ -118,12 +90,12 @@ class Stream:
         for epoch in count(done // per_epoch):
             random = np.random.default_rng([seed, distributed.rank(), epoch])
             numbers = np.arange(epoch * per_epoch, (epoch + 1) * per_epoch) + 1
-            windows, order = min(self._windows, per_epoch), random.permutation(self._block_count)
+            windows, order = min(self._windows, per_epoch), random.permutation(self._blocks)
             plan = np.array_split(order, windows), np.array_split(numbers, windows), random.spawn(windows)
             for blocks, own, shuffler in zip(*plan, strict=True):
                 if own[-1] <= done:
                     continue
-                window = self._window(self._source, blocks)
+                window = self._resident or self._read(blocks)
                 batches = np.array_split(shuffler.permutation(len(window.matrix)), len(own))
                 seeds = shuffler.integers(2**32, size=len(own)).tolist()
                 for number, rows, drawn in zip(own.tolist(), batches, seeds, strict=True):
