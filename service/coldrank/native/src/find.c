@@ -59,7 +59,7 @@ int32_t cr_find(const int64_t *keys, int64_t key_count, const int32_t *slots, in
     search job = {keys, wanted, slots, found, bits, key_count, slot_count, count, 0, 0};
     int64_t sharers = count / WORTH_A_THREAD < threads ? count / WORTH_A_THREAD : threads;
     if (sharers > 1)
-        share_work(take_pieces, &job, (int)sharers, threads);
+        share_work(take_pieces, &job, (int)sharers, threads, true);
     else
         take_pieces(&job);
     return -job.damaged;

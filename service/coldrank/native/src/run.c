@@ -188,7 +188,7 @@ const char *cr_run(cr_model *model, void **inputs, const int64_t *input_bytes, i
     request job = {model, malloc(model->tensor_count * sizeof(char *)), rows, result, count, sub_batch,
                    (int)smaller(smaller(wanted, threads), 1024), 0};
     const char *problem = job.data ? bind_inputs(&job, inputs, input_bytes) : NULL;
-    if (job.data && !problem && count) share_work(take_part, &job, job.threads, threads);
+    if (job.data && !problem && count) share_work(take_part, &job, job.threads, threads, false);
     free(job.data);
     return problem ? problem : job.claimed < count ? "there is not enough memory" : NULL;
 }
