@@ -17,7 +17,7 @@ from coldrank.live.event_log import events_of
 from coldrank.live.features import LiveFeatures
 from coldrank.live.opening import open_store
 from coldrank.live.retention import note_learner
-from coldrank.spec.data import Csv
+from coldrank.spec.data import Csv, Format
 from live_support import LATER, Live, altered, event, metric, writable
 
 
@@ -195,6 +195,12 @@ def test_spellings_of_a_time(live, time):
 @pytest.mark.parametrize(("day_first", "time"), [(True, "01.02.2027 13:00"), (False, "2/1/27 1:00 PM")])
 def test_the_spec_says_whether_the_day_comes_first(day_first, time):
     assert microseconds(time, Csv(day_first=day_first)) == microseconds("2027-02-01T13:00", Csv())
+
+
+def test_feedback_has_the_order_of_day_and_month_that_init_found(live):
+    data = live.bundle.spec.data.model_copy(update={"formats": {"train": Format(day_first=True)}})
+    events = read_events(live.bundle.spec.model_copy(update={"data": data}), {}, [event("a", time="01/02/2026")])
+    assert events["time"].tolist() == [microseconds("2026-02-01", Csv())]
 
 
 def test_spellings_of_a_label(live):

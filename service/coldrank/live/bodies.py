@@ -82,9 +82,12 @@ def read_events(
         labels = parse_labels(values.get(data.label, pa.nulls(len(rows), pa.string())))
     times = np.full(len(rows), time.time_ns() // 1000)
     if data.time in values:
+        csv, as_trained = data.csv, data.formats.get("train")
+        if csv.day_first is None and as_trained:
+            csv = csv.model_copy(update={"day_first": as_trained.day_first})
         timed = np.flatnonzero(values[data.time].is_valid())
         with _naming(data.time, timed):
-            times[timed] = parse_times(values[data.time].drop_null(), data.csv)
+            times[timed] = parse_times(values[data.time].drop_null(), csv)
     raw_values = pa.table({name: text for name, text in values.items() if name != "event_id"})
     return Events.of(columns, labels, raw_values, id=ids, time=times)
 
