@@ -27,6 +27,7 @@ from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.refit import refit
 from coldrank_training.run import Run
+from support import serving
 
 ROWS, START, HIT, FLOP = 10_000, 1_700_000_000, 100, 101
 FEATURES = {
@@ -90,10 +91,13 @@ def test_the_exported_model_knows_the_newest_rows_and_reports_figures_from_befor
 
     for text in (said, (tmp_path / "run" / "report.html").read_text()):
         assert "refitted on the 2,000 rows that had been held out" in text
-    assert "before the" in exported
+    for text in (exported, command("evaluate", tmp_path / "bundle")):
+        assert "before the refit" in text
     reported = json.loads(command("evaluate", tmp_path / "bundle", "--json"))
     expected = trained(spec)[0].summary.quality["test"]
     assert (reported["auc"], reported["gauc"]) == pytest.approx((expected.auc, expected.gauc), abs=1e-3)
+    with serving(tmp_path / "bundle") as client:
+        assert reported["before_refit"] is client.get("/model").json()["quality"]["test"]["before_refit"] is True
 
 
 @pytest.mark.slow
@@ -105,6 +109,7 @@ def test_a_given_test_file_is_measured_on_the_final_model_and_never_learned(tmp_
     assert final.calibration == pytest.approx(1, abs=0.1)
     card = run.export(tmp_path / "bundle", "fp32").card
     assert card.quality["test"].logloss == pytest.approx(final.logloss, abs=1e-4)
+    assert (card.quality["valid"].before_refit, card.quality["test"].before_refit) == (True, False)
     assert card.quality["valid"].logloss == measured.summary.quality["valid"].logloss
 
     flipped = log[ROWS:].drop_columns("click").append_column("click", pa.array(~log[ROWS:]["click"].to_numpy()))

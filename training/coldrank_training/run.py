@@ -1,10 +1,8 @@
 """A run: a trained model on disk, with all that export and online learning need of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import torch
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Precision, Quality
@@ -13,9 +11,8 @@ from coldrank.bundle.sample import Sample
 from coldrank.bundle.snapshot import FeatureSnapshot, load_columns, save_columns
 from coldrank.errors import StoreError
 from coldrank.events.batch import Events
-from coldrank.features.values import Array, Columns
+from coldrank.features.values import Columns
 from coldrank.spec import Strict
-from coldrank_export.checks import encoded
 from coldrank_export.writer import Holdout, write_bundle
 from coldrank_training.metrics import Evaluator, Point
 from coldrank_training.models import MODELS, Network
@@ -101,17 +98,14 @@ class Run:
         )
 
     def export(self, path: Path, precision: Precision = "fp16") -> Bundle:
-        holdouts = {name: Holdout(log.columns, len(log), self._evaluator(name)) for name, log in self.holdouts.items()}
+        holdouts = {
+            split: Holdout(log.columns, len(log), Evaluator.of(log, self.snapshot.spec), self._earlier(split))
+            for split, log in self.holdouts.items()
+        }
         return write_bundle(path, self.summary.model, self.model, self.snapshot, self.sample, holdouts, precision)
 
-    def _evaluator(self, split: str) -> Callable[[Array], Quality]:
-        """Rows that the refit learned keep their figures from before it, less the GAUC that export loses on them."""
-        log, refit = self.holdouts[split], self.summary.refit
-        evaluator, earlier = Evaluator.of(log, self.snapshot.spec), self.summary.quality[split]
-        if refit is None or split in refit.quality:
-            return evaluator
-        parts = (log.take(slice(start, start + 4096)) for start in range(0, len(log), 4096))
-        with torch.no_grad():
-            exact = [self.model.probabilities(encoded(self.snapshot, part.columns, len(part))) for part in parts]
-        offset = earlier.gauc - evaluator.gauc(torch.cat(exact).numpy())
-        return lambda scores: earlier.model_copy(update={"gauc": evaluator.gauc(scores) + offset})
+    def _earlier(self, split: str) -> Quality | None:
+        """For rows that the refit learned, the figures from before it."""
+        if self.summary.refit is None or split in self.summary.refit.quality:
+            return None
+        return self.summary.quality[split].model_copy(update={"before_refit": True})

@@ -17,6 +17,7 @@ class Quality(Strict):
     gauc: float
     logloss: float
     calibration: float  # mean score over label rate
+    before_refit: bool = False  # measured with an earlier state of the model, which went on to learn these rows
 
 
 class Card(Strict):

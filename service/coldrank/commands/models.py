@@ -32,6 +32,7 @@ def list_versions(folder: Models) -> None:
             bundle.card.model,
             f"online to position {origin.position}" if origin.store else "batch",
             f"logloss {quality.logloss:.4f} on {quality.rows:,} rows" if quality else "",
+            "(before the refit)" if quality and quality.before_refit else "",
             "pinned" * (number == registry.pinned()),
             "served" * (number == served),
         ]

@@ -51,7 +51,7 @@ def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:
         for name, splits in rows.items():
             if each := splits.get(split):
                 figures = (f"{value:.4f}" for value in (each.gauc, each.auc, each.logloss, each.calibration))
-                table.add_row(name, split, f"{each.rows:,}", *figures)
+                table.add_row(name + ", before the refit" * each.before_refit, split, f"{each.rows:,}", *figures)
     Console(markup=False, highlight=False, width=120).print(table)
 
 

@@ -17,11 +17,7 @@ def export(
     """Export a run as an ONNX bundle, checked against torch."""
     from coldrank_training.run import Run
 
-    loaded = Run.load(run)
-    bundle, refit = loaded.export(output, precision), loaded.summary.refit
+    bundle = Run.load(run).export(output, precision)
     print_quality({bundle.card.model: bundle.card.quality})
-    if refit:
-        earlier = " and ".join(split for split in bundle.card.quality if split not in refit.quality)
-        typer.echo(f"The {earlier} figures were measured before the model was refitted on those rows")
     error = max(value for name, value in bundle.card.checks.items() if name.endswith("_error"))
     typer.echo(f"Wrote {output}: version {bundle.version}, {precision}, scores within {error:.1g} of torch's")
