@@ -16,11 +16,9 @@ from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import Columns
-from coldrank.spec import Spec
 from coldrank_export.staged import Batch
 from coldrank_training.data.dataset import HELD_ROWS
 from coldrank_training.data.log import Dataset, StoredLog
-from coldrank_training.data.split import split
 from coldrank_training.data.timeline import Timeline
 from coldrank_training.fitting.calibrate import matching_shift
 from coldrank_training.fitting.dropout import FeatureDropout
@@ -45,8 +43,7 @@ def refit(recipe: Recipe, measured: Run) -> Run:
     There is no weight decay: in one pass, it would wear away every id that is not in these rows.
     """
     started, dataset, device, spec = time.monotonic(), recipe.dataset, recipe.device, measured.snapshot.spec
-    held_out = _held_out(spec, dataset)
-    rows, snapshot = _replayed(measured.snapshot, held_out, dataset)
+    rows, snapshot = _replayed(measured.snapshot, dataset)
     encoder, model, optimizer = _with_new_values(measured, rows)
     snapshot = replace(snapshot, encoder=encoder)
     sample = rows.draw(HELD_ROWS, np.random.default_rng(0))
@@ -60,7 +57,7 @@ def refit(recipe: Recipe, measured: Run) -> Run:
         lambda: model,
         l2=0,
         seed=spec.train.seed,
-        objective=_RefitLoss(data, _stale(measured.snapshot, held_out, device), scale, shift - sampling),
+        objective=_RefitLoss(data, _stale(measured.snapshot, dataset.held_out, device), scale, shift - sampling),
         epochs=1,
         lr_factor=_LR_FACTOR,
         keep_last=True,
@@ -83,18 +80,9 @@ def refit(recipe: Recipe, measured: Run) -> Run:
     return replace(measured, summary=summary, model=fit.model.cpu(), snapshot=snapshot, optimizer=fit.optimizer)
 
 
-def _held_out(spec: Spec, dataset: Dataset) -> StoredLog:
-    """The rows of `every_row` that are not training rows."""
-    log = dataset.every_row
-    if spec.data.valid:
-        starts = range(len(dataset.train), len(log), log.part_rows)
-        return StoredLog.of(log.read(start, start + log.part_rows) for start in starts)
-    return StoredLog.chain(split(log, (0.9,) if spec.data.test else (0.8, 0.9), spec.data.train)[1:])
-
-
-def _replayed(snapshot: FeatureSnapshot, rows: StoredLog, dataset: Dataset) -> tuple[StoredLog, FeatureSnapshot]:
+def _replayed(snapshot: FeatureSnapshot, dataset: Dataset) -> tuple[StoredLog, FeatureSnapshot]:
     """The held-out rows, each with the counters and histories of its own moment, and the snapshot after them all."""
-    spec, trained_until = snapshot.spec, snapshot.origin.last_time
+    spec, rows, trained_until = snapshot.spec, dataset.held_out, snapshot.origin.last_time
     if trained_until is None:  # a log without times has neither counters nor histories
         return rows, snapshot
 

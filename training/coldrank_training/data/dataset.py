@@ -51,13 +51,14 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
 
     users, items = table("user", data.user_id, train, valid, test), table("item", data.item_id, train, valid, test)
     every_row = StoredLog.chain(filter(None, (train, valid)))
+    held_out = valid or StoredLog([])
     if valid is None:
         where = str(root / data.train)
         parts = split(train, CUTS if test is None else CUTS[1:], where)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
             fix = "Use a longer log, or split it yourself and give data.valid"
             _check_labels(len(part), part.clicks, data.label, f"the {name} split of {where}", fix)
-        train, valid = parts[:2]
+        train, valid, held_out = parts[0], parts[1], StoredLog.chain(parts[1:])
         test = parts[2] if test is None else test
     notes = []
 
@@ -69,7 +70,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
     trained_items = table("item", data.item_id, train, valid)
-    return Dataset(train, validating, testing, users, items, sample, every_row, trained_items, tuple(notes))
+    return Dataset(train, validating, testing, users, items, sample, every_row, held_out, trained_items, tuple(notes))
 
 
 def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Events:

@@ -159,5 +159,6 @@ class Dataset:
     items: Table
     sample: Sample
     every_row: StoredLog  # training, validation and test rows, whole, but for a file that was given as `test`
+    held_out: StoredLog  # those of `every_row` that are not training rows
     trained_items: Table  # `items` as it would be without the test rows
     notes: tuple[str, ...] = ()  # for the user
