@@ -17,7 +17,7 @@ from coldrank.bench.tables import markdown
 from coldrank.bundle.folder import Folder
 from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset
-from coldrank_training.fitting.fit import merit
+from coldrank_training.fitting.fit import validation_score
 from coldrank_training.fitting.recipe import SLOW, Recipe
 from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.run import RUN, Summary
@@ -37,7 +37,7 @@ def settings(spec: Spec, model: str, earlier: list[Summary]) -> dict[str, object
     changes: dict[str, object] = {"teacher": "none"} if model == "deepfm" else {}
     if model != "cold" and earlier:
         searched = [trial for trial in earlier[0].trials if trial.name.startswith(f"{model}, l2")]
-        best = max(searched, key=lambda trial: merit(trial.valid))
+        best = max(searched, key=lambda trial: validation_score(trial.valid))
         changes |= {"l2": best.l2, "learning_rate": spec.train.learning_rate * (SLOW if "slow" in best.name else 1)}
     return changes
 

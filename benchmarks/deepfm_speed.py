@@ -32,7 +32,7 @@ def ours(spec: Spec, dataset: Dataset) -> tuple[float, float]:
     """Seconds, and the validation AUC."""
     with Trainer(quiet=True) as trainer:
         recipe = Recipe(spec, dataset, torch.device("cpu"), trainer)
-        job = recipe.job(recipe.problem("deepfm"), "deepfm", Setting(DEFAULT_L2))
+        job = recipe.job(recipe.encode("deepfm"), "deepfm", Setting(DEFAULT_L2))
         started = time.perf_counter()
         [fit] = recipe.run([job])
         return time.perf_counter() - started, fit.valid.auc

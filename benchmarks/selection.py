@@ -67,7 +67,7 @@ def compare_rankings(spec_path: Path, seed: int, selection: dict | None) -> None
     spec = load_spec(spec_path).with_settings("train", seed=seed)
     with Trainer() as trainer:
         recipe = Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), trainer)
-        problem = recipe.problem("cold")
+        problem = recipe.encode("cold")
         setting, whole = next(iter(recipe.search(problem, "cold").items()))
         gates = selection["gates"] if selection else mean_gates(problem, setting.l2, trainer.run)
         rises = permutation_importance(whole.model, problem.valid, torch.from_numpy(problem.evaluator.labels), 50_000)
@@ -75,7 +75,7 @@ def compare_rankings(spec_path: Path, seed: int, selection: dict | None) -> None
         random = np.random.default_rng(seed)
         rankings = {"gates": list(gates), "permutation": list(rises)}
         rankings |= {f"random {draw + 1}": random.permutation(list(gates)).tolist() for draw in range(RANDOM_DRAWS)}
-        problems = [recipe.problem("cold", ranking[:count]) for ranking in rankings.values()]
+        problems = [recipe.encode("cold", ranking[:count]) for ranking in rankings.values()]
         fits = recipe.run([recipe.job(each, "cold", setting) for each in problems])
 
         rows = [[name, "yes" * is_noise(spec, name), f"{gates[name]:.3f}", f"{rises[name]:.5f}"] for name in gates]

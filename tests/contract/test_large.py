@@ -25,7 +25,7 @@ from support import train_quickly
 
 def problem_of(spec_path):
     spec = load_spec(spec_path)
-    return Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), Trainer()).problem("cold")
+    return Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), Trainer()).encode("cold")
 
 
 def shrink(monkeypatch):

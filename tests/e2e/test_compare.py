@@ -67,7 +67,7 @@ def test_the_figures_are_those_of_the_model_that_train_makes(xor_spec, distil):
         recipe = recipe_of(xor_spec, trainer)
         result = compare(recipe, ["fm"], 1, distil=distil).models["fm"]
         run, test = recipe.train("fm", quick=not distil), recipe.dataset.test
-    scores = run.model.probabilities(recipe.problem("fm").encode(test)).numpy()
+    scores = run.model.probabilities(recipe.encode("fm").encode(test)).numpy()
     assert result.auc.mean == pytest.approx(roc_auc_score(test.labels, scores))
     assert result.logloss.mean == pytest.approx(log_loss(test.labels, scores), rel=1e-5)
 

@@ -36,7 +36,7 @@ StoredLog.part_rows, optimizer.SPARSE_FROM, fit.fast_products = 6000, 1500, lamb
 spec = load_spec(path).with_settings("train", epochs=6, batch_size=16_000)
 with distributed.joining(cpu), Trainer(quiet=True) as trainer:
     recipe = Recipe(spec, load_dataset(spec, path.parent), cpu, trainer)
-    [result] = recipe.run([replace(recipe.job(recipe.problem("din"), "din", Setting(20)), objective=plain)])
+    [result] = recipe.run([replace(recipe.job(recipe.encode("din"), "din", Setting(20)), objective=plain)])
     sparse = sum(name.endswith(":updated") for name in result.optimizer)
     np.savez(f"{sys.argv[2]}-{distributed.rank()}", rows=sizes[0], sparse=sparse, logits=result.logits)
 """

@@ -50,7 +50,7 @@ def test_a_kept_fit_comes_back_whole_and_a_damaged_one_is_redone(spec_path, tmp_
     spec = load_spec(spec_path).with_settings("train", epochs=1)
     with Trainer(Progress(tmp_path / "run", "key")) as trainer:
         recipe = Recipe(spec, load_dataset(spec, spec_path.parent), CPU, trainer)
-        problem = recipe.problem("cold")
+        problem = recipe.encode("cold")
         job = recipe.job(problem, "cold", Setting(30))
         [first], [kept] = recipe.run([job]), recipe.run([job])
         assert capsys.readouterr().err.count("validation GAUC") == 1
@@ -69,7 +69,7 @@ def test_a_streamed_sparse_fit_resumes_exactly(spec_path, tmp_path, monkeypatch,
     spec = load_spec(spec_path).with_settings("train", epochs=2)
     with Trainer(quiet=True) as trainer:
         recipe = Recipe(spec, load_dataset(spec, spec_path.parent), CPU, trainer)
-        job = recipe.job(problem := recipe.problem("din"), "din", Setting(30))
+        job = recipe.job(problem := recipe.encode("din"), "din", Setting(30))
         if distils:
             teacher = Teacher.of("one", problem, recipe.run([replace(job, epochs=0.2)]))
             job = replace(recipe.distillation_job(problem, teacher.members[0], teacher, 30, "student"), epochs=2)

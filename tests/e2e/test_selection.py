@@ -51,7 +51,7 @@ def test_gates_and_permutation_put_true_effects_above_noise(tmp_path):
     spec = spec.with_settings("model", embedding_size=8, hidden=(32,)).with_settings("train", batch_size=512)
     with Trainer(quiet=True) as trainer:
         recipe = Recipe(spec, load_dataset(spec, tmp_path), CPU, trainer)
-        problem = recipe.problem("cold")
+        problem = recipe.encode("cold")
         gates = mean_gates(problem, 30, trainer.run)
         [plain] = recipe.run([recipe.job(problem, "cold", Setting(30))])
     rises = permutation_importance(plain.model, problem.valid, torch.from_numpy(problem.evaluator.labels))

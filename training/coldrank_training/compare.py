@@ -46,7 +46,7 @@ def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool =
     """Each model finds its own L2 strength on the validation rows. Test rows, if there are any, are only reported."""
     if not models or len(set(models)) < len(models):
         raise SpecError("--models: name each model once, such as cold,two-tower")
-    encoded = {model: recipe.problem(model) for model in models}
+    encoded = {model: recipe.encode(model) for model in models}
     for model, data in encoded.items():
         MODELS[model](data.encoder)  # one that cannot read this spec says so before any training
     dataset, random = recipe.dataset, np.random.default_rng(0)

@@ -86,7 +86,7 @@ def calibrated_quality(logits: Array, data: EncodedDataset) -> tuple[Quality, tu
     return data.evaluator(expit(logits.astype(np.float64) * scale + shift)), (scale, shift)
 
 
-def merit(quality: Quality) -> float:
+def validation_score(quality: Quality) -> float:
     """The validation score that fits are compared by. GAUC is the aim, and AUC, which is less noisy, steadies it."""
     return (quality.gauc + quality.auc) / 2
 
@@ -155,7 +155,9 @@ class Fitting:
         own = slice(*(rows * at // distributed.count() for at in (distributed.rank(), distributed.rank() + 1)))
         logits = np.concatenate(distributed.from_all(logits_of(self._loop.average, rows_of(data.valid, own))))
         quality, scale_and_shift = calibrated_quality(logits, data)
-        gain = merit(quality) - max((merit(point.valid) for point in self._curve), default=-math.inf)
+        gain = validation_score(quality) - max(
+            (validation_score(point.valid) for point in self._curve), default=-math.inf
+        )
         self._curve.append(Point(epoch=self.epoch, train_loss=float(torch.stack(self._losses).mean()), valid=quality))
         self._losses.clear()
         if gain > 0 or self.job.keep_last:

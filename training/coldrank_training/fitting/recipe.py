@@ -17,7 +17,7 @@ from coldrank_training.data.log import Dataset
 from coldrank_training.data.timeline import Timeline
 from coldrank_training.fitting.distill import DistillationLoss, Teacher, recall
 from coldrank_training.fitting.encoded import EncodedDataset, features_for
-from coldrank_training.fitting.fit import Fit, Job, logits_of, merit
+from coldrank_training.fitting.fit import Fit, Job, logits_of, validation_score
 from coldrank_training.fitting.objectives import LabelLoss
 from coldrank_training.fitting.popularity import popularity
 from coldrank_training.fitting.trainer import Trainer
@@ -58,7 +58,7 @@ class Recipe:
     def _timeline(self) -> Timeline:
         return Timeline.of(self.spec, self.dataset.train, self.dataset.users)
 
-    def problem(self, model: str, features: Sequence[str] | None = None, spec: Spec | None = None) -> EncodedDataset:
+    def encode(self, model: str, features: Sequence[str] | None = None, spec: Spec | None = None) -> EncodedDataset:
         spec = spec or self.spec
         return EncodedDataset.of(spec, self.dataset, self._timeline, features_for(model, spec, features), self.device)
 
@@ -83,7 +83,7 @@ class Recipe:
         def attempt(settings: list[Setting]) -> Setting:
             jobs = [self.job(data, model, setting, len(fits) + at) for at, setting in enumerate(settings)]
             fits.update(zip(settings, self.run(jobs), strict=True))
-            return max(fits, key=lambda setting: merit(fits[setting].valid))
+            return max(fits, key=lambda setting: validation_score(fits[setting].valid))
 
         given, ranker = self.spec.train.l2, self.spec.train.teacher_column is not None
         if quick:
@@ -102,7 +102,7 @@ class Recipe:
                     break
         if ranker:  # its scores are less noisy than clicks, and so need less regularisation
             attempt([Setting(best.l2 / 2, 0.5, best.lr_factor), Setting(best.l2 / 10, 1.0, best.lr_factor)])
-        return dict(sorted(fits.items(), key=lambda entry: -merit(entry[1].valid)))
+        return dict(sorted(fits.items(), key=lambda entry: -validation_score(entry[1].valid)))
 
     def teacher(self, data: EncodedDataset, setting: Setting, ready: Sequence[Fit] = ()) -> Teacher:
         """`data` has every feature of the spec, and `ready` are fits that were made on it."""
@@ -111,11 +111,11 @@ class Recipe:
             return Teacher.of("din", data, self.run([self.job(data, "din", setting, 100)]))
         kinds = ["two-tower", "din" if has_history else "cold", "deepfm", "two-tower"]
         fits = [*ready, *self.run([self.job(data, kind, setting, 100 + at) for at, kind in enumerate(kinds)])]
-        fits.sort(key=lambda fit: -merit(fit.valid))
+        fits.sort(key=lambda fit: -validation_score(fit.valid))
         sizes = range(_LEAST_MEMBERS, len(fits) + 1)
         ensembles = [Teacher.of(f"ensemble of {size}", data, fits[:size]) for size in sizes]
-        bar = max(merit(ensemble.valid) for ensemble in ensembles) - _TIE
-        return next(ensemble for ensemble in reversed(ensembles) if merit(ensemble.valid) >= bar)
+        bar = max(validation_score(ensemble.valid) for ensemble in ensembles) - _TIE
+        return next(ensemble for ensemble in reversed(ensembles) if validation_score(ensemble.valid) >= bar)
 
     def distillation_job(self, data: EncodedDataset, start: Network, teacher: Teacher, l2: float, name: str) -> Job:
         """A teacher's logits carry no noise, so its student needs little of the penalty and keeps its last weights."""
@@ -129,7 +129,7 @@ class Recipe:
         self, model: str, data: EncodedDataset | None = None, teacher: Teacher | None = None, *, quick: bool = False
     ) -> Run:
         started, earlier = time.monotonic(), len(self.trials)
-        data = data or self.problem(model)
+        data = data or self.encode(model)
         is_full = list(data.encoder.features) == list(self.spec.all_features())
         teach = not quick and self.spec.train.teacher != "none"
         if teach and self.spec.train.teacher == "din" and not self.spec.histories():
@@ -140,12 +140,15 @@ class Recipe:
         if teach:
             teacher = teacher or self.last_teacher
             if teacher is None:
-                full = data if is_full else self.problem("cold")
+                full = data if is_full else self.encode("cold")
                 teacher = self.last_teacher = self.teacher(full, setting, list(fits.values()) if is_full else [])
             job = self.distillation_job(data, single.model, teacher, setting.l2, f"{model}, distilled")
             [student] = self.run([job])
             # The single fit is the luckiest of many on these rows, so it has to win on logloss as well.
-            beaten = merit(single.valid) > merit(student.valid) and single.valid.logloss < student.valid.logloss
+            beaten = (
+                validation_score(single.valid) > validation_score(student.valid)
+                and single.valid.logloss < student.valid.logloss
+            )
             best = single if beaten else student
         held = {"valid": self.dataset.valid} | ({"test": self.dataset.test} if self.dataset.test else {})
         summary = Summary(

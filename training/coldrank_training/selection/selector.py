@@ -51,7 +51,7 @@ class Selector:
         recipe, spec = self._recipe, self._spec
         if self._budget.enforced:
             self._check_the_smallest()
-        full = recipe.problem("cold")
+        full = recipe.encode("cold")
         self._say(f"Finding the L2 strength on all {len(full.encoder.features)} features")
         fits = recipe.search(full, "cold")
         setting, best = next(iter(fits.items()))
@@ -102,7 +102,7 @@ class Selector:
         return timing.fits or not self._budget.enforced
 
     def _encode(self, shape: Shape) -> EncodedDataset:
-        return self._recipe.problem("cold", shape.features, self._spec.with_settings("model", hidden=shape.hidden))
+        return self._recipe.encode("cold", shape.features, self._spec.with_settings("model", hidden=shape.hidden))
 
     def _check_the_smallest(self) -> None:
         """Before any training, since weights hardly change the cost."""
