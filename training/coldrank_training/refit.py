@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from coldrank.bundle.snapshot import FeatureSnapshot
-from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import Columns
 from coldrank_export.staged import Batch
 from coldrank_training.data.dataset import HELD_ROWS
 from coldrank_training.data.log import Dataset, StoredLog
-from coldrank_training.data.timeline import Timeline
+from coldrank_training.data.timeline import Timeline, replayed
 from coldrank_training.fitting.calibrate import matching_shift
 from coldrank_training.fitting.dropout import FeatureDropout
 from coldrank_training.fitting.encoded import EncodedDataset, encode_log, last_time
@@ -85,21 +83,13 @@ def _replayed(snapshot: FeatureSnapshot, dataset: Dataset) -> tuple[StoredLog, F
     spec, rows, trained_until = snapshot.spec, dataset.held_out, snapshot.origin.last_time
     if trained_until is None:  # a log without times has neither counters nor histories
         return rows, snapshot
-
-    def replay() -> Iterator[Events]:
-        nonlocal snapshot
-        for events in rows.in_time_order():
-            counts, snapshot = snapshot.replay_counters(events.columns, events["time"], events["label"], events.views)
-            histories, snapshot = snapshot.replay_histories(events.columns, events["time"], events["label"])
-            yield events.with_columns(events.columns | counts | histories)
-
-    replayed = StoredLog.of(replay())
+    rows, snapshot = replayed(rows, snapshot)
     origin = snapshot.origin.model_copy(update={"last_time": last_time(dataset.every_row)})
     snapshot = replace(snapshot.merged(), origin=origin)
-    if spec.histories() and replayed.read(0, 1)["time"][0] < trained_until:
+    if spec.histories() and rows.read(0, 1)["time"][0] < trained_until:
         # The file that was given as `valid` overlaps the training rows in time, so its clicks are not all the newest.
         snapshot = replace(snapshot, users=Timeline.of(spec, dataset.every_row, dataset.users).users)
-    return replayed, snapshot
+    return rows, snapshot
 
 
 def _with_new_values(run: Run, rows: StoredLog) -> tuple[Encoder, Network, Columns]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,22 @@ from coldrank.features.table import Table
 from coldrank.features.values import MISSING
 from coldrank.spec import Counter, Spec
 from coldrank_training.data.log import StoredLog
+
+Store = TypeVar("Store", bound=FeatureStore)
+
+
+def replayed(log: StoredLog, store: Store) -> tuple[StoredLog, Store]:
+    """The rows in order of time, each with the counters and histories that it saw, and the store after them all."""
+
+    def batches() -> Iterator[Events]:
+        nonlocal store
+        for events in log.in_time_order():
+            counts, store = store.replay_counters(events.columns, events["time"], events["label"], events.views)
+            lists, store = store.replay_histories(events.columns, events["time"], events["label"])
+            yield events.with_columns(events.columns | counts | lists)
+
+    with_past = StoredLog.of(batches())
+    return with_past, store
 
 
 @dataclass(frozen=True)
@@ -36,14 +53,6 @@ class Timeline:
         store = FeatureStore(
             encoder, Table(users.index, histories), Table.empty(), dict.fromkeys(counters, Counts.empty())
         )
-
-        def replayed() -> Iterator[Events]:
-            nonlocal store
-            for events in log.in_time_order():
-                counts, store = store.replay_counters(events.columns, events["time"], events["label"], events.views)
-                lists, store = store.replay_histories(events.columns, events["time"], events["label"])
-                yield events.with_columns(events.columns | counts | lists)
-
-        with_past = StoredLog.of(replayed())
+        with_past, store = replayed(log, store)
         latest = store.stored("user", users.index.keys, names=list(histories))
         return cls(with_past, Table(users.index, users.columns | latest), store.merged_counts())
