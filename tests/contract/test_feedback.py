@@ -156,6 +156,17 @@ def test_with_no_learner_the_oldest_events_make_room_and_stay_counted(bundle_pat
         assert each.inputs("u")["user_rate"] == [1500 * click, 1500]
 
 
+def test_counters_sample_feedback_as_the_training_log_was_sampled(bundle_path, tmp_path):
+    sampled = altered(
+        bundle_path, tmp_path / "a", lambda _, text: text.replace('"negative_rate": 1.0', '"negative_rate": 0.1')
+    )
+    live = Live(sampled, tmp_path / "state")
+    live.send(*(event(at, int(at < 500), "u") for at in range(5500)))
+    assert past(live)[0] == [500, pytest.approx(1000, abs=70)]
+    live.send(*({"event_id": at, "click": 1} for at in range(500, 5500)))
+    assert past(live)[0] == [5500, 5500]
+
+
 def test_a_state_is_refused_to_a_model_of_another_label(live, bundle_path, tmp_path):
     other = altered(bundle_path, tmp_path / "other", lambda _, text: text.replace('"click"', '"buy"'))
     early = Live(other, live.folder)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
 from coldrank.features.values import Array, Columns, stack, take
 
@@ -80,6 +81,10 @@ class Events:
         if _VALUES not in self.table.column_names:
             return {}
         return dict(zip(self.table[_VALUES].type.names, self.table[_VALUES].flatten(), strict=True))
+
+    def draws(self, seed: int) -> Array:
+        """A number in [0, 1) for each event that follows from its id, so an impression and its click get the same."""
+        return np.array([xxh3_64_intdigest(name.encode(), seed) for name in self["id"]], np.float64) / 2.0**64
 
     def with_facts(self, **facts: Any) -> "Events":
         """Each is a sequence with a value per event, or one value for all."""

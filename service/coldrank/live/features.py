@@ -101,7 +101,11 @@ class LiveFeatures:
 
     def with_events(self, news: Events) -> tuple[Columns, "LiveFeatures"]:
         """The counters that each event saw, and the features after them all. Histories come with the users' rows."""
-        seen, snapshot = self.snapshot.replay_counters(news.columns, news["time"], news["label"], news.views)
+        clicks, views, rate = news["label"], news.views, self.snapshot.spec.data.negative_rate
+        if rate < 1:  # the model knows counters that saw only this share of the views without a click
+            sampled = news.draws(seed=1) < rate
+            views = np.where(views, clicks | sampled, ~sampled)  # a late click brings the view that was left out
+        seen, snapshot = self.snapshot.replay_counters(news.columns, news["time"], clicks, views)
         item_id, changed = snapshot.spec.data.item_id, self.changed_items
         if item_id and any(item_id in operands for operands in snapshot.encoder.counters["item"].values()):
             changed = (*changed, np.unique(news.columns[item_id]))

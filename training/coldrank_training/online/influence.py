@@ -1,7 +1,6 @@
 """Bounding any one user's weight in what is learned, and in the gate."""
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, Array, Columns
@@ -35,5 +34,5 @@ def admitted(recent: Columns, events: Events, users: Array) -> Array:
     places = np.minimum(np.searchsorted(recent["users"], users), len(counts) - 1)
     chances = np.where(recent["users"][places] == users, (limit / counts[places]) ** 2, 1)
     kept, heavy = np.ones(len(users), bool), np.flatnonzero(chances < 1)
-    kept[heavy] = [xxh3_64_intdigest(name.encode()) / 2**64 for name in events["id"][heavy]] < chances[heavy]
+    kept[heavy] = events.take(heavy).draws(seed=0) < chances[heavy]
     return kept
