@@ -12,6 +12,7 @@ import orjson
 from pydantic import ValidationError
 
 from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.private import private_bundle
 from coldrank.encoding import RequestEncoder
 from coldrank.engines.base import Device, Engine, EngineName, EngineOptions, Query
 from coldrank.engines.native.engine import NativeEngine
@@ -70,7 +71,7 @@ class Ranker:
             except ValidationError as error:
                 raise SpecError(explain(error)) from error
             engine = partial(open_engine, options=options)
-        self.bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
+        self.bundle = bundle if isinstance(bundle, Bundle) else private_bundle(bundle)
         self.version = self.bundle.version
         self.engine = engine(self.bundle)
         self._max_candidates = max_candidates

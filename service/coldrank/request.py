@@ -49,7 +49,9 @@ class ScoreRequest(Body):
     context: dict[str, Any] | None = None
     items: SkipValidation[Items] = Field(description="A list of ids, a list of objects, or an object of columns")
     top_k: int | None = Field(None, ge=1, description="Return only the best k, best first")
-    bids: list[Annotated[float, Field(ge=0)]] | None = Field(None, description="One per item; ranks by score x bid")
+    bids: Annotated[list[Annotated[float, Field(ge=0)]], Field(fail_fast=True)] | None = Field(
+        None, description="One per item; ranks by score x bid"
+    )
     timeout_ms: float | None = Field(None, gt=0, description="Refuse the request if it cannot be answered in time")
 
     @classmethod

@@ -81,6 +81,11 @@ def test_the_heaviest_bodies_that_are_parsed_take_turns(server, unit, size):
     assert {(reply.status_code, reply.json().get("field")) for reply in replies} == {(422, "user.age")}
 
 
+def test_a_list_that_is_one_long_text_is_not_split_whole(server):
+    body = filled(b'{"items": [1], "user": {"liked_genres": "', b"ab|", b'"}}')
+    assert {reply.json()["field"] for reply in four_at_once(server, "POST", "/score", body)} == {"user.liked_genres"}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["objects", "columns", "ids"])
 def test_requests_at_the_documented_limits_are_scored(server, form):

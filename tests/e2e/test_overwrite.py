@@ -60,6 +60,21 @@ def copies(temporary):
     return list(temporary.glob("coldrank-bundles-*/*"))
 
 
+@pytest.mark.parametrize("engine", ["native", "onnxruntime"])
+def test_a_ranker_outlives_its_bundle(bundle, other, engine):
+    with Ranker(bundle, engine=engine) as ranker:
+        before, sample = ranker.score(items=REQUEST["items"]).scores.tolist(), ranker.bundle.sample()
+        for harm in (copy_over, truncate, delete):
+            harm(bundle, other)
+            assert (ranker.score(items=REQUEST["items"]).scores.tolist(), ranker.bundle.sample()) == (before, sample)
+
+
+def test_a_version_that_is_in_use_can_be_opened_after_its_bundle_has_gone(bundle, temporary):
+    first = private_bundle(bundle)
+    delete(bundle, None)
+    assert private_bundle(bundle, version=first.version).folder.path == first.folder.path
+
+
 def test_a_server_outlives_its_bundle_and_leaves_nothing_behind(bundle, other, temporary):
     with serving(bundle, "--drain-s", 0) as client:
         before = client.post("/score", json=REQUEST).json()
@@ -124,7 +139,7 @@ def test_deleting_the_served_version_changes_nothing_until_another_is_published(
 
     registry = ModelRegistry.create(tmp_path / "models")
     old, new = (Bundle(registry.folder(registry.publish(each))).version for each in (other, bundle))
-    follower = Serving(registry.path, lambda path: Ranker(private_bundle(path)), None)
+    follower = Serving(registry.path, Ranker, None)
     for harm in (copy_over, truncate, delete):
         harm(registry.folder(2), other)
         assert served() == new

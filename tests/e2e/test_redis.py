@@ -299,7 +299,7 @@ def test_a_version_that_comes_in_an_outage_is_swapped_in_after_it(redis, store, 
     with redis.killed(), refused("does not answer"):
         serving.follow_models()
     serving.follow_models()
-    assert (serving.refused, serving.version.ranker.bundle.folder.path) == ({}, registry.folder(2))
+    assert (serving.refused, serving.version.ranker.bundle.folder.source) == ({}, registry.folder(2))
 
 
 def put(client, item):

@@ -42,18 +42,22 @@ class Hold:
         self._finalizer()
 
 
-def private_bundle(path: str | Path, pause: Callable[[], None] = no_pause) -> Bundle:
-    """The bundle at `path`, verified, and opened from a private copy that lasts as long as the result does."""
+def private_bundle(path: str | Path, pause: Callable[[], None] = no_pause, version: str | None = None) -> Bundle:
+    """The bundle at `path`, verified, and opened from a private copy that lasts as long as the result does.
+
+    If this machine still has a copy of `version`, that is opened, whatever is at `path` by now.
+    """
     if sys.platform == "win32":  # there, a file that is mapped cannot be changed
         return Bundle(path)
-    source = Folder(Path(path), BUNDLE, verify=False, pause=pause)
+    copies = (copy for place in _places() for copy in _copies_of(version, place)) if version else iter(())
+    source = Folder(next(copies, Path(path)), BUNDLE, verify=False, pause=pause)
     hold = _copy(source)
     try:
         bundle = Bundle(hold.path, verify=False)
     except StoreError as error:
         hold.release()
         raise StoreError(str(error).replace(str(hold.path), str(path))) from error
-    bundle.folder.source, bundle.folder.pause = source.path, pause
+    bundle.folder.source, bundle.folder.pause = Path(path), pause
     weakref.finalize(bundle.folder, Hold.release, hold)
     return bundle
 
@@ -61,8 +65,7 @@ def private_bundle(path: str | Path, pause: Callable[[], None] = no_pause) -> Bu
 def _copy(source: Folder) -> Hold:
     """In the place that has it already, or else in the first with room for it."""
     name, problems = f"{source.id}-{source.version}-{source.written_at:.3f}", []
-    places = [base / f"coldrank-bundles-{os.getuid()}" for base in _temporary_folders()]
-    for place in sorted(places, key=lambda place: not os.path.exists(place / name / MANIFEST)):
+    for place in sorted(_places(), key=lambda place: not os.path.exists(place / name / MANIFEST)):
         hold = None
         try:
             _make_private(place)
@@ -79,6 +82,19 @@ def _copy(source: Folder) -> Hold:
         f"cannot make the private copy that {source.path} is served from ({'; '.join(problems)}); "
         "set TMPDIR to a folder with room for the bundle"
     )
+
+
+def _copies_of(version: str, place: Path) -> list[Path]:
+    """Only those that are in use, since any other is about to be deleted."""
+    with suppress(OSError):
+        _make_private(place)
+        _delete_unused(place)
+        return [manifest.parent for manifest in place.glob(f"{version}-*/{MANIFEST}")]
+    return []
+
+
+def _places() -> list[Path]:
+    return [base / f"coldrank-bundles-{os.getuid()}" for base in _temporary_folders()]
 
 
 def _temporary_folders() -> list[Path]:

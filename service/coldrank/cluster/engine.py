@@ -36,7 +36,7 @@ class SplitEngine:
     def __init__(self, scorers: DeploymentHandle[Any], settings: ClusterSettings, bundle: Bundle) -> None:
         self._scorers, self._settings = scorers, settings
         self._score = scorers.options(method_name="score")
-        self._model = bundle.version, bundle.folder.path
+        self._model = bundle.version, bundle.folder.source
         self.concurrency = _IN_FLIGHT * settings.replicas * settings.threads
         self.name, self.device, paths = (
             "+".join(sorted(set(filter(None, each)))) for each in zip(*self._prepare(), strict=True)

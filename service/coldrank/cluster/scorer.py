@@ -4,11 +4,11 @@ import asyncio
 import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.private import private_bundle
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.cluster.parts import shortlist
 from coldrank.cluster.settings import ClusterSettings
@@ -81,8 +81,8 @@ class Scorer:
         return model
 
     def _load(self, version: str, path: Path) -> _Model:
-        with paced() if self._models else nullcontext():
-            bundle = Bundle(path)
+        with paced(bool(self._models)) as pause:
+            bundle = private_bundle(path, pause, version)
             if bundle.version != version:
                 raise StoreError(f"{path} holds model {bundle.version} on a scorer's node; it must be the same on all")
             return _Model(bundle, self._settings)
@@ -92,5 +92,5 @@ def _current(path: Path) -> Bundle | None:
     """What a front would begin with, or None while the learner has yet to publish."""
     if ModelRegistry.is_at(path):
         found = ModelRegistry(path).current()
-        return found and found[1]
-    return None if ModelRegistry.is_free(path) else Bundle(path)
+        return found and private_bundle(found[1].folder.path)
+    return None if ModelRegistry.is_free(path) else private_bundle(path)

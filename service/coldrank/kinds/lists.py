@@ -134,7 +134,7 @@ def split_list(value: Any, separator: str) -> Sequence[Any]:
         text = f"[{''.join(wrapped.groups(''))}]" if wrapped else value
         if "[" in text and _BRACKETED.fullmatch(text):
             return _printed_list(text)
-        return value.replace(separator, "|").split("|")
+        return value.replace(separator, "|").split("|", MAX_LIST)  # one more than the limit shows the excess
     if isinstance(value, list | tuple):
         return value
     return value.tolist() if isinstance(value, np.ndarray) else (value,)

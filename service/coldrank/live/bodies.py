@@ -32,15 +32,19 @@ _DAYS_AHEAD, _YEARS_BACK = 30, 5  # how far an event's time may lie from now, an
 
 
 class Items(Body):
-    items: list[dict[str, Any]] = Field(description="Each has its id, and the columns to change; null means missing")
+    items: list[dict[str, Any]] = Field(
+        fail_fast=True, description="Each has its id, and the columns to change; null means missing"
+    )
 
 
 class Users(Body):
-    users: list[dict[str, Any]] = Field(description="Each has its id, and the columns to change; null means missing")
+    users: list[dict[str, Any]] = Field(
+        fail_fast=True, description="Each has its id, and the columns to change; null means missing"
+    )
 
 
 class Feedback(Body):
-    events: list[dict[str, Any]] = Field(description="Each is a row of the log, with an `event_id`")
+    events: list[dict[str, Any]] = Field(fail_fast=True, description="Each is a row of the log, with an `event_id`")
 
 
 def _check_count(rows: list[Any], field: str) -> None:
