@@ -19,7 +19,8 @@ from coldrank.request import ScoreRequest
 
 _OURS, _PLAIN, _MLSERVER = "coldrank, ids", "(a) FastAPI + ONNX Runtime, rows", "(b) MLServer, tensors"
 _OPENVINO = "(c) OpenVINO behind our front, ids"
-_TOLERANCE = {_OURS: 5e-3, _PLAIN: 1e-5, _MLSERVER: 1e-5, _OPENVINO: 5e-3}  # the first and last run the fp16 export
+# We and OpenVINO run the fp16 export, and OpenVINO computes in bf16 where it can.
+_TOLERANCE = {_OURS: 5e-3, _PLAIN: 1e-5, _MLSERVER: 1e-5, _OPENVINO: 2e-2}
 
 
 def sizes(rig: Rig) -> str:

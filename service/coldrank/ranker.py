@@ -30,6 +30,10 @@ from coldrank.top_k import best_first
 _ALL = slice(None)
 
 
+class TooManyToEncode(Exception):
+    """A request would take longer than its caller can wait where it is. Nothing costly has been done."""
+
+
 @dataclass(slots=True)
 class Ranking:
     model: str  # the version that scored
@@ -102,8 +106,17 @@ class Ranker:
             ScoreRequest.of({"user": user, "context": context, "items": items, "top_k": top_k, "bids": bids})
         )
 
-    def rank(self, request: ScoreRequest, live: LiveCatalog | None = None, deadline: float | None = None) -> Ranking:
-        """`live` holds the changes to this bundle's tables and counters."""
+    def rank(
+        self,
+        request: ScoreRequest,
+        live: LiveCatalog | None = None,
+        deadline: float | None = None,
+        most_encoded: int | None = None,
+    ) -> Ranking:
+        """`live` holds the changes to this bundle's tables and counters.
+
+        Raises `TooManyToEncode` if more than `most_encoded` ids would have to go through the item stage.
+        """
         started = time.perf_counter()
         user = self._reader.user(request.user, request.context)
         items = self._reader.items(request.items, self._max_candidates)
@@ -116,6 +129,8 @@ class Ranker:
         source = self._source(live)
         rows = self._snapshot.items.index.find(items.keys, self._threads)
         standing = Standing(lacking := rows < 0, lacking) if live is None else live.standing(items.keys, rows)
+        if most_encoded is not None and np.count_nonzero(standing.fresh) > most_encoded:
+            raise TooManyToEncode
         gone = _deleted(source, items.keys, standing.unknown)
         user_columns = self._encoder.columns(source, "user", user)
         user_tensors, pair = self._encoder.user(user_columns), self._encoder.pair(source, user_columns, items, rows)

@@ -96,10 +96,10 @@ class Serving:
         with self._swapping:
             return self.version.latest()
 
-    def rank(self, request: ScoreRequest, deadline: float | None = None) -> Ranking:
+    def rank(self, request: ScoreRequest, deadline: float | None = None, most_encoded: int | None = None) -> Ranking:
         if self._siblings:
             self._siblings.catch_up_if_overdue()
-        return self.version.rank(request, deadline)
+        return self.version.rank(request, deadline, most_encoded)
 
     def join(self, folder: Path) -> None:
         """Become one of the workers that meet in this folder."""

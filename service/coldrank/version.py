@@ -9,7 +9,7 @@ from coldrank.errors import StoreError
 from coldrank.live import checkpoints
 from coldrank.live.catalog import LiveCatalog
 from coldrank.live.delays import Feed
-from coldrank.live.event_log import check_label
+from coldrank.live.event_log import check_label, follows
 from coldrank.live.features import LiveFeatures
 from coldrank.live.retention import dropped
 from coldrank.live.settling import window_of
@@ -31,8 +31,10 @@ class Version:
         self.label_window = 0.0  # likewise
         if store:
             features = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
-            if features.position > store.head():
-                raise StoreError(f"{bundle.folder.path} is ahead of --state, which must be an earlier copy")
+            if not follows(bundle.snapshot.origin, store):
+                raise StoreError(
+                    f"{bundle.folder.source} has learned writes that --state lacks, so that is an earlier copy"
+                )
             self.live = LiveCatalog(checkpoints.restore(features, store), ranker.engine.prepare_items)
             self.latest()
 
@@ -58,5 +60,5 @@ class Version:
             return live
         return replace(live, features=checkpoints.restore(features, store))
 
-    def rank(self, request: ScoreRequest, deadline: float | None = None) -> Ranking:
-        return self.ranker.rank(request, self.live, deadline)
+    def rank(self, request: ScoreRequest, deadline: float | None = None, most_encoded: int | None = None) -> Ranking:
+        return self.ranker.rank(request, self.live, deadline, most_encoded)

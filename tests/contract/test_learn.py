@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sqlite3
 from contextlib import nullcontext
 from unittest import mock
 
@@ -213,6 +214,19 @@ def test_a_learner_that_starts_after_events_were_dropped_has_their_counts(bundle
     assert learner.features.caught_up(live.store).snapshot.totals("user_rate", np.array([key_of("u")])).tolist() == [
         [1000] * 2
     ]
+
+
+def test_what_was_learned_after_a_backup_is_refused_to_the_restored_state(run_path, bundle_path, live, registry, start):
+    (backup := live.folder.with_name("backup")).mkdir()
+    sqlite3.connect(live.folder / "state.sqlite").execute("VACUUM INTO ?", [str(backup / "state.sqlite")])
+    live.send(*taste(1200))
+    assert (start(learning_rate=0.001).round(), registry.current()[0]) == (True, 2)
+    restored = Live(bundle_path, backup)
+    restored.send(*taste(1500, "other"))
+    with pytest.raises(StoreError, match="has learned writes that --state lacks"):
+        Live(registry.folder(2), backup)
+    with pytest.raises(StoreError, match="use a new MODELS folder"):
+        Learner(run_path, restored.store, registry, Settings())
 
 
 def test_one_learner_to_a_folder(run_path, live, registry):

@@ -86,13 +86,13 @@ def test_endless_pipelining_ends_the_connection(server):
     assert server.get("/healthz").status_code == 200
 
 
-@pytest.mark.parametrize(("candidates", "on_the_loop"), [(10, True), (2001, False)])
-def test_a_long_list_of_ids_never_runs_on_the_event_loop(bundle_path, monkeypatch, candidates, on_the_loop):
+@pytest.mark.parametrize(("candidates", "on_the_loop"), [(10, True), (1001, False)])
+def test_many_unknown_ids_are_not_encoded_on_the_event_loop(bundle_path, monkeypatch, candidates, on_the_loop):
     """However fast the engine is, since ids that the catalog lacks cost far more than it reckons."""
     serving, threads = Serving(bundle_path, partial(Ranker, threads=1), None), []
     monkeypatch.setattr(serving.version.ranker.engine, "seconds_per_candidate", 0.0)
-    rank = serving.rank
-    monkeypatch.setattr(serving, "rank", lambda *given: threads.append(threading.current_thread()) or rank(*given))
+    engine, prepare = serving.version.ranker.engine, serving.version.ranker.engine.prepare_items
+    monkeypatch.setattr(engine, "prepare_items", lambda x: threads.append(threading.current_thread()) or prepare(x))
 
     async def score():
         transport = httpx.ASGITransport(Service(serving, Settings(bundle=bundle_path, timeout_ms=1e5)))

@@ -22,6 +22,7 @@ class Origin(Strict):
     trained_at: float | None = None  # when the run was written. A folder that does not say has its own time
     store: str | None = None  # the live state that online learning followed
     position: int = 0  # the last write of that store that the tables and counters include
+    arrived: float | None = None  # of that write, which tells it from another one at its position after a restore
     keeps_deletions: bool = False  # whether it says which ids were deleted up to there; format 1 did not
     gaps: dict[str, Gaps] = {}  # noqa: RUF012  # as shares of the training rows
 

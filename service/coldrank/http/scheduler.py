@@ -35,6 +35,10 @@ class Scheduler:
             job()
             del job  # or it would keep its request in memory until the next one came
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._admitted
+
     def close(self) -> None:
         for _ in self._threads:
             self._jobs.put(None)

@@ -1,6 +1,7 @@
 """`POST /score`."""
 
 import time
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -13,15 +14,17 @@ from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
 from coldrank.http.wire import read_body, refusal, require_token, send_json, to_json
 from coldrank.ids import Ids
-from coldrank.ranker import Ranking
+from coldrank.ranker import Ranking, TooManyToEncode
 from coldrank.request import ScoreRequest
 from coldrank.serving import Serving
 
-_BRIEF, _BRIEF_ON_ONE_THREAD = 0.0006, 0.003  # seconds for which a request may hold up the event loop
+# The seconds of work for which a request may hold up the event loop: always, on one thread, and if no other request is
+# under way, when a second core shares the work.
+_BRIEF, _BRIEF_ON_ONE_THREAD, _BRIEF_WHEN_IDLE = 0.0006, 0.003, 0.006
 _SECONDS_PER_ID = 1e-7  # to look it up and rank it
 # An id that the catalog lacks, or whose counters have moved, goes through the item stage and costs several times as
-# much. That shows only once scoring has begun, so the number of candidates is limited too.
-_MOST_BRIEF_CANDIDATES = 2000
+# much. That shows only once scoring has begun, so a request with more of them starts again on a thread.
+_MOST_ENCODED_ON_THE_LOOP = 1000
 _PER_ID_BYTE, _PER_OTHER_BYTE = 9, 50  # the most bytes of memory that a byte of a short body becomes
 
 
@@ -52,9 +55,10 @@ class ScoreEndpoint:
         engine = self._serving.version.ranker.engine
         if engine.seconds_per_candidate is None or not isinstance(request.items, Ids):
             return False
-        limit = _BRIEF_ON_ONE_THREAD if engine.concurrency == 1 else _BRIEF
-        count = len(request.items)
-        return count <= _MOST_BRIEF_CANDIDATES and count * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
+        limit = (
+            _BRIEF_ON_ONE_THREAD if engine.concurrency == 1 else _BRIEF_WHEN_IDLE if self.scheduler.is_idle else _BRIEF
+        )
+        return len(request.items) * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
 
     async def _answer(self, body: bytes, claim: Claim) -> bytes:
         arrived = time.perf_counter()
@@ -65,9 +69,9 @@ class ScoreEndpoint:
             claim.add_objects(_short_footprint(body, request))
         parsed, deadline = time.perf_counter(), arrived + (request.timeout_ms or self._settings.timeout_ms) / 1000
 
-        def work() -> tuple[bytes, Ranking]:
+        def work(most_encoded: int | None = None) -> tuple[bytes, Ranking]:
             started = time.perf_counter()
-            ranking = self._serving.rank(request, deadline)
+            ranking = self._serving.rank(request, deadline, most_encoded)
             ranked = time.perf_counter()
             reply = to_json(ranking.reply())
             ranking.seconds |= {
@@ -80,7 +84,12 @@ class ScoreEndpoint:
             return reply, ranking
 
         size = request.size()
-        reply, ranking = await self.scheduler.run(work, size, deadline, self._is_brief(request))
+        brief = self._is_brief(request)
+        try:
+            first_try = partial(work, _MOST_ENCODED_ON_THE_LOOP) if brief else work
+            reply, ranking = await self.scheduler.run(first_try, size, deadline, brief)
+        except TooManyToEncode:
+            reply, ranking = await self.scheduler.run(work, size, deadline)
         self._metrics.answered(time.perf_counter() - arrived, ranking.seconds, size, ranking.unknown_items)
         if not claim.is_heavy:
             self._metrics.skew.offer(request)

@@ -6,6 +6,7 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
+from coldrank.bundle.origin import Origin
 from coldrank.errors import StoreError, shown
 from coldrank.events.batch import Events
 from coldrank.live.store import Batch, Store
@@ -24,6 +25,23 @@ def check_label(store: Store, spec: Spec) -> None:
             f"--state holds feedback about the label {shown(stored.decode())}, and this model predicts "
             f"{shown(spec.data.label)}. Give it a state of its own or, if the two are one outcome, use one name"
         )
+
+
+def arrival_at(store: Store, position: int) -> float | None:
+    """When the event at this position arrived, if there is one and it has not expired."""
+    batch = next(store.batches(position - 1), None)
+    return batch.arrived if batch and batch.start < position else None
+
+
+def follows(origin: Origin, store: Store) -> bool:
+    """Whether the store has the writes that a model has learned. One that was restored from a backup may not, even
+    after new writes have taken it past the model's position."""
+    if (position := origin.position_in(store.id)) > store.head():
+        return False
+    if not position or origin.arrived is None:
+        return True
+    oldest = next(store.batches(0), None)
+    return oldest is None or oldest.start >= position or arrival_at(store, position) == origin.arrived
 
 
 def last_deletion(store: Store) -> int:

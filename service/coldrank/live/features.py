@@ -13,7 +13,7 @@ from coldrank.features.store import id_column_of
 from coldrank.features.table import Table
 from coldrank.features.values import Array, Columns, choose, missing_column
 from coldrank.live.conversion import Converter
-from coldrank.live.event_log import check_label, events_between
+from coldrank.live.event_log import arrival_at, check_label, events_between
 from coldrank.live.store import Rows, Store
 
 _CHUNK = 20_000  # events counted at a time
@@ -125,9 +125,8 @@ class LiveFeatures:
 
     def merged(self, store: Store, position: int) -> "LiveFeatures":
         """The same values in a snapshot for a bundle, which says that it includes the store up to `position`."""
-        origin = self.snapshot.origin.model_copy(
-            update={"store": store.id, "position": position, "keeps_deletions": True}
-        )
+        progress = {"store": store.id, "position": position, "arrived": arrival_at(store, position)}
+        origin = self.snapshot.origin.model_copy(update=progress | {"keeps_deletions": True})
         merged = LiveFeatures.of(replace(self.snapshot.merged(), origin=origin), self.converter.digits, store)
         return replace(merged, rows_to=self.rows_to)
 

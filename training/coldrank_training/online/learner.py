@@ -18,7 +18,7 @@ from coldrank.events.batch import Events
 from coldrank.features.values import Array, take
 from coldrank.live import checkpoints
 from coldrank.live.delays import Feed
-from coldrank.live.event_log import events_between, last_deletion
+from coldrank.live.event_log import events_between, follows, last_deletion
 from coldrank.live.features import LiveFeatures
 from coldrank.live.retention import dropped, note_learner
 from coldrank.live.settling import settle, window_of
@@ -63,7 +63,7 @@ class Learner:
         else:
             self.online_model = OnlineModel(run.summary.model, saved.snapshot.encoder, saved.model, rate)
         self._record, self._recent_users = saved.record, saved.recent_users
-        if self._record.seen > store.head():
+        if self._record.seen > store.head() or not follows(saved.snapshot.origin, store):
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
             )
