@@ -16,7 +16,7 @@ from coldrank.bundle.sample import Row, Sample
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import ExportError, StoreError
 from coldrank.features.respell import Respeller
-from coldrank.features.values import Array, Columns, to_column
+from coldrank.features.values import Array, to_column
 from coldrank.kinds import kind_of
 from coldrank.kinds.base import OddValues
 from coldrank.native import library
@@ -66,10 +66,6 @@ def _flat(snapshot: FeatureSnapshot, case: Case) -> Batch:
     return to_torch(snapshot.encoder.encode(snapshot.completed(columns, fill_gaps=True), len(rows)))
 
 
-def encoded(snapshot: FeatureSnapshot, columns: Columns, count: int) -> Batch:
-    return to_torch(snapshot.encoder.encode(snapshot.completed(columns), count))
-
-
 def compare(what: str, expected: Array, actual: Array, precision: Precision) -> float:
     error = float(np.abs(expected - actual).max(initial=0))
     if not error <= TOLERANCE[precision]:
@@ -87,13 +83,11 @@ def check_requests(model: Staged, bundle: Bundle, sample: Sample) -> float:
 
     The plan is run in fp32. Whether a narrower precision is close enough is for the serving machine to find out.
     """
-    rankers = [Ranker(bundle, device="cpu", engine="onnxruntime")]
-    if library.core and bundle.plan():
-        rankers.append(Ranker(bundle, engine="native", native_path="fp32"))
     errors = []
     with ExitStack() as stack:
-        for ranker in rankers:
-            stack.enter_context(ranker)
+        rankers = [stack.enter_context(Ranker(bundle, device="cpu", engine="onnxruntime"))]
+        if library.core and bundle.plan():
+            rankers.append(stack.enter_context(Ranker(bundle, engine="native", native_path="fp32")))
         for case in cases(bundle.spec, sample):
             what, user, context, items = case
             expected = model.probabilities(_flat(bundle.snapshot, case)).numpy()

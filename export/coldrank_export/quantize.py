@@ -6,9 +6,10 @@ candidates.
 
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
@@ -18,14 +19,6 @@ from coldrank.errors import ExportError
 from coldrank.features.encoder import Tensors
 
 _CALLS = 3000
-
-
-class _Feed:
-    def __init__(self, calls: Iterator[Tensors]) -> None:
-        self._calls = calls
-
-    def get_next(self) -> Tensors | None:
-        return next(self._calls, None)
 
 
 def _split_sums(graph: onnx.GraphProto) -> None:
@@ -58,7 +51,7 @@ def quantize(model: onnx.ModelProto, calls: Iterable[Tensors]) -> onnx.ModelProt
             quantize_static(
                 source,
                 target,
-                _Feed(feeds),
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
                 quant_format=QuantFormat.QOperator,
                 nodes_to_quantize=[node.name for node in products],
                 op_types_to_quantize=["Gemm", "Relu"],

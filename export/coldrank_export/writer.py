@@ -1,7 +1,7 @@
 """From a trained model to a checked bundle."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ from coldrank_export.graphs import export_graphs, save_graph
 from coldrank_export.made_up import with_made_up_users
 from coldrank_export.offline import catalog_chunks, pair_calls, score_rows
 from coldrank_export.quantize import quantize
-from coldrank_export.staged import Staged
+from coldrank_export.staged import Batch, Staged, to_torch
 
 INT8_GAUC_LOSS = 0.001
 _BATCH = 4096
@@ -43,6 +43,11 @@ class Holdout:
     count: int
     evaluator: Callable[[Array], Quality]
     earlier: Quality | None = None  # for rows that the model has learned, the figures from before that
+
+    def batches(self, snapshot: FeatureSnapshot) -> Iterator[Batch]:
+        for start in range(0, self.count, _BATCH):
+            columns = snapshot.completed(take(self.columns, slice(start, start + _BATCH)))
+            yield to_torch(snapshot.encoder.encode(columns, min(_BATCH, self.count - start)))
 
 
 def write_bundle(
@@ -58,8 +63,8 @@ def write_bundle(
     model = model.cpu().eval()
     figures = {}
     if precision != "fp32":
-        some = [(take(held.columns, slice(_BATCH)), min(held.count, _BATCH)) for held in holdouts.values()]
-        figures = checks.check_fp16(model, snapshot, sample, [checks.encoded(snapshot, *rows) for rows in some])
+        real = [next(held.batches(snapshot)) for held in holdouts.values()]
+        figures = checks.check_fp16(model, snapshot, sample, real)
     graphs, sides = export_graphs(model, snapshot.encoder, torch.float32 if precision == "fp32" else torch.float16)
     with writing(path, BUNDLE) as draft:
         for stage in ENTITIES:
@@ -119,13 +124,7 @@ def _write_catalog(draft: Draft, snapshot: FeatureSnapshot, pair: Signature) -> 
 @torch.no_grad()
 def _judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Quality, float]:
     scores = score_rows(bundle, held.columns, held.count)
-    parts = []
-    for start in range(0, held.count, _BATCH):
-        size = min(_BATCH, held.count - start)
-        parts.append(
-            model.probabilities(checks.encoded(bundle.snapshot, take(held.columns, slice(start, start + size)), size))
-        )
-    expected = torch.cat(parts).numpy()
+    expected = torch.cat([model.probabilities(batch) for batch in held.batches(bundle.snapshot)]).numpy()
     error = checks.compare(f"the {split} rows", expected, scores, bundle.card.precision)
     quality = held.evaluator(scores)
     if bundle.card.precision == "int8" and split == "valid":

@@ -86,9 +86,6 @@ class Given:
     columns: Columns
     gaps: dict[str, Array]  # bool [n], for the columns that are null in some rows
 
-    def whole(self, name: str) -> bool:
-        return name in self.columns and name not in self.gaps
-
     def over(self, stored: Columns) -> Columns:
         """The given values, and the stored ones wherever none was given."""
         return stored | {
@@ -189,7 +186,7 @@ class Reader:
                 if name not in self._ignored:
                     raise self._unknown(section, name, where.removesuffix("[{at}]"), 0)
             elif name == id_column:
-                given.ids, given.keys = raw, self.column(name, raw, known[name], where)[:, 0]
+                given.ids, given.keys = raw, self._encode(name, self._respell(name, raw), known[name], where)[:, 0]
                 _refuse_flags(raw, given.keys, name, where)
             elif name in self._wanted:
                 raw = self._respell(name, raw)
@@ -197,9 +194,6 @@ class Reader:
                 if (count < 100 or is_missing(column).any()) and None in raw:  # a long list is slow to search
                     given.gaps[name] = np.array([value is None for value in raw])
         return given
-
-    def column(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
-        return self._encode(name, self._respell(name, raw), column, where)
 
     def _encode(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
         try:

@@ -167,3 +167,16 @@ def test_items_first_seen_in_test_rows_are_not_among_the_trained_ones(tmp_path):
     assert dataset.items.index.keys.tolist() == [7, 8, 99, 5, 9]
     assert dataset.trained_items.index.keys.tolist() == [7, 8, 99, 9]
     assert dataset.trained_items.columns["price"][:, 0].tolist() == [1.5, 2.5, 3.5, 4]
+
+
+def test_the_latest_value_is_found_across_the_parts_of_a_shuffled_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(StoredLog, "part_rows", 16)
+    rows = [(*row, at) for at, row in enumerate(np.random.default_rng(0).integers([9, 12, 2], size=(300, 3)).tolist())]
+    text = "item,time,label,price\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
+    files, features = (
+        {"train": text, "valid": "item,time,label,price\n0,99,0,\n0,99,1,\n"},
+        {"item": {"price": "number"}},
+    )
+    items = load(tmp_path, files, features, item_id="item", time="time")[1].items
+    expected = {item: price for item, _, _, price in sorted(rows, key=lambda row: row[1])}
+    assert dict(zip(items.index.keys.tolist(), items.columns["price"][:, 0].tolist(), strict=True)) == expected

@@ -28,9 +28,9 @@ def encode_posts(path: str, bodies: Sequence[bytes]) -> list[bytes]:
     return [b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body) for body in bodies]
 
 
-def poisson(qps: float, count: int, seed: int = 0) -> Array:
+def poisson(qps: float, count: int) -> Array:
     """Arrival times in seconds. The last is at exactly `count / qps`, so a short run offers the load that it claims."""
-    times = np.random.default_rng(seed).exponential(size=count).cumsum()
+    times = np.random.default_rng(0).exponential(size=count).cumsum()
     return np.asarray(times * (count / qps / times[-1]))
 
 

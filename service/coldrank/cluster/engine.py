@@ -1,7 +1,6 @@
 """An `Engine` whose work is done by the scorers."""
 
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -22,11 +21,6 @@ _TRIES = 3  # per part, so that one which kills its scorer does not go on to kil
 _IN_FLIGHT = 4  # requests per scoring thread; a part spends much of its time on the way
 
 
-def _joined(answers: Iterable[str | None]) -> str:
-    """What the scorers use, which on unlike machines is more than one thing."""
-    return "+".join(sorted(set(filter(None, answers))))
-
-
 class SplitEngine:
     """It belongs to one version, which every part names. Making it loads that version on all the running scorers."""
 
@@ -38,6 +32,7 @@ class SplitEngine:
         self._score = scorers.options(method_name="score")
         self._model = bundle.version, bundle.folder.source
         self.concurrency = _IN_FLIGHT * settings.replicas * settings.threads
+        # What the scorers use, which on unlike machines is more than one thing.
         self.name, self.device, paths = (
             "+".join(sorted(set(filter(None, each)))) for each in zip(*self._prepare(), strict=True)
         )

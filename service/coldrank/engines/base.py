@@ -66,10 +66,8 @@ class Engine(Protocol):
 
 
 def described(engine: Engine) -> str:
-    path, note = (
-        f", path {engine.native_path}" if engine.native_path else "",
-        f" ({engine.note})" if engine.note else "",
-    )
+    path = f", path {engine.native_path}" if engine.native_path else ""
+    note = f" ({engine.note})" if engine.note else ""
     return f"engine {engine.name}{path}, device {engine.device}{note}"
 
 

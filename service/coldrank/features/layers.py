@@ -1,27 +1,22 @@
 """An immutable table that is cheap to change."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, stack, take, with_width
+from coldrank.features.values import Array, Columns, stack, with_width
 
 _RATIO = 8  # of the sizes of neighbouring layers
 _SMALL = 512
 
 
-def stacked(parts: Sequence[Columns]) -> Columns:
-    """Rows end to end. The last part says which columns there are."""
-    return {name: stack([part[name] for part in parts]) for name in parts[-1]}
-
-
 def merged(old: Table, new: Table) -> Table:
+    """The new table says which columns there are."""
     kept = new.index.find(old.index.keys) < 0
     keys = np.concatenate([old.index.keys[kept], new.index.keys])
-    return Table(KeyIndex(keys), stacked([take(old.columns, kept), new.columns]))
+    return Table(KeyIndex(keys), {name: stack([old.columns[name][kept], rows]) for name, rows in new.columns.items()})
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,10 +38,6 @@ class Inputs:
         return tuples([self.tuples((name,), columns) for name in names])
 
 
-def _no_keys() -> KeyIndex:
-    return KeyIndex(np.empty(0, np.int64))
-
-
 @dataclass(frozen=True)
 class Vocabularies:
     """The frequent values of all a side's features, salted by feature, and the frequent pairs of all crosses.
@@ -49,6 +45,6 @@ class Vocabularies:
     A key's position decides its embedding row, so keys are only ever appended.
     """
 
-    user: KeyIndex = field(default_factory=_no_keys)
-    item: KeyIndex = field(default_factory=_no_keys)
+    user: KeyIndex = field(default_factory=lambda: KeyIndex(np.empty(0, np.int64)))
+    item: KeyIndex = field(default_factory=lambda: KeyIndex(np.empty(0, np.int64)))
     pairs: Array = field(default_factory=lambda: np.empty(0, np.int32))  # sums of two codes, most frequent first

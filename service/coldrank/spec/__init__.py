@@ -2,7 +2,7 @@
 
 from coldrank.spec.base import Strict
 from coldrank.spec.data import Csv, Data, Format
-from coldrank.spec.features import Column, Combine, Counter, Feature, Features, History, Kind, Match, Section, operands
+from coldrank.spec.features import Column, Combine, Counter, Feature, Features, History, Match, Section, operands
 from coldrank.spec.file import load_spec
 from coldrank.spec.root import Side, Spec
 from coldrank.spec.settings import Model, Train
@@ -17,7 +17,6 @@ __all__ = [
     "Features",
     "Format",
     "History",
-    "Kind",
     "Match",
     "Model",
     "Section",

@@ -8,7 +8,6 @@ from coldrank.errors import shown
 from coldrank.kinds import KINDS
 from coldrank.spec.base import Strict
 
-Kind = str  # the name of a registered `ColumnKind`
 Section = Literal["user", "context", "item", "cross"]
 SECTIONS: tuple[Section, ...] = ("user", "context", "item", "cross")
 
@@ -16,7 +15,7 @@ SECTIONS: tuple[Section, ...] = ("user", "context", "item", "cross")
 class Column(Strict):
     """A raw column, written as its bare kind or as a mapping with options."""
 
-    kind: Kind
+    kind: str  # the name of a registered `ColumnKind`
     separator: str = Field("|", min_length=1, description="Between the values of a list that is written as text")
     max_length: int | None = Field(None, ge=1, le=1024, description="Values of a list that the model reads")
     padding: int | Annotated[str, Field(max_length=64)] | None = Field(None, description="What fills up a list")

@@ -105,11 +105,8 @@ def _list(sheet: Sheet, name: str, column: Column) -> str:
     if bracket:
         return sheet.require(name) + ("" if element in INTEGER_TYPES + FLOAT_TYPES else "::VARCHAR[]")
     text = sheet.text(name)
-    if (
-        "separator" not in column.model_fields_set
-        and not sheet.any_value(name, r".*\|.*")
-        and not is_array(sheet, name)
-    ):
+    has_separator = "separator" in column.model_fields_set or sheet.any_value(name, r".*\|.*")
+    if not has_separator and not is_array(sheet, name):
         for other in ",;":
             fix = f'Write the feature as {{kind: list, separator: "{other}"}}, or as a category if that is one value'
             sheet.refuse(name, f"contains({text}, '{other}')", f"has a '{other}', and no value has a '|'. {fix}")

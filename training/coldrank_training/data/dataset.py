@@ -18,10 +18,11 @@ from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.reading import log_batches
 from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
-from coldrank_training.data.split import CUTS, split
+from coldrank_training.data.split import CUTS, split_numbers
 from coldrank_training.data.tables import check_match, every_id, joined, read_table
 
 HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
+_LABEL_FIX = "Check data.label, and that the log keeps views without a click"
 
 
 def load_dataset(spec: Spec, root: Path) -> Dataset:
@@ -36,7 +37,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
         if not (source := Source.of(data, root, role)):
             return None
         log = StoredLog.of(_joined_batches(source, spec, sides, spellings, needs_teacher=role == "train"))
-        _check_log(len(log), log.clicks, data.label, source)
+        _check_labels(len(log), log.clicks, data.label, str(source))
         return log
 
     train = read("train")
@@ -53,8 +54,8 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     every_row = StoredLog.chain(filter(None, (train, valid)))
     held_out = valid or StoredLog([])
     if valid is None:
-        where = str(root / data.train)
-        parts = split(train, CUTS if test is None else CUTS[1:], where)
+        where, cuts = str(root / data.train), CUTS if test is None else CUTS[1:]
+        parts = train.divided(split_numbers(train, cuts, where), len(cuts) + 1)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
             fix = "Use a longer log, or split it yourself and give data.valid"
             _check_labels(len(part), part.clicks, data.label, f"the {name} split of {where}", fix)
@@ -82,7 +83,7 @@ def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Eve
         Events.of(each.columns, each.labels, _as_text(each.values), time=each.times, teacher=each.teacher)
         for each in _joined_batches(source, spec, sides)
     ]
-    _check_log(sum(map(len, batches)), sum(each["label"].sum() for each in batches), data.label, source)
+    _check_labels(sum(map(len, batches)), sum(each["label"].sum() for each in batches), data.label, str(source))
     return Events.stack(batches)
 
 
@@ -110,11 +111,7 @@ def _joined_batches(
         yield batch.with_columns({name: own[name] for name in columns})
 
 
-def _check_log(rows: int, clicks: int, label: str, source: Source) -> None:
-    _check_labels(rows, clicks, label, str(source), "Check data.label, and that the log keeps views without a click")
-
-
-def _check_labels(rows: int, clicks: int, label: str, where: str, fix: str) -> None:
+def _check_labels(rows: int, clicks: int, label: str, where: str, fix: str = _LABEL_FIX) -> None:
     if clicks in (0, rows):
         raise DataError(
             f"{where}, column {label!r}: all {rows:,} labels are {min(clicks, 1)}, but both classes are needed. {fix}"

@@ -37,11 +37,8 @@ class Source:
         """The files that the spec names under `role`, if it names any."""
         tables = {"users": data.user_id, "items": data.item_id}
         pattern, format = getattr(data, role), data.formats.get(role, Format())
-        return (
-            cls(root, pattern, data.csv, tables.get(role) or data.label, role not in tables, format)
-            if pattern
-            else None
-        )
+        key = tables.get(role) or data.label
+        return cls(root, pattern, data.csv, key, role not in tables, format) if pattern else None
 
     def __str__(self) -> str:
         return str(self.root / self.pattern)

@@ -32,10 +32,8 @@ class _Spool:
         weakref.finalize(self, self.file.raw.close)
 
     def keep(self, events: Events) -> "_Batch":
-        table, start = (
-            events.without_values().to_arrow(),
-            self.file.seek(-self.file.tell() % mmap.ALLOCATIONGRANULARITY, 1),
-        )
+        table = events.without_values().to_arrow()
+        start = self.file.seek(-self.file.tell() % mmap.ALLOCATIONGRANULARITY, 1)
         try:
             with pa.ipc.new_stream(self.file, table.schema) as writer:
                 writer.write_table(table.combine_chunks())

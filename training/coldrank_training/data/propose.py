@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from coldrank.features.values import MISSING, Array
-from coldrank.spec import Combine, Counter, Data, Feature, History, Kind, Match, Section
+from coldrank.spec import Combine, Counter, Data, Feature, History, Match, Section
 
 _COMBINES = 3
 _MATCHES = 2
@@ -20,12 +20,12 @@ class CrossableColumn:
 
     name: str
     section: Section
-    kind: Kind
+    kind: str
     keys: Array  # its distinct values
     spread: float  # the entropy of its values, in nats
 
     @classmethod
-    def of(cls, name: str, section: Section, kind: Kind, values: Array) -> "CrossableColumn":
+    def of(cls, name: str, section: Section, kind: str, values: Array) -> "CrossableColumn":
         present = values[values != MISSING] if values.dtype.kind == "i" else values[~np.isnan(values)]
         keys, counts = np.unique(present.astype(np.int64), return_counts=True)
         shares = counts / counts.sum()

@@ -110,11 +110,3 @@ def _probability(sheet: Sheet, name: str) -> str:
 
 def _is_full(sheet: Sheet, name: str) -> bool:
     return bool(sheet.matches(name)) and sheet.ask(f"count({sheet.text(name)})")[0] == sheet.rows
-
-
-def table_batches(source: Source, columns: Mapping[str, Column]) -> Iterator[tuple[dict[str, pa.Array], Columns]]:
-    """A side table's id, and those of `columns` that each file has."""
-    for sheet in source.sheets(columns):
-        own = {name: column for name, column in columns.items() if sheet.matches(name)}
-        reader = SheetReader(sheet, own, (source.key,))
-        yield from (reader.read(rows, source.key) for rows in sheet.batches())

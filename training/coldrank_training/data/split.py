@@ -18,13 +18,8 @@ def _order(part: Events, random: np.random.Generator) -> Array:
     return random.permutation(len(part)) / len(part) if part.times is None else part.times
 
 
-def split(log: StoredLog, cuts: Sequence[float], where: str) -> list[StoredLog]:
-    """The logs between these shares of the rows, by time or else at random. Each keeps the log's row order."""
-    return log.divided(split_numbers(log, cuts, where), len(cuts) + 1)
-
-
 def split_numbers(log: StoredLog, cuts: Sequence[float], where: str) -> Array:
-    """int8 [n]: the split of each row."""
+    """int8 [n]: the split of each row, when the log is cut at these shares of its rows, by time or else at random."""
     random, stride = np.random.default_rng(_SEED), len(log) // _EXACT_ROWS + 1
     orders = np.concatenate([_order(part, random)[::stride].copy() for part in log.only(())])
     moments, counts = np.unique(orders, return_counts=True)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from coldrank.errors import DataError, shown
-from coldrank.events.batch import Events
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, stack, with_width
@@ -13,7 +12,7 @@ from coldrank.spec import Column
 from coldrank_training.data.files import Source
 from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
-from coldrank_training.data.reading import table_batches
+from coldrank_training.data.reading import SheetReader
 from coldrank_training.data.spellings import Spellings
 
 _LEAST_MATCH = 0.05
@@ -21,9 +20,12 @@ _LEAST_MATCH = 0.05
 
 def read_table(source: Source, columns: Mapping[str, Column], spellings: Spellings) -> Table:
     batches = []
-    for values, batch in table_batches(source, columns):
-        spellings.note(values, batch)
-        batches.append(batch)
+    for sheet in source.sheets(columns):
+        own = {name: column for name, column in columns.items() if sheet.matches(name)}
+        reader = SheetReader(sheet, own, (source.key,))
+        for values, batch in (reader.read(rows, source.key) for rows in sheet.batches()):
+            spellings.note(values, batch)
+            batches.append(batch)
     whole = {
         name: stack([batch.get(name, missing_column(column, len(batch[source.key]))) for batch in batches])
         for name, column in columns.items()
@@ -77,18 +79,15 @@ def every_id(key: str, columns: Mapping[str, Column], side: Table, log: StoredLo
     known = joined({key: index.keys[:, None]}, key, side)
     gaps = {name: is_missing(known.get(name, column)) for name, column in latest.items()}
     gappy = [name for name in gaps if gaps[name].any()]
-
-    def filling(part: Events) -> Events:
-        """The rows that can fill a gap. Only they need sorting."""
+    newest = {name: np.full(len(index), np.iinfo(np.int64).min) for name in gappy}  # the time of each `latest` value
+    for part in log.only([key, *gappy]) if gappy else ():
         owners = index.find(part.columns[key][:, 0])
-        fills = [gaps[name][owners] & ~is_missing(part.columns[name]) for name in gappy]
-        return part.take((owners >= 0) & np.any(fills, axis=0))
-
-    for part in StoredLog.of(map(filling, log.only([key, *gappy]))).in_time_order() if gappy else ():
-        owners = index.find(part.columns[key][:, 0])
+        times = np.zeros(len(part), np.int64) if part.times is None else part.times
         for name in gappy:
             values, width = part.columns[name], max(part.columns[name].shape[1], latest[name].shape[1])
-            usable = ~is_missing(values)
+            rows = np.flatnonzero((owners >= 0) & gaps[name][owners] & ~is_missing(values))
+            np.maximum.at(newest[name], owners[rows], times[rows])
+            rows = rows[times[rows] == newest[name][owners[rows]]]
             latest[name] = with_width(latest[name], width)
-            latest[name][owners[usable]] = with_width(values[usable], width)  # of an id's rows, the last one stays
+            latest[name][owners[rows]] = with_width(values[rows], width)  # of rows with one time, the last one stays
     return Table(index, {name: _or_else(known.get(name), column) for name, column in latest.items()})
