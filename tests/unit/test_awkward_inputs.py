@@ -14,6 +14,8 @@ from typer.testing import CliRunner
 from coldrank.errors import DataError
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING, key_of
+from coldrank.kinds import KINDS
+from coldrank.kinds.number import Number
 from coldrank.spec import Column, Spec, load_spec
 from coldrank_training.commands.init import init
 from coldrank_training.data import profile
@@ -251,6 +253,30 @@ def test_a_column_that_varies_within_a_request_is_no_context(tmp_path):
     write(tmp_path / "log.csv", LOG | shown | {"watched": buckets})
     spec = drafted(tmp_path)[0]
     assert (list(spec.features.context), spec.data.ignore) == (["surface"], ("watched",))
+
+
+def test_slips_of_logging_and_repeated_rows_do_not_blur_what_is_context(tmp_path):
+    random, request = np.random.default_rng(1), np.arange(ROWS) // 4
+    surfaces = np.where(random.random(ROWS) < 0.08, SURFACES, SURFACES[request])
+    shown = {"user": LOG["user"][request], "time": LOG["time"][request], "surface": surfaces}
+    watched = random.choice(["skip", "short", "long"], ROWS)
+    for repeats in (1, 10):
+        write(tmp_path / "log.csv", LOG | shown | {"watched": watched}, np.arange(ROWS).repeat(repeats))
+        assert drafted(tmp_path)[0].data.ignore == ("watched",)
+
+
+def test_an_added_kind_of_amount_is_placed_as_a_number_is(tmp_path, monkeypatch):
+    class Duration(Number):
+        name = "duration"
+
+        @classmethod
+        def recognises(cls, values):
+            return pa.types.is_floating(values.type)
+
+    monkeypatch.setitem(KINDS, "duration", Duration)
+    seconds = np.random.default_rng(1).exponential(10, ROWS).round(1)
+    write(tmp_path / "log.parquet", LOG | {"seconds": seconds})
+    assert drafted(tmp_path, train="log.parquet")[0].data.ignore == ("seconds",)
 
 
 @pytest.mark.parametrize("times", [START + np.arange(ROWS) // 20, START + 86_400 * (np.arange(ROWS) // 40)])

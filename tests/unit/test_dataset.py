@@ -180,3 +180,10 @@ def test_the_latest_value_is_found_across_the_parts_of_a_shuffled_log(tmp_path, 
     items = load(tmp_path, files, features, item_id="item", time="time")[1].items
     expected = {item: price for item, _, _, price in sorted(rows, key=lambda row: row[1])}
     assert dict(zip(items.index.keys.tolist(), items.columns["price"][:, 0].tolist(), strict=True)) == expected
+
+
+def test_the_sample_has_one_context_per_user_and_every_anonymous_one(tmp_path):
+    rows = ["1,mine"] * 50 + ["2,news", "3,news", ",maps", ",maps"]
+    text = "user,search,label\n" + "".join(f"{row},{at % 2}\n" for at, row in enumerate(rows))
+    _, dataset = load(tmp_path, {"train": text, "valid": text}, {"context": {"search": "category"}}, user_id="user")
+    assert [row["search"] for row in dataset.sample.contexts] == ["mine", "news", "news", "maps", "maps"]

@@ -91,6 +91,20 @@ class ColumnKind(ABC):
         return self.tokens is None
 
     @property
+    def is_list(self) -> bool:
+        return self.raw_form == "list"
+
+    @property
+    def is_amount(self) -> bool:
+        """Whether a row holds one number, whose size matters."""
+        return self.raw_form == "number"
+
+    @property
+    def is_category(self) -> bool:
+        """Whether a row holds one key."""
+        return self.keyed and not self.is_list
+
+    @property
     def missing(self) -> float:
         return MISSING if self.tokens is None else np.nan
 

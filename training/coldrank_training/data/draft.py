@@ -7,7 +7,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from coldrank.errors import DataError, SpecError, explain, shown, suggest
-from coldrank.kinds import kind_of
 from coldrank.spec import Data, Feature, Format, Section, Spec
 from coldrank.spec.data import Role
 from coldrank.spec.features import SECTIONS
@@ -91,7 +90,7 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
 def _stated(source: Profile, ignored: Collection[str]) -> Format:
     """A column that was set aside keeps its place among the `numeric` ones, in case the user makes it a feature."""
     columns = source.columns.values()
-    codes = (each.name for each in columns if each.is_numeric and each.kind != "number")
+    codes = (each.name for each in columns if each.is_numeric and not each.kind.is_amount)
     marks = {each.name: each.decimal for each in columns if each.decimal and each.name not in ignored}
     changes = {"numeric": (*(source.format.numeric or ()), *codes) or None, "decimal": source.format.decimal | marks}
     return source.format.model_copy(update=changes)
@@ -128,9 +127,9 @@ def _place_log(plan: _Plan, log: Profile, data: Data, root: Path) -> None:
 
 def _add_proposals(features: dict[Section, dict[str, Feature]], plan: _Plan, data: Data, log: Profile) -> None:
     candidates = [
-        CrossableColumn.of(name, section, column.guess.column.kind, column.values)
+        CrossableColumn.of(name, section, column.kind.is_list, column.values)
         for name, (section, column) in plan.placed.items()
-        if kind_of(column.guess.column).keyed
+        if column.kind.keyed
     ]
     taken = {*plan.placed, *plan.ignored, data.label, data.time, data.user_id, data.item_id}
     assert log.labels is not None

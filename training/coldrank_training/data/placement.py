@@ -33,7 +33,7 @@ def useless(column: Profiled) -> Aside | None:
         return Aside("constant")
     if present < _ENOUGH_ROWS or column.distinct < 0.95 * present:
         return None
-    if column.kind == "category" or (column.kind == "number" and _is_serial(column)):
+    if column.kind.is_category or (column.kind.is_amount and _is_serial(column)):
         return Aside("a row id or a name: nearly every row has a value of its own")
     return None
 
@@ -78,7 +78,7 @@ class Placer:
         return first[keep], second[keep]
 
     def _request_pairs(self, times: Array | None) -> tuple[Array, Array]:
-        """Pairs of rows with one user and one time, or none if such rows are no requests.
+        """Pairs of rows with one user, one time and different items, or none if such rows are no requests.
 
         They are none if the clock counts minutes, hours or days, or if users would share times as often by accident.
         """
@@ -86,6 +86,8 @@ class Placer:
         if not user or times is None or not (times % 60_000_000).any():
             return none
         rows = np.flatnonzero(user.present)
+        if item := self._ids.get("item"):  # a row that was logged twice agrees with itself, which proves nothing
+            rows = rows[np.unique(np.c_[user.codes, item.codes, times][rows], axis=0, return_index=True)[1]]
         first, second = _alike(user.codes[rows], times[rows])
         accidents, _ = _alike(np.random.default_rng(0).permutation(user.codes[rows]), times[rows])
         is_coarse = len(np.unique(times)) < min(1000, len(times) / 100)
@@ -94,12 +96,12 @@ class Placer:
     def _varies_in_a_request(self, column: Profiled) -> bool:
         """True context is the same for all of a request, but for slips of logging. Its items' outcomes often agree."""
         differ, by_chance = _disagreements(column, *self._in_one_request)
-        return differ >= max(20, 0.12 * by_chance)
+        return differ >= max(20, 0.2 * by_chance)
 
     def _measurement_behind(self, column: Profiled) -> str | None:
         """A per-event measurement whose order the column follows, as its buckets would."""
         for other in self._columns.values():
-            if other is not column and other.kind == "number" and other.distinct > 3 * column.distinct:
+            if other is not column and other.kind.is_amount and other.distinct > 3 * column.distinct:
                 changes = np.count_nonzero(np.diff(column.codes[np.argsort(other.values[:, 0])]))
                 if changes <= column.distinct and self.place(other) == _MEASUREMENT:
                     return other.name
@@ -119,19 +121,19 @@ class Placer:
             in_order = column.codes[self._by_time][column.present[self._by_time]]
             follows_time = self._follows(in_order)
             early, late = in_order[: len(in_order) // 2], in_order[-len(in_order) // 4 :]
-            if (follows_time or column.kind == "category") and np.isin(late, early).mean() < 0.1:
+            if (follows_time or column.kind.is_category) and np.isin(late, early).mean() < 0.1:
                 return Aside("its values do not recur in later events, like a date or a session id")
             if follows_time:
                 return self._leak(column.codes, strong=0.85)
         values = column.values[column.present, 0]
-        is_plain = column.kind != "list"
+        is_plain = not column.kind.is_list
         if is_plain and np.isin(values, _FLAGS).all():
             return Aside(f"a per-event flag, which may be an outcome; {_KEEP}")
         if is_plain and (values == 0).mean() > 0.9:
             return Aside(f"nearly always 0, like a rare outcome; {_KEEP}")
-        if column.kind == "number" and self._ids:
+        if column.kind.is_amount and self._ids:
             return _MEASUREMENT
-        if column.kind == "number":
+        if column.kind.is_amount:
             edges = np.unique(np.quantile(values, np.linspace(0, 1, 21)))
             return self._leak(np.searchsorted(edges, column.values[:, 0], side="right") + ~column.present, strong=0.8)
         if self._varies_in_a_request(column):

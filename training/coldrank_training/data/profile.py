@@ -8,7 +8,7 @@ import numpy as np
 from coldrank.errors import shown
 from coldrank.events.batch import Events
 from coldrank.features.values import MAX_TEXT, Array, is_missing
-from coldrank.kinds import recognised
+from coldrank.kinds import ColumnKind, kind_of, recognised
 from coldrank.spec import Column, Data, Format
 from coldrank.spec.data import Mark
 from coldrank_training.data import cells
@@ -44,8 +44,8 @@ class Profiled:
         _, self.codes, self.counts = np.unique(flat, return_inverse=True, return_counts=True, axis=axis)
 
     @property
-    def kind(self) -> str:
-        return self.guess.column.kind
+    def kind(self) -> ColumnKind:
+        return kind_of(self.guess.column)
 
     @property
     def present(self) -> Array:

@@ -20,16 +20,16 @@ class CrossableColumn:
 
     name: str
     section: Section
-    kind: str
+    is_list: bool
     keys: Array  # its distinct values
     spread: float  # the entropy of its values, in nats
 
     @classmethod
-    def of(cls, name: str, section: Section, kind: str, values: Array) -> "CrossableColumn":
+    def of(cls, name: str, section: Section, is_list: bool, values: Array) -> "CrossableColumn":
         present = values[values != MISSING] if values.dtype.kind == "i" else values[~np.isnan(values)]
         keys, counts = np.unique(present.astype(np.int64), return_counts=True)
         shares = counts / counts.sum()
-        return cls(name, section, kind, keys, float(-(shares * np.log(shares)).sum()))
+        return cls(name, section, is_list, keys, float(-(shares * np.log(shares)).sum()))
 
 
 Proposal = tuple[Section, str, Feature]
@@ -37,7 +37,7 @@ Proposal = tuple[Section, str, Feature]
 
 def propose(data: Data, candidates: list[CrossableColumn], rows: int) -> list[Proposal]:
     """`rows` is the length of the log, as far as it was read."""
-    ranked = sorted(candidates, key=lambda column: (column.kind != "list", -column.spread))
+    ranked = sorted(candidates, key=lambda column: (not column.is_list, -column.spread))
     asking = [column for column in ranked if column.section != "item"]
     items = [column for column in ranked if column.section == "item"]
     return [*_matches(asking, items), *_combines(asking, items, rows), *_from_the_past(data, items)]

@@ -6,23 +6,33 @@ import numpy as np
 
 from coldrank.bundle.sample import Row, Sample
 from coldrank.features.table import Table
-from coldrank.features.values import Columns
+from coldrank.features.values import MISSING, Columns, take
 from coldrank.spec import Column, Spec
 from coldrank_training.data.log import StoredLog
 from coldrank_training.data.spellings import Spellings
 
 
 def draw_sample(spec: Spec, train: StoredLog, users: Table, items: Table, spellings: Spellings) -> Sample:
-    """Users and items come from their tables, or from the log's rows where the spec has no id for them."""
+    """Users and items come from their tables, or from the log's rows where the spec has no id for them.
+
+    There is at most one context per user, so that a value which one user repeats never counts as common.
+    """
     user_id, item_id = spec.data.user_id, spec.data.item_id
     log = train.draw(2000, np.random.default_rng(0), parts=8)
+
+    contexts = log.columns
+    if user_id:
+        owners = contexts[user_id][:, 0]
+        contexts = take(
+            contexts, np.union1d(np.unique(owners, return_index=True)[1], np.flatnonzero(owners == MISSING))
+        )
 
     def with_id(table: Table, key: str | None) -> Columns:
         return {key: table.index.keys[:, None], **table.columns} if key else log.columns
 
     return Sample(
         users=_rows(with_id(users, user_id), spec.columns("user"), 1000, spellings),
-        contexts=_rows(log.columns, spec.columns("context"), 1000, spellings),
+        contexts=_rows(contexts, spec.columns("context"), 1000, spellings),
         items=_rows(with_id(items, item_id), spec.columns("item"), 2000, spellings),
         item_ids=[spellings.value(item_id, key) for key in items.index.keys.tolist()] if item_id else [],
     )
