@@ -16,7 +16,7 @@ from coldrank.bundle.sample import Row, Sample
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import ExportError, StoreError
 from coldrank.features.respell import Respeller
-from coldrank.features.values import Array, to_column
+from coldrank.features.values import Array, Columns, to_column
 from coldrank.kinds import kind_of
 from coldrank.kinds.base import OddValues
 from coldrank.native import library
@@ -64,6 +64,10 @@ def _flat(snapshot: FeatureSnapshot, case: Case) -> Batch:
         for name, column in snapshot.spec.inputs("user", "context", "item").items()
     }
     return to_torch(snapshot.encoder.encode(snapshot.completed(columns, fill_gaps=True), len(rows)))
+
+
+def encoded(snapshot: FeatureSnapshot, columns: Columns, count: int) -> Batch:
+    return to_torch(snapshot.encoder.encode(snapshot.completed(columns), count))
 
 
 def compare(what: str, expected: Array, actual: Array, precision: Precision) -> float:

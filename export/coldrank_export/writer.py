@@ -29,7 +29,7 @@ from coldrank_export.graphs import export_graphs, save_graph
 from coldrank_export.made_up import with_made_up_users
 from coldrank_export.offline import catalog_chunks, pair_calls, score_rows
 from coldrank_export.quantize import quantize
-from coldrank_export.staged import Batch, Staged, to_torch
+from coldrank_export.staged import Batch, Staged
 
 INT8_GAUC_LOSS = 0.001
 _BATCH = 4096
@@ -46,8 +46,8 @@ class Holdout:
 
     def batches(self, snapshot: FeatureSnapshot) -> Iterator[Batch]:
         for start in range(0, self.count, _BATCH):
-            columns = snapshot.completed(take(self.columns, slice(start, start + _BATCH)))
-            yield to_torch(snapshot.encoder.encode(columns, min(_BATCH, self.count - start)))
+            size = min(_BATCH, self.count - start)
+            yield checks.encoded(snapshot, take(self.columns, slice(start, start + size)), size)
 
 
 def write_bundle(
