@@ -16,6 +16,7 @@ from coldrank.features.table import Table
 from coldrank.features.values import MISSING, key_of
 from coldrank.kinds import KINDS
 from coldrank.kinds.number import Number
+from coldrank.request import Reader
 from coldrank.spec import Column, Spec, load_spec
 from coldrank_training.commands.init import init
 from coldrank_training.data import profile
@@ -233,8 +234,34 @@ def test_a_zero_among_the_values_is_no_padding(tmp_path):
 @pytest.mark.parametrize("stray", ["inf", "-Infinity", "#DIV/0!", "#VALUE!", "$", "tbd"])
 def test_a_stray_text_among_numbers_is_no_value(stray, tmp_path):
     spec, column = with_items(tmp_path, [*PRICES[:-1], stray])
-    assert (spec.features.item["x"].kind, spec.data.csv.missing) == ("number", (stray,))
+    assert spec.features.item["x"] == Column(kind="number", missing=(stray,))
     np.testing.assert_equal(column[:, 0], [*PRICES[:-1], np.nan])
+    np.testing.assert_equal(Reader(spec, ["x"], {}).items([{"item": 1, "x": stray}]).columns["x"], [[np.nan]])
+
+
+def test_a_stray_text_among_numbers_stays_a_value_in_other_columns(tmp_path):
+    plans = ["free", "trial", "paid", "gold"] * (ITEMS // 4)
+    write(tmp_path / "log.csv", LOG)
+    write(tmp_path / "items.csv", {"item": range(1, ITEMS + 1), "price": [*plans[:2], *PRICES[2:]], "plan": plans})
+    items = drafted(tmp_path, "--items", tmp_path / "items.csv")[2]
+    np.testing.assert_equal(items["price"][:, 0], [np.nan, np.nan, *PRICES[2:]])
+    assert items["plan"][:, 0].tolist() == list(map(key_of, plans))
+
+
+@pytest.mark.parametrize(
+    ("trained", "later", "seconds"),
+    [
+        ([f"{13 + at // 100}/03/2024" for at in range(ROWS)], "02/03/2024", START + 86_400),
+        ([f"{13 + at // 100}/03/2024" for at in range(ROWS)], "03/21/2024", START + 20 * 86_400),
+        (200_000_000 * np.arange(ROWS), 5000, 5),
+    ],
+    ids=["either way", "the other way", "milliseconds from the start"],
+)
+def test_a_later_log_takes_the_training_logs_times_only_where_its_own_are_open(trained, later, seconds, tmp_path):
+    write(tmp_path / "log.csv", LOG | {"time": trained})
+    write(tmp_path / "later.csv", LOG | {"time": [later] * ROWS})
+    log = load_log(drafted(tmp_path)[0], tmp_path / "later.csv", Table.empty(), Table.empty())
+    assert set(log.times / 1e6) == {seconds}
 
 
 @pytest.mark.parametrize(("written", "amount"), [("$12.50", 12.5), ("-$1,200.5", -1200.5), ("7 €", 7)])

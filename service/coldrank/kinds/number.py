@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class NumberTokens(Tokens):
 
 class Number(ColumnKind):
     name = "number"
+    option_names = ("missing",)
     raw_form = "number"
     advice = "Mend it, list it in data.csv.missing if it means no value, or make the column a category"
     tokens = NumberTokens
@@ -56,7 +58,7 @@ class Number(ColumnKind):
         return isinstance(values, pa.lib.IntegerArray | pa.FloatingPointArray)
 
     def parse(self, values: Values) -> Array:
-        return convert_all(_number_of, values, "d")[:, None]
+        return convert_all(partial(_number_of, self.options.missing), values, "d")[:, None]
 
     def parse_arrow(self, values: pa.Array) -> Array:
         if not self.recognises(values):
@@ -100,11 +102,13 @@ def _edges(numbers: Array) -> tuple[float, ...]:
     return tuple(sorted(set(edges))) or (0.0,)
 
 
-def _number_of(value: Any) -> float:
+def _number_of(missing: tuple[str, ...], value: Any) -> float:
     if isinstance(value, str):
         text = stripped(value)
+        if not text or text in missing:
+            return math.nan
         if text in WORDS:
-            return WORDS[text] if text else math.nan
+            return WORDS[text]
         if _NUMBER.fullmatch(text):
             return float(text)
     elif isinstance(value, int | float | np.number | np.bool_):

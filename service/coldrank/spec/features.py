@@ -19,6 +19,7 @@ class Column(Strict):
     separator: str = Field("|", min_length=1, description="Between the values of a list that is written as text")
     max_length: int | None = Field(None, ge=1, le=1024, description="Values of a list that the model reads")
     padding: int | Annotated[str, Field(max_length=64)] | None = Field(None, description="What fills up a list")
+    missing: tuple[str, ...] = Field((), description="Texts that stand for no number")
     hash_buckets: int | None = Field(None, ge=2, le=2**30, description="Embeddings that the values share by hash")
 
     @model_validator(mode="before")

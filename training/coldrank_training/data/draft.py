@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from coldrank.errors import DataError, SpecError, explain, shown, suggest
+from coldrank.errors import DataError, SpecError, explain, suggest
 from coldrank.spec import Data, Feature, Format, Section, Spec
 from coldrank.spec.data import Role
 from coldrank.spec.features import SECTIONS
@@ -40,9 +40,8 @@ class _Plan:
             self.ignored[column.name] = place.reason
             return
         self.placed[column.name] = (place, column)
-        strays = f"no value where it has {', '.join(map(shown, column.strays))} (data.csv.missing)"
-        if note := "; ".join(filter(None, (column.guess.note, strays if column.strays else ""))):
-            self.notes[column.name] = note
+        if column.guess.note:
+            self.notes[column.name] = column.guess.note
 
 
 def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
@@ -79,9 +78,7 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
         raise DataError(f"{root / data.train}: no column is left to be a feature. {reasons}")
     _add_proposals(features, plan, data, log)
     formats = {role: format for role, each in profiles.items() if (format := _stated(each, ignored)) != Format()}
-    strays = (text for _, column in plan.placed.values() for text in column.strays)
-    csv = data.csv.model_copy(update={"missing": tuple(dict.fromkeys((*data.csv.missing, *strays)))})
-    spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "csv": csv, "formats": formats}), features)
+    spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features)
     if log.is_short:
         load_dataset(spec, root)
     return Draft(spec, ignored, plan.notes)

@@ -59,6 +59,9 @@ class Profiled:
         """Tells integer codes from amounts, on rows where no user or item counts twice."""
         if self.guess == Guess(NUMBER):
             self.guess = integer_kind(self.name, self.values[rows, 0])
+        if self.strays and self.guess.column == NUMBER:
+            note = "; ".join(filter(None, (self.guess.note, "holds a few texts, which are read as no value")))
+            self.guess = Guess(Column(kind="number", missing=tuple(self.strays)), note)
 
 
 @dataclass

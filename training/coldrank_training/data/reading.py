@@ -12,7 +12,7 @@ from coldrank.events.labels import parse_labels
 from coldrank.events.times import parse_times
 from coldrank.features.values import Array, BadValue, Columns, is_missing, to_column
 from coldrank.kinds import kind_of
-from coldrank.spec import Column, Spec
+from coldrank.spec import Column, Format, Spec
 from coldrank_training.data import cells
 from coldrank_training.data.files import Source
 from coldrank_training.data.notation import guess_notation
@@ -58,11 +58,14 @@ class SheetReader:
                 raise self._sheet.error(name, problem, rows[values.index(value).as_py()])
         return labels
 
-    def times(self, rows: Rows) -> Array | None:
+    def times(self, rows: Rows, trained: Format | None = None) -> Array | None:
+        """What neither the user nor this file settles is read as in the `trained` log."""
         if not self._time:
             return None
-        guessed = self.format.model_dump(include={"day_first", "time_unit"}, exclude_none=True)
-        parse = partial(parse_times, csv=self._sheet.csv.model_copy(update=guessed))
+        settled = dict[str, object]()
+        for each in filter(None, (trained, self._sheet.csv, self.format)):
+            settled |= each.model_dump(include={"day_first", "time_unit"}, exclude_none=True)
+        parse = partial(parse_times, csv=self._sheet.csv.model_copy(update=settled))
         values = self._sheet.fetch(cells.time(self._sheet, self.format, self._time), rows)
         return self._parsed(self._time, values, rows, parse, _TIME_ADVICE)
 
@@ -95,7 +98,7 @@ def log_batches(source: Source, spec: Spec, elsewhere: Collection[str], needs_te
         reader = SheetReader(sheet, own, (data.user_id, data.item_id), data.time)
         taught = _probability(sheet, teacher) if teacher and (needs_teacher or _is_full(sheet, teacher)) else None
         for rows in sheet.batches():
-            labels, times = reader.labels(data.label, rows, negatives), reader.times(rows)
+            labels, times = reader.labels(data.label, rows, negatives), reader.times(rows, data.formats.get("train"))
             values, keys = reader.read(rows, data.item_id)
             yield Events.of(keys, labels, pa.table(values), time=times, teacher=taught and sheet.fetch(taught, rows))
 
