@@ -15,7 +15,7 @@ from coldrank.request import ScoreRequest
 from coldrank_training.online.learner import Learner
 from coldrank_training.online.settings import Settings
 from coldrank_training.online.state import LearnerState
-from live_support import Live, RedisServer, event, eventually, taste
+from live_support import Live, RedisServer, altered, event, eventually, taste
 
 ITEMS = list(range(50))
 AGE, REGION, NOTE = 12345.678, "region of one person", "a private note"
@@ -73,6 +73,24 @@ def test_deletions_last_through_restarts_learning_and_swaps(run_path, bundle_pat
 
     live.send(*(event(f"{user} again", 1, user, 9, 9000) for user in (7, "stranger")))
     assert (scores(live, 7), live.inputs(7)["user_rate"]) == (scores(live, "stranger"), [1, 1])
+
+
+def test_a_deletion_leaves_a_counter_by_region_the_same_after_a_restart(bundle_path, tmp_path):
+    def by_region(name, text):
+        spec = json.loads(text)
+        if name == "spec.json":
+            spec["features"]["user"]["user_rate"] = {"counter": ["region"]}
+        return json.dumps(spec)
+
+    live = Live(altered(bundle_path, tmp_path / "bundle", by_region), tmp_path / "state")
+    live.writer.put("user", [{"user_id": user, "region": "north"} for user in ("leaves", "stays")])
+    live.send(*(event(at, 1, "leaves") for at in range(50)))
+    live.writer.delete("user", "leaves")
+    assert (
+        Live(tmp_path / "bundle", live.folder).inputs("stays")["user_rate"]
+        == live.inputs("stays")["user_rate"]
+        == [50, 50]
+    )
 
 
 def contents(store):

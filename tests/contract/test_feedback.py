@@ -145,15 +145,13 @@ def test_at_the_cap_a_running_learner_is_waited_for(bundle_path, tmp_path):
     assert (live.send(event("c"), event("d")), len(stored(live))) == ((2, 0, 0), 5)
 
 
-@pytest.mark.parametrize("click", [0, 1], ids=["held for their clicks", "complete"])
-def test_with_no_learner_the_oldest_events_make_room_and_stay_counted(bundle_path, tmp_path, click):
+def test_with_no_learner_the_oldest_events_make_room_and_stay_counted(bundle_path, tmp_path):
     live, idle = Live(bundle_path, tmp_path, max_unlearned=300), Live(bundle_path, tmp_path)
     for write in range(30):
-        assert live.send(*(event(f"{write} {at}", click, "u", at, write - 10**7) for at in range(50))) == (50, 0, 0)
-        assert len(stored(live)) <= 400
-    live.send(event("two days later", 1, "v", at=2 * 86_400 - 10**7))
+        assert live.send(*(event(f"{write} {at}", 1, "u", at, write) for at in range(50))) == (50, 0, 0)
+        assert len(stored(live)) <= 350
     for each in (live, idle, Live(bundle_path, tmp_path)):
-        assert each.inputs("u")["user_rate"] == [1500 * click, 1500]
+        assert each.inputs("u")["user_rate"] == [1500, 1500]
 
 
 def test_counters_sample_feedback_as_the_training_log_was_sampled(bundle_path, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.events.batch import Events
 from coldrank.live.delays import LONGEST_WINDOW, Feed
+from coldrank.live.event_log import events_of
 from coldrank.live.store import Batch
 from coldrank_training.online import gate
 from coldrank_training.online.learner import Learner
@@ -32,7 +33,9 @@ def test_no_impression_is_let_go_while_a_tenth_of_the_clicks_are_to_come(kind):
     for now in range(0, 20 * HOUR, step):
         arriving = (shown + delays > now - step) & (shown + delays <= now)
         feed = (
-            feed.at(1e9, now).with_late_clicks(shown[arriving]).with_impressions(impressions, Batch(1, 1, 0, b""), True)
+            feed.at(1e9, now, 100)
+            .with_late_clicks(shown[arriving])
+            .with_impressions(impressions, Batch(1, 1, 0, b""), True)
         )
         windows.append(window := feed.window(0.3))
         if step < now >= window:
@@ -53,7 +56,7 @@ def test_a_feed_with_none_of_the_expected_clicks_waits():
     assert feed.window(0.3) == LONGEST_WINDOW
 
 
-def lagging(live, minutes, random, rate=0.4):
+def lagging(live, minutes, random, rate=0.4, extra=lambda minute: 0):
     """Each minute, 100 impressions of new users and the clicks that are due. Yields after each."""
     due = {}
     for minute in range(minutes):
@@ -61,7 +64,7 @@ def lagging(live, minutes, random, rate=0.4):
         rows = [event(f"{minute} {at}", 0, users[at], items[at], PAST + MINUTE * minute) for at in range(100)]
         for row in rows:
             if random.random() < rate:
-                due.setdefault(minute + int(random.integers(3, 9)), []).append(
+                due.setdefault(minute + extra(minute) + int(random.integers(3, 9)), []).append(
                     {"event_id": row["event_id"], "click": 1}
                 )
         live.send(*rows, *due.pop(minute, []))
@@ -77,6 +80,51 @@ def test_counters_keep_the_true_rate_with_no_learner(bundle_path, tmp_path):
     assert 2800 <= views <= 3400
     assert 8 * MINUTE <= live.version.label_window <= 10 * MINUTE
     assert Live(bundle_path, tmp_path).inputs(1000) == live.inputs(1000)
+
+
+@pytest.mark.slow
+def test_clicks_that_become_later_are_waited_for(bundle_path, tmp_path):
+    live, before = Live(bundle_path, tmp_path), 0
+    for minute in lagging(live, 170, np.random.default_rng(0), extra=lambda minute: 45 * (minute >= 50)):
+        clicks, views = live.version.latest().snapshot.totals("user_rate", np.arange(1000, 1100)).sum(axis=0)
+        assert minute < 10 or clicks / views > 0.37
+        before = views if minute == 90 else before
+    assert views > before + 1500
+
+
+def test_a_small_limit_neither_refuses_late_clicks_nor_counts_them_twice(bundle_path, tmp_path):
+    live = Live(bundle_path, tmp_path, max_unlearned=300)
+    list(lagging(live, 70, np.random.default_rng(0)))
+    clicks, views = (
+        Live(bundle_path, tmp_path).version.latest().snapshot.totals("user_rate", np.arange(1000, 1100)).sum(axis=0)
+    )
+    assert (5800 <= views <= 6300, clicks / views) == (True, pytest.approx(0.4, abs=0.02))
+    assert next(live.store.batches(0)).start > 3000
+
+
+def test_a_learner_that_waits_for_clicks_causes_no_refusal(run_path, bundle_path, tmp_path, monkeypatch):
+    live, registry = Live(bundle_path, tmp_path / "state", max_unlearned=300), ModelRegistry.create(tmp_path / "m")
+    registry.publish(bundle_path)
+    monkeypatch.setattr(Learner, "_offer", lambda *_: None)
+    learner = Learner(run_path, live.store, registry, Settings(label_window=0, min_events=600))
+    assert sum(learner.round() for _ in lagging(live, 35, np.random.default_rng(0))) > 2
+
+
+def test_a_settled_impression_keeps_its_raw_values(bundle_path, tmp_path):
+    live = Live(bundle_path, tmp_path)
+    list(lagging(live, 30, np.random.default_rng(0)))
+    counted = [events.take(~events["held"]) for events in map(events_of, live.store.batches(0))]
+    assert sum(len(each.values["item_id"].drop_null()) for each in counted) == sum(map(len, counted)) > 1500
+
+
+def test_a_bot_moves_only_its_own_counters(bundle_path, tmp_path):
+    live, random = Live(bundle_path, tmp_path), np.random.default_rng(0)
+    for start in range(0, 5000, 100):
+        users = np.where(random.random(100) < 0.8, 5000, random.integers(300, size=100)).tolist()
+        live.send(*(event(start + at, int(user == 5000), user, brand=777) for at, user in enumerate(users)))
+    for each in (live, Live(bundle_path, tmp_path)):
+        [[clicks, views]] = each.version.latest().snapshot.totals("brand_rate", np.array([777]))
+        assert (clicks <= 100, 900 < views - clicks < 1100, each.inputs(5000)["user_rate"][0] > 3900) == (True,) * 3
 
 
 def test_a_click_reaches_the_history_while_its_impression_is_held(bundle_path, tmp_path):

@@ -17,10 +17,11 @@ from coldrank.features.values import MISSING, key_of
 from coldrank.kinds import KINDS
 from coldrank.kinds.number import Number
 from coldrank.request import Reader
-from coldrank.spec import Column, Spec, load_spec
+from coldrank.spec import Column, Data, Spec, load_spec
 from coldrank_training.commands.init import init
 from coldrank_training.data import profile
 from coldrank_training.data.dataset import load_dataset, load_log
+from coldrank_training.data.draft import draft_spec
 
 APP = typer.Typer()
 APP.command()(init)
@@ -330,3 +331,24 @@ def test_no_test_row_shapes_the_spec(order, tmp_path):
         specs.append(drafted(tmp_path)[0])
     assert specs[0] == specs[1]
     assert ("brand" in specs[1].features.item, specs[1].data.ignore) == (True, ("version",))
+
+
+def test_files_with_different_decimal_marks_make_one_column_of_numbers(tmp_path):
+    prices = np.random.default_rng(0).integers(100, 999, 400) / 10
+    for part, mark in enumerate(".,"):
+        rows = (f"{at};{at % 3 // 2};{str(prices[at]).replace('.', mark)}\n" for at in [*range(part, 400, 2)] * 3)
+        (tmp_path / f"log-{part}.csv").write_text("item;click;price\n" + "".join(rows))
+    spec = draft_spec(Data(train="log-*.csv", label="click", item_id="item"), tmp_path).spec
+    items = load_dataset(spec, tmp_path).items
+    assert items.columns["price"][:, 0].tolist() == prices[items.index.keys].tolist()
+
+
+def test_without_an_item_id_a_column_that_varies_within_a_request_is_kept(tmp_path):
+    random = np.random.default_rng(0)
+    rows = (
+        f"{at // 5 % 50},{1_790_000_001 + at // 5 * 7},{random.choice(list('abcdef'))},{at % 3 // 2}\n"
+        for at in range(8000)
+    )
+    (tmp_path / "log.csv").write_text("user,ts,genre,click\n" + "".join(rows))
+    spec = draft_spec(Data(train="log.csv", label="click", user_id="user", time="ts"), tmp_path).spec
+    assert "genre" in spec.features.context

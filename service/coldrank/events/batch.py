@@ -22,6 +22,7 @@ FACTS = {
     "arrived": pa.float64(),  # when the event log took it, in seconds since 1970
     "position": pa.int64(),  # in the event log
     "clock": pa.float64(),  # the feed's own clock when its impression arrived
+    "bot": pa.bool_(),  # whether its user sends so much that it counts only towards their own counters
     "held": pa.bool_(),  # whether it is waiting for its label to mature, so that a later copy of it counts instead
 }
 _VALUES = "values"

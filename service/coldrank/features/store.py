@@ -126,12 +126,19 @@ class FeatureStore:
         layers = self.changed_counts.get(counter, _UNCHANGED).plus(Table(KeyIndex(keys), {"totals": totals}))
         return replace(self, changed_counts=self.changed_counts | {counter: layers})
 
-    def replay_counters(self, columns: Columns, times: Array, clicks: Array, views: Array) -> tuple[Columns, Self]:
-        """The counters that each of some events saw, and the store after them all."""
-        seen, store, update = Columns(), self, counting(clicks, views)
+    def replay_counters(
+        self, columns: Columns, times: Array, clicks: Array, views: Array, bots: Array | None = None
+    ) -> tuple[Columns, Self]:
+        """The counters that each of some events saw, and the store after them all.
+
+        The events of `bots` move only the counters that have the user's id among their columns.
+        """
+        seen, store, own = Columns(), self, counting(clicks, views)
+        shared = own if bots is None else counting(clicks & ~bots, views & ~bots)
         for counters in self.encoder.counters.values() if len(times) else ():
             for name, operands in counters.items():
                 keys, ties = tuples([columns[operand] for operand in operands]), self.ties.get(name, _UNCHANGED)
+                update = own if self.spec.data.user_id in operands else shared
                 run = replay(keys, times, partial(self.totals, name), ties, update)
                 sums = [np.bincount(run.events, each, len(times)) for each in run.seen.T]
                 seen[name] = np.stack(sums, axis=1).astype(np.int64)

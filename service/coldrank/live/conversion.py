@@ -19,7 +19,10 @@ from coldrank.request import read_column
 
 class Converter:
     def __init__(self, snapshot: FeatureSnapshot, digits: dict[str, int], migrated_at: int) -> None:
-        """`migrated_at` stands in for the position of a deletion that state format 1 did not record."""
+        """`migrated_at` stands in for the position of a deletion that state format 1 did not record.
+
+        A user who had come back by then goes on as before, since their earlier and later events cannot be told apart.
+        """
         self._migrated_at, self._histories = migrated_at, snapshot.spec.histories()
         self.digits, self._inputs = digits, snapshot.spec.inputs("user", "context", "item")
         self._respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
@@ -37,7 +40,9 @@ class Converter:
             columns[name] = choose(np.array([name in each for each in values]), written, columns[name])
         hidden = [at for at, row in enumerate(rows) if "hides" in row]
         deletions = {
-            "position": np.array([[rows[at].get("deleted_at", self._migrated_at)] for at in hidden]),
+            "position": np.array(
+                [[rows[at].get("deleted_at", self._migrated_at * ("gone" in rows[at]))] for at in hidden]
+            ),
             "gone": np.array([["gone" in rows[at]] for at in hidden]),
         }
         return Table(KeyIndex(keys), columns), Table(KeyIndex(keys[hidden]), deletions)

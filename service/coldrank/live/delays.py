@@ -7,6 +7,7 @@ import numpy as np
 
 from coldrank.events.batch import Events
 from coldrank.features.values import Array
+from coldrank.live.bots import Busiest
 from coldrank.live.store import Batch, Store
 from coldrank.spec import Strict
 
@@ -16,7 +17,8 @@ _EDGES = np.geomspace(0.01, 4 * LONGEST_WINDOW, 151)  # of the histogram of dela
 _COVERED = 0.97  # of the late clicks, by the window
 _LEAST_LATE = 20  # clicks, before their delays say anything
 _LATE_SHARE = 0.02  # of all clicks, below which the late ones are not worth waiting for
-_HALF_LIFE = 7 * 24 * 3600.0  # of all the counts
+_RECENT_CLICKS = 200  # that are expected in the span of the recent counts
+_HALF_LIFE = 7 * 24 * 3600.0  # of the other counts
 
 
 class Feed(Strict):
@@ -31,6 +33,10 @@ class Feed(Strict):
     impressions: float = 0
     prompt_clicks: float = 0  # that came together with their impression
     late_clicks: tuple[float, ...] = (0,) * len(_EDGES)  # by delay, up to each edge
+    recent_impressions: float = 0  # these three show a change in the delays long before the others do
+    recent_prompt_clicks: float = 0
+    recent_late_clicks: tuple[float, ...] = (0,) * len(_EDGES)
+    busiest: Busiest = Busiest()
     first_late: float | None = None  # when the earliest impression arrived that got a late click
     last_unheld: float = 0  # when an impression was last counted on arrival
     settled: int = 0  # no impression up to this position is still held
@@ -47,33 +53,48 @@ class Feed(Strict):
         """The position up to which no impression is held."""
         return head if self.held <= self.settled else self.settled
 
-    def at(self, now: float, newest: float = 0) -> Self:
-        """With the clock moved on to the wall time `now`, at which the `newest` event time is this."""
+    def at(self, now: float, newest: float = 0, arriving: int = 0) -> Self:
+        """At the wall time `now`, when the `newest` event has this time and so many impressions are `arriving`."""
         clock = max(self.clock + max(now - self.wall, 0) if self.wall else 0, min(newest, now))
         kept = 0.5 ** ((clock - self.clock) / _HALF_LIFE)
+        recent = math.exp(-arriving * self._usual_rate() / _RECENT_CLICKS)
         return self.model_copy(
             update={
                 "clock": clock,
                 "wall": now,
                 "impressions": kept * self.impressions,
                 "prompt_clicks": kept * self.prompt_clicks,
-                "late_clicks": tuple((kept * np.array(self.late_clicks)).tolist()),
+                "late_clicks": tuple(kept * count for count in self.late_clicks),
+                "recent_impressions": recent * self.recent_impressions,
+                "recent_prompt_clicks": recent * self.recent_prompt_clicks,
+                "recent_late_clicks": tuple(recent * count for count in self.recent_late_clicks),
             }
         )
+
+    def _usual_rate(self) -> float:
+        return (self.prompt_clicks + sum(self.late_clicks)) / max(self.impressions, 1)
 
     def with_late_clicks(self, shown: Array) -> Self:
         """`shown` is when each one's impression arrived."""
         if not len(shown):
             return self
         bins = np.minimum(np.searchsorted(_EDGES, self.clock - shown), len(_EDGES) - 1)
-        late = tuple((self.late_clicks + np.bincount(bins, minlength=len(_EDGES))).tolist())
-        first = min(float(shown.min()), math.inf if self.first_late is None else self.first_late)
-        return self.model_copy(update={"late_clicks": late, "first_late": first})
+        counts = np.bincount(bins, minlength=len(_EDGES))
+        return self.model_copy(
+            update={
+                "late_clicks": tuple((counts + self.late_clicks).tolist()),
+                "recent_late_clicks": tuple((counts + self.recent_late_clicks).tolist()),
+                "first_late": min(float(shown.min()), math.inf if self.first_late is None else self.first_late),
+            }
+        )
 
     def with_impressions(self, new: Events, write: Batch, held: bool) -> Self:
+        clicks = int(new["label"].sum())
         changes = {
             "impressions": self.impressions + len(new),
-            "prompt_clicks": self.prompt_clicks + new["label"].sum().item(),
+            "prompt_clicks": self.prompt_clicks + clicks,
+            "recent_impressions": self.recent_impressions + len(new),
+            "recent_prompt_clicks": self.recent_prompt_clicks + clicks,
         }
         if held:
             changes |= {"settled": self.settled_to(write.start), "held": write.end}
@@ -90,7 +111,7 @@ class Feed(Strict):
         late, expected = np.array(self.late_clicks), click_rate * self.impressions
         clicks = self.prompt_clicks + late.sum()
         if late.sum() < max(_LEAST_LATE, _LATE_SHARE * clicks) or self.first_late is None:
-            owed = expected >= 50 and clicks < expected / 2 and late.sum() >= self.prompt_clicks
+            owed = expected >= 50 and clicks < expected / 2 and late.sum() >= 0.1 * self.prompt_clicks
             return LONGEST_WINDOW if owed else 0.0
         # Few impressions are old enough to have had a long delay, so each such click stands for more (Kaplan-Meier).
         age = max(self.clock - self.first_late, _EDGES[0])
@@ -99,4 +120,11 @@ class Feed(Strict):
         still_coming = late[0.4 * age < _EDGES].sum() / clicks
         if still_coming > (0.1 if clicks >= 0.8 * expected else 0.01):
             return LONGEST_WINDOW
-        return min(float(_EDGES[np.searchsorted(late.cumsum(), _COVERED * late.sum())]), LONGEST_WINDOW)
+        recent = np.array(self.recent_late_clicks)
+        if self.recent_prompt_clicks + recent.sum() < self._usual_rate() * self.recent_impressions / 2:
+            return LONGEST_WINDOW  # the clicks have stalled, or have become later
+        return min(max(_quantile(late, _COVERED), _quantile(recent, 0.9)), LONGEST_WINDOW)
+
+
+def _quantile(delays: Array, share: float) -> float:
+    return float(_EDGES[np.searchsorted(delays.cumsum(), share * delays.sum())])

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 
 from coldrank.errors import StateError
-from coldrank.events.batch import Events
 from coldrank.live import checkpoints
 from coldrank.live.event_log import events_of, last_deletion, to_bytes
 from coldrank.live.features import LiveFeatures
@@ -36,16 +35,12 @@ def erase(store: Store, latest: Callable[[], LiveFeatures]) -> None:
             if live.erased(events_of(batch)).any():
                 with store.exclusive():  # read again, since another worker may be erasing later deletions
                     if (same := next(store.batches(batch.end - 1), None)) and same.end == batch.end:
-                        store.rewrite(same.end, to_bytes(_blanked(events_of(same), live).to_arrow()))
+                        blanked = live.converter.stamped(live.read(events_of(same)))
+                        store.rewrite(same.end, to_bytes(blanked.to_arrow()))
         checkpoints.forget_users(live.snapshot, store)
         store.scrub()
     with store.exclusive():
         store.keep({_ERASED: b"%d" % max(position, int(store.record(_ERASED) or 0))})
-
-
-def _blanked(stored: Events, live: LiveFeatures) -> Events:
-    events = live.converter.stamped(live.read(stored))
-    return events.without_values(live.erased(stored))
 
 
 class Eraser:

@@ -14,6 +14,7 @@ from coldrank.features.table import Table
 from coldrank.features.values import Array, Columns, choose, missing_column
 from coldrank.live.conversion import Converter
 from coldrank.live.event_log import arrival_at, check_label, events_between
+from coldrank.live.rows import migrated_at
 from coldrank.live.store import Rows, Store
 
 _CHUNK = 20_000  # events counted at a time
@@ -38,7 +39,7 @@ class LiveFeatures:
         users, items = (_with_every_column(snapshot, entity) for entity in ENTITIES)
         snapshot = replace(snapshot, users=users, items=items)
         check_label(store, snapshot.spec)
-        converter = Converter(snapshot, digits, int(store.record("migrated") or 0))
+        converter = Converter(snapshot, digits, migrated_at(store))
         live = cls(snapshot, converter, snapshot.origin.position_in(store.id))
         return live.with_rows(*store.changed(0)) if live.position and not snapshot.origin.keeps_deletions else live
 
@@ -82,7 +83,7 @@ class LiveFeatures:
     def read(self, events: Events) -> Events:
         """Stored events with this model's columns. One that they lack is looked up as it is now.
 
-        Those of a deleted user lose the user and the context. They keep the item, so its counters stay as they are.
+        Those of a deleted user lose the user, the context and the raw values. They keep the item, for its counters.
         """
         columns = self.converter.columns(events)
         if self.converter.lacks(columns):
@@ -90,6 +91,7 @@ class LiveFeatures:
         if (erased := self.erased(events)).any():
             for name, column in self.snapshot.spec.inputs("user", "context").items():
                 columns[name] = choose(erased, missing_column(column, len(events)), columns[name])
+            events = events.without_values(erased)
         return events.with_columns(columns)
 
     def news(self, parts: Iterable[Events]) -> Events:
@@ -105,7 +107,7 @@ class LiveFeatures:
         if rate < 1:  # the model knows counters that saw only this share of the views without a click
             sampled = news.draws(seed=1) < rate
             views = np.where(views, clicks | sampled, ~sampled)  # a late click brings the view that was left out
-        seen, snapshot = self.snapshot.replay_counters(news.columns, news["time"], clicks, views)
+        seen, snapshot = self.snapshot.replay_counters(news.columns, news["time"], clicks, views, news["bot"])
         item_id, changed = snapshot.spec.data.item_id, self.changed_items
         if item_id and any(item_id in operands for operands in snapshot.encoder.counters["item"].values()):
             changed = (*changed, np.unique(news.columns[item_id]))

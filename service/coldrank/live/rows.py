@@ -22,10 +22,16 @@ def deleted_row(position: int) -> bytes:
     return orjson.dumps(Row(values={}, hides=True, gone=True, deleted_at=position))
 
 
+def migrated_at(store: Store) -> int:
+    """The head when the state left format 1, or 0. It stands in for the position of a deletion from before that."""
+    return int(store.record("migrated") or 0)
+
+
 def stored_rows(store: Store, entity: Entity, keys: Sequence[int]) -> dict[int, Row]:
     """A row for each key, ready to be changed and written again."""
     found = store.rows(entity, keys)
     rows: dict[int, Row] = {key: orjson.loads(found[key]) if key in found else Row(values={}) for key in keys}
     for row in rows.values():
-        row.pop("gone", None)
+        if row.pop("gone", None) and "deleted_at" not in row:
+            row["deleted_at"] = migrated_at(store)
     return rows

@@ -25,16 +25,22 @@ def window_of(feed: Feed, snapshot: FeatureSnapshot) -> float:
     return feed.window(prior / (prior + (1 - prior) / snapshot.spec.data.negative_rate))
 
 
-def settle(store: Store, latest: Callable[[], LiveFeatures], at_least: int = 0) -> bool:
-    """Settle some of the impressions that are due, or that lie no later than a position. True if there may be more."""
+def is_unripe(feed: Feed, snapshot: FeatureSnapshot) -> bool:
+    """Whether clicks are still due for impressions that were stored before the feed showed how late its clicks are."""
+    feed = feed.at(time.time())
+    return feed.clock - feed.last_unheld < window_of(feed, snapshot)
+
+
+def settle(store: Store, latest: Callable[[], LiveFeatures]) -> bool:
+    """Settle some of the impressions that are due. True if there may be more."""
     feed = Feed.of(store)
-    if feed.held <= feed.settled or not _due(store, feed, latest(), at_least, 1)[0]:
+    if feed.held <= feed.settled or not _due(store, feed, latest(), 1)[0]:
         return False
     with store.exclusive():
         feed, live = Feed.of(store), latest()
-        position, parts = _due(store, feed, live, at_least, _MOST)
+        position, parts = _due(store, feed, live, _MOST)
         if parts:
-            events = Events.stack([live.read(part).without_values() for part in parts])
+            events = Events.stack([live.read(part) for part in parts])
             seen = store.seen_events(ids := events["id"].tolist())
             clicked = np.array([name in seen and seen[name].delay is not None for name in ids])
             positions = store.head() + 1 + np.arange(len(events))
@@ -44,14 +50,14 @@ def settle(store: Store, latest: Callable[[], LiveFeatures], at_least: int = 0) 
     return sum(map(len, parts)) >= _MOST
 
 
-def _due(store: Store, feed: Feed, live: LiveFeatures, at_least: int, most: int) -> tuple[int, list[Events]]:
+def _due(store: Store, feed: Feed, live: LiveFeatures, most: int) -> tuple[int, list[Events]]:
     """The position up to which writes are due, or 0, and about `most` of the held impressions in them."""
     feed, position, parts = feed.at(time.time()), 0, []
     before = feed.clock - window_of(feed, live.snapshot)
     for batch in store.batches(feed.settled):
         events = events_of(batch)
         held = events.take(events["held"] & events.views)
-        if batch.end > feed.held or (len(held) and held["clock"][0] > before and batch.end > at_least):
+        if batch.end > feed.held or (len(held) and held["clock"][0] > before):
             break
         position, most = batch.end, most - len(held)
         parts += [held] if len(held) else []

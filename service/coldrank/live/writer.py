@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import RequestError, StateError
 from coldrank.events.batch import Events
 from coldrank.features.crosses import Entity
 from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, is_missing
+from coldrank.live import checkpoints
 from coldrank.live.bodies import MAX_ROW_BYTES, check_times, row_keys
-from coldrank.live.checkpoints import Checkpointer
 from coldrank.live.delays import Feed
 from coldrank.live.erasure import Eraser, is_pending
 from coldrank.live.event_log import DELETED, LABEL, batch_of, check_label, events_at
 from coldrank.live.features import LiveFeatures
 from coldrank.live.histories import with_histories
-from coldrank.live.retention import make_room
-from coldrank.live.rows import deleted_row, stored_rows
+from coldrank.live.retention import excess, make_room
+from coldrank.live.rows import deleted_row, migrated_at, stored_rows
 from coldrank.live.settling import settle, window_of
 from coldrank.live.store import SeenEvent, Store
 
@@ -46,7 +47,10 @@ class Writer:
         show: Callable[[], object] | None = None,
     ) -> None:
         self._store, self._latest, self._max_unlearned, self._show = store, latest, max_unlearned, show or latest
-        self._checkpointer, self._eraser = Checkpointer(store), Eraser(store, latest)
+        self._checkpointer, self._eraser = checkpoints.Checkpointer(store), Eraser(store, latest)
+        if migrated_at(store) and store.record(LABEL) is None:  # format 1 did not name its label
+            with store.exclusive():
+                store.keep({LABEL: store.record(LABEL) or latest().snapshot.spec.data.label.encode()})
         if is_pending(store):  # a process died in the middle of erasing
             self._eraser.start(wait=False)
 
@@ -74,10 +78,15 @@ class Writer:
     def delete(self, entity: Entity, identifier: Any) -> None:
         spec = self._latest().snapshot.spec
         [key] = row_keys(spec, entity, [{id_column_of(spec, entity) or "": identifier}])
+        if entity == "user" and _counts_by_users_values(self._latest().snapshot):
+            checkpoints.save(self._latest(), self._store)  # or a restart would count their blanked events otherwise
         with self._store.exclusive():
             position = self._store.head() + 1
             self._store.append({entity: {key: deleted_row(position)}})
-            self._store.keep({DELETED: b"%d" % position} if entity == "user" else {})
+            if entity == "user":
+                feed = Feed.of(self._store)
+                feed = feed.model_copy(update={"busiest": feed.busiest.without(key)})
+                self._store.keep({DELETED: b"%d" % position} | feed.record())
         self._show()
         if entity == "user":
             self._eraser.start(wait=True)
@@ -86,8 +95,10 @@ class Writer:
         """Store the events that are new, and the clicks that upgrade a known one. A log file's labels are `final`."""
         store = self._store
         check_times(sent, self._latest().snapshot)  # catching up now, since a long way must not keep other writers out
-        if store.backlog().events + len(sent) > self._max_unlearned:
-            self._make_room(len(set(sent["id"]) - store.seen_events(sent["id"].tolist()).keys()))
+        if excess(store, len(sent), limit := self._max_unlearned) > 0:
+            new = len(set(sent["id"]) - store.seen_events(sent["id"].tolist()).keys())
+            if new and excess(store, new, limit) > 0:
+                make_room(store, self._latest(), new, limit)
         with store.exclusive():
             receipt = self._record(sent, final)
         try:
@@ -97,13 +108,6 @@ class Writer:
             log.warning("Could not settle held impressions, or checkpoint the counters: %s", error)
         self._show()  # duplicates too: the first attempt may have been stored by a process that then died
         return receipt
-
-    def _make_room(self, count: int) -> None:
-        store, limit = self._store, self._max_unlearned
-        if count and store.backlog().events + count > limit:
-            while settle(store, self._latest, at_least=store.head() - limit // 2):
-                continue
-            make_room(store, self._latest(), count, limit)
 
     def _record(self, sent: Events, final: bool) -> Receipt:
         store, live, now, ids = self._store, self._latest(), time.time(), sent["id"]
@@ -119,13 +123,17 @@ class Writer:
         check_label(store, live.snapshot.spec)
         rows, head = np.fromiter(first.values(), np.int64), store.head()
         new = _joined(sent, rows, live).with_facts(label=[name in clicked for name in first], view=True, delay=0.0)
-        feed = Feed.of(store).at(now, new["time"].max(initial=0) / 1e6)
+        feed = Feed.of(store).at(now, new["time"].max(initial=0) / 1e6, len(new))
         clicks = list(self._upgrades(upgraded, live, now, feed))
         for part in clicks:
             feed = feed.with_late_clicks(part["clock"])
         held = not final and len(new) > 0 and window_of(feed, live.snapshot) > 0
+        bots = np.zeros(len(new), bool)
+        if not final and (user_id := live.snapshot.spec.data.user_id):
+            feed = feed.model_copy(update={"busiest": feed.busiest.after(senders := new.columns[user_id][:, 0])})
+            bots = feed.busiest.are_bots(senders)
 
-        events = Events.stack([*clicks, new.with_facts(clock=feed.clock, held=held)])
+        events = Events.stack([*clicks, new.with_facts(clock=feed.clock, held=held, bot=bots)])
         events = events.take(np.argsort(events["time"], kind="stable"))
         events = events.with_facts(arrived=now, position=head + 1 + np.arange(len(events)))
         events, users = with_histories(events, live.snapshot, store)
@@ -142,10 +150,16 @@ class Writer:
         return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
 
     def _upgrades(self, positions: list[int], live: LiveFeatures, now: float, feed: Feed) -> Iterator[Events]:
-        """A click repeats its impression's time and columns, and is held for as long as that is."""
+        """A click repeats its impression's time and values, and is held for as long as that is."""
         for shown in map(live.read, events_at(self._store, positions)):
             delays, held = np.maximum(now - shown["arrived"], 1e-6), shown["held"] & (shown["position"] > feed.settled)
-            yield shown.without_values().with_facts(view=False, label=True, delay=delays, held=held)
+            yield shown.with_facts(view=False, label=True, delay=delays, held=held)
+
+
+def _counts_by_users_values(snapshot: FeatureSnapshot) -> bool:
+    """Whether a counter that users share reads one of their columns or the context, as one by region does."""
+    spec, counters = snapshot.spec, snapshot.encoder.counters["user"] | snapshot.encoder.counters["pair"]
+    return any(spec.data.user_id not in operands for operands in counters.values())
 
 
 def _joined(sent: Events, rows: Array, live: LiveFeatures) -> Events:

@@ -33,7 +33,7 @@ def read_version_1(payload: bytes) -> Events:
         columns[name] = np.frombuffer(data, kind, len(ids) * width, offset).reshape(len(ids), width)
         offset += columns[name].nbytes
     others = {name: facts[name] for name in _FACTS.names or () if name != "label"}
-    return Events.of(columns, facts["label"], id=ids, clock=facts["arrived"], held=False, **others)
+    return Events.of(columns, facts["label"], id=ids, clock=facts["arrived"], held=False, bot=False, **others)
 
 
 def ties_of_version_1(payload: bytes, store: FeatureStore) -> dict[str, Layers]:

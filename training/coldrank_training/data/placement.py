@@ -136,7 +136,7 @@ class Placer:
         if column.kind.is_amount:
             edges = np.unique(np.quantile(values, np.linspace(0, 1, 21)))
             return self._leak(np.searchsorted(edges, column.values[:, 0], side="right") + ~column.present, strong=0.8)
-        if self._varies_in_a_request(column):
+        if "item" in self._ids and self._varies_in_a_request(column):  # without an id, it may be the item's
             return Aside(f"differs between items that were shown together, like an outcome; {_KEEP}")
         if source := self._measurement_behind(column):
             return Aside(f"cuts the measurement {source!r} into ranges, and that may be an outcome; {_KEEP}")

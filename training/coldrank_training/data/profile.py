@@ -160,6 +160,5 @@ def _profiled(sheet: Sheet, name: str, rows: Rows, kind: Column | None) -> Profi
         guess = Guess(CATEGORY, f"times, read as names: a request must spell them like {example}")
     reader = SheetReader(sheet, {name: guess.column})
     is_numeric = bool(reader.format.numeric) or (guess.column == NUMBER and not sheet.is_typed_number(name))
-    return Profiled(
-        name, guess, reader.read(rows)[1][name], is_time, is_numeric, reader.format.decimal.get(name), blanks
-    )
+    decimal = None if name in sheet.mixed_marks else reader.format.decimal.get(name)
+    return Profiled(name, guess, reader.read(rows)[1][name], is_time, is_numeric, decimal, blanks)

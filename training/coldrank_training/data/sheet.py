@@ -28,6 +28,7 @@ class Sheet:
     def __init__(self, file: Path, db: Database, names: list[str], csv: Csv, format: Format) -> None:
         self.file = file
         self.starts = {0: file}  # where each file's rows start, in a sheet that joins several
+        self.mixed_marks = set[str]()  # and the columns whose decimal mark differs between those files
         self.names = names
         self.csv = csv
         self.format = format  # its delimiter is None unless the file is delimited text

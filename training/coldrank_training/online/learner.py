@@ -1,9 +1,10 @@
 """Rounds of online learning: read ripe events, learn most of them, judge on the rest, publish, and checkpoint."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +14,15 @@ from filelock import FileLock, Timeout
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.folder import Folder
 from coldrank.bundle.registry import ModelRegistry, Rollback
-from coldrank.errors import DataError, ExportError, StoreError
+from coldrank.errors import DataError, ExportError, StateError, StoreError
 from coldrank.events.batch import Events
 from coldrank.features.values import Array, take
 from coldrank.live import checkpoints
 from coldrank.live.delays import Feed
 from coldrank.live.event_log import events_between, follows, last_deletion
 from coldrank.live.features import LiveFeatures
-from coldrank.live.retention import dropped, note_learner
-from coldrank.live.settling import settle, window_of
+from coldrank.live.retention import HEARTBEAT_SECONDS, dropped, note_learner
+from coldrank.live.settling import is_unripe, settle
 from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
 from coldrank_training.metrics import Evaluator
@@ -45,7 +46,19 @@ def learning(run: Path, store: Store, registry: ModelRegistry, settings: Setting
     except Timeout as error:
         raise StoreError(f"another `coldrank learn` is writing to {registry.path}") from error
     with lock:
-        yield Learner(run, store, registry, settings)
+        learner, stop = Learner(run, store, registry, settings), threading.Event()
+
+        def beat() -> None:
+            """So that a server at its limit waits for this learner, however long a round takes."""
+            while not stop.wait(HEARTBEAT_SECONDS):
+                with suppress(StateError):
+                    note_learner(store, learner.features.position)
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield learner
+        finally:
+            stop.set()
 
 
 class Learner:
@@ -137,8 +150,8 @@ class Learner:
             continue
         with self.store.exclusive():  # so every click that arrived before this moment has been stored
             now, feed = time.time(), Feed.of(self.store)
-        if not final and feed.at(now).clock - feed.last_unheld < window_of(feed.at(now), self.features.snapshot):
-            return False  # some impressions were stored before the feed showed how late its clicks are
+        if not final and is_unripe(feed, self.features.snapshot):
+            return False
         end, fresh = self._record.seen, 0
         for batch in self._ripe(end, now - settings.label_window):
             end, fresh = batch.end, fresh + batch.size
@@ -224,5 +237,5 @@ class Learner:
         if oldest and oldest.arrived < expiry and not checkpoints.save(self.features, self.store):
             expiry = 0
         needed_from = min(self.features.position, Feed.of(self.store).settled_to(self.features.position))
-        note_learner(self.store, needed_from)
+        note_learner(self.store, self.features.position)
         self.store.release(self._record.seen, min(served, needed_from), expiry)
