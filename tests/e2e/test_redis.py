@@ -397,7 +397,7 @@ def test_the_learner_waits_out_a_kill_of_redis(redis, run_path, bundle_path, tmp
             assert process.poll() is None, log.read_text()
             return text in log.read_text()
 
-        live.send(*(row | {"click": 0} for row in taste(400, "first")))
+        live.send(*(row | {"click": 1} for row in taste(400, "first")))
         eventually(lambda: said("Learned") and live.store.backlog().since is None)
         with redis.killed():
             eventually(lambda: said("Waiting to go on"))

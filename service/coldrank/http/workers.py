@@ -24,6 +24,7 @@ class _Worker(Process):
     def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
         super().__init__(config, [listener])
         self.start()
+        self.child_conn.close()  # or a worker that dies during a health check would be waited for like a frozen one
 
     def target(self, sockets: list[socket.socket] | None = None) -> None:
         exit_on_signals()

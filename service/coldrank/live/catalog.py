@@ -1,5 +1,6 @@
 """The catalog as it is now: the live features, and the engine's tensors for each item that has changed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from coldrank.live.store import Store
 
 _CHUNK = 4096  # items recomputed at a time
 _LEAST_ROOM = 1024  # items
+_UNCHANGED, _DELETED = -1, -2  # in place of a slot
+_CACHE_LINE = 64  # bytes
 
 
 class Standing(NamedTuple):
@@ -23,7 +26,7 @@ class Standing(NamedTuple):
 
     unknown: Array  # bool: the catalog lacks it
     fresh: Array  # bool: it has no tensors that hold, and is encoded for this request
-    slots: Array | None = None  # int32: its row in `LiveCatalog.tensors`, or -1 if the bundle's catalog has it
+    slots: Array | None = None  # int32: its row in `LiveCatalog.tensors`, or negative if it has none there
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class LiveCatalog:
     prepare: Callable[[Tensors], Tensors]  # the engine's `prepare_items`
     tensors: Tensors = field(default_factory=dict)
     used: int = 0
-    slots: Layers = field(default_factory=Layers)  # by key: "slot", the row in `tensors`, and "deleted"
+    slots: Layers = field(default_factory=Layers)  # by key: "slot", the row in `tensors`
 
     def caught_up(self, store: Store) -> "LiveCatalog":
         features = self.features.caught_up(store)
@@ -66,8 +69,8 @@ class LiveCatalog:
             for name, values in prepared.items():
                 catalog.tensors[name][catalog.used + start :][: len(values)] = values
         slots = np.arange(catalog.used, catalog.used + len(keys), dtype=np.int32)
-        deleted = self.features.snapshot.is_deleted("item", keys)
-        table = Table(KeyIndex(keys), {"slot": slots[:, None], "deleted": deleted[:, None]})
+        slots[self.features.snapshot.is_deleted("item", keys)] = _DELETED
+        table = Table(KeyIndex(keys), {"slot": slots[:, None]})
         return replace(catalog, used=catalog.used + len(keys), slots=catalog.slots.plus(table))
 
     def _with_room(self, count: int, like: Tensors) -> "LiveCatalog":
@@ -75,20 +78,30 @@ class LiveCatalog:
             return self
         kept = self.slots.whole()
         size = max(2 * (len(kept) + count), _LEAST_ROOM)
-        tensors = {name: np.empty((size, *values.shape[1:]), values.dtype) for name, values in like.items()}
+        tensors = {name: _aligned(size, values) for name, values in like.items()}
         for name, old in self.tensors.items():
             old.take(kept.columns["slot"][:, 0], axis=0, out=tensors[name][: len(kept)], mode="clip")
-        moved = Table(kept.index, kept.columns | {"slot": np.arange(len(kept), dtype=np.int32)[:, None]})
+        slots = np.arange(len(kept), dtype=np.int32)[:, None]
+        moved = Table(kept.index, {"slot": np.where(kept.columns.get("slot", slots) == _DELETED, _DELETED, slots)})
         return replace(self, tensors=tensors, used=len(kept), slots=Layers().plus(moved))
 
     def standing(self, keys: Array, rows: Array) -> Standing:
-        unknown, slots = rows < 0, None
-        fresh = unknown.copy()
+        unknown = lacking = rows < 0
+        slots = None
         for table in self.slots.tables:
             found = table.index.find(keys)
-            if (held := found >= 0).any():
-                slots = np.where(held, table.columns["slot"].take(found), np.int32(-1) if slots is None else slots)
-                unknown = np.where(held, table.columns["deleted"].take(found), unknown)
-                fresh &= ~held
+            held = (found >= 0).nonzero()[0]
+            slots = np.full(len(keys), _UNCHANGED, np.int32) if slots is None else slots
+            slots[held] = table.columns["slot"].take(found.take(held))
+        if slots is not None:
+            lacking = lacking & (slots == _UNCHANGED)
+            unknown = lacking | (slots == _DELETED)
         # A counter that many items share, such as their brand's, moves too often for all of them to be recomputed.
-        return Standing(unknown, fresh | self.features.moved(keys, rows, own=False), slots)
+        return Standing(unknown, lacking | self.features.moved(keys, rows, own=False), slots)
+
+
+def _aligned(count: int, like: Array) -> Array:
+    """Empty rows that start on a cache line, as the bundle's do, so that reading one touches no line too many."""
+    size = count * math.prod(like.shape[1:]) * like.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(like.dtype).reshape(count, *like.shape[1:])

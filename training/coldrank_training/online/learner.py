@@ -75,7 +75,7 @@ class Learner:
             self.online_model, saved = OnlineModel.of(run, rate), LearnerState(run.snapshot, {}, Record())
         else:
             self.online_model = OnlineModel(run.summary.model, saved.snapshot.encoder, saved.model, rate)
-        self._record, self._recent_users = saved.record, saved.recent_users
+        self._record, self._recent_users, self._is_waiting = saved.record, saved.recent_users, False
         if self._record.seen > store.head() or not follows(saved.snapshot.origin, store):
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
@@ -150,7 +150,10 @@ class Learner:
             continue
         with self.store.exclusive():  # so every click that arrived before this moment has been stored
             now, feed = time.time(), Feed.of(self.store)
-        if not final and is_unripe(feed, self.features.snapshot):
+        was_waiting, self._is_waiting = self._is_waiting, not final and is_unripe(feed, self.features.snapshot)
+        if self._is_waiting:
+            if not was_waiting:
+                log.warning("The feed seems to owe clicks, so learning waits until they have come, or for 24 hours")
             return False
         end, fresh = self._record.seen, 0
         for batch in self._ripe(end, now - settings.label_window):
