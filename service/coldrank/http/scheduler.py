@@ -21,7 +21,7 @@ class Scheduler:
     def __init__(self, threads: int, max_queue: int) -> None:
         self._count, self._max_queue = threads, max_queue
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._loop_turn = asyncio.Lock()
+        self._loop_turn, self._turn_ended = asyncio.Lock(), 0.0
         self._admitted = self._backlog = 0  # requests, and their cost
         self._recent_seconds, self._recent_cost = 0.0, 1.0
         self._threads = [
@@ -61,11 +61,14 @@ class Scheduler:
         self._backlog += cost
         if not brief:
             return await self._on_a_thread(work, cost, deadline)
-        seconds = None
+        seconds, admitted_at = None, time.perf_counter()
         try:
             async with self._loop_turn:
                 await asyncio.sleep(0)  # so that requests which have arrived join the queue, or are refused, first
-                result, seconds = _timed(work, deadline)
+                result, _ = _timed(work, deadline)
+                # A turn also takes as long as the loop spends on other requests, which in an overload is most of it.
+                started, self._turn_ended = max(admitted_at, self._turn_ended), time.perf_counter()
+                seconds = self._turn_ended - started
                 return result
         finally:
             self._finished(cost, seconds)
