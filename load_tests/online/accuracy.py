@@ -36,6 +36,7 @@ from coldrank_training.metrics import Evaluator
 from coldrank_training.online.follow import Feeder, as_events
 from coldrank_training.online.learner import learning
 from coldrank_training.online.settings import Settings
+from coldrank_training.run import Run
 
 WRITE = 500  # events
 DAY = 86_400_000_000
@@ -71,7 +72,9 @@ def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset
     spec = load_spec(spec_path)
     dataset = load_dataset(spec, spec_path.parent)
     test = in_order(dataset.test)
-    frozen, *online = replay(run, folder, Events.stack([in_order(dataset.valid), test]), round_events)
+    later = Events.stack([in_order(dataset.valid), test])
+    later = later.take(later.times > Run.load(run).snapshot.origin.last_time)  # a refit has learned the others
+    frozen, *online = replay(run, folder, later, round_events)
     each_way = score_rows(frozen, test.columns, len(test)), *(scores[-len(test) :] for scores in online)
     dates = ((test.times + int(utc_offset / 24 * DAY)) // DAY).astype("datetime64[D]")
     heads = [head for name in ("AUC", "GAUC", "Logloss") for head in (f"{name} frozen", "online", "held")]
