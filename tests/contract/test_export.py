@@ -45,6 +45,7 @@ def test_the_default_is_fp16_with_fp32_scores(bundle_path):
     assert graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
 
 
+@pytest.mark.slow
 def test_precisions_agree(bundle_of):
     exact = scores(bundle_of("cold", "fp32"))
     assert 0 < np.abs(scores(bundle_of("cold")) - exact).max() < 2e-3

@@ -96,6 +96,7 @@ def test_sparse_gradients_equal_dense_ones(spec_path, run_path, name):
             torch.testing.assert_close(found.to_dense(), expected)
 
 
+@pytest.mark.slow
 def test_a_streamed_sparse_run_is_as_good_and_serves_and_learns(spec_path, run_path, tmp_path, monkeypatch):
     shrink(monkeypatch)
     monkeypatch.setattr(optimizer, "SPARSE_FROM", 1)

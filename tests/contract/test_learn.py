@@ -185,6 +185,7 @@ def test_resuming_equals_never_stopping(run_path, live, registry, start, tmp_pat
 
 
 @pytest.mark.parametrize("to", [1, 2])
+@pytest.mark.slow
 def test_after_a_rollback_it_goes_on_from_that_version(run_path, live, registry, start, to):
     """The learner is stopped meanwhile, and the pin is gone again by the time it starts."""
     learner, weights = start(learning_rate=0.001), {1: Run.load(run_path).model.arrays()}

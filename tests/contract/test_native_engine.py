@@ -189,6 +189,7 @@ def test_ids_that_the_core_reads_give_the_reply_that_a_list_gives(bundle_path):
             assert replies[0] == replies[1]
 
 
+@pytest.mark.slow
 def test_the_server_and_doctor_name_the_path(bundle_path):
     with serving(bundle_path, "--device", "cpu", "--drain-s", 0) as http:
         served = http.get("/model").json()
@@ -204,6 +205,7 @@ def test_the_server_and_doctor_name_the_path(bundle_path):
     assert f"engine native, path {served['native_path']}" in said
 
 
+@pytest.mark.slow
 def test_without_the_core_it_serves_on_onnx_runtime_and_says_so(bundle_path):
     with serving(bundle_path, "--device", "cpu", "--drain-s", 0, command=WITHOUT_THE_CORE) as http:
         served, reply = http.get("/model").json(), http.post("/score", json=REQUEST | {"top_k": 5}).json()

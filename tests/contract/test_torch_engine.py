@@ -215,6 +215,7 @@ def test_cuda_is_refused_without_a_gpu_and_auto_says_why(bundle_path):
     assert (engine.device, "torch" in engine.note) == ("cpu", True)
 
 
+@pytest.mark.slow
 def test_it_serves(bundle_path):
     theirs = Ranker(bundle_path, device="cpu")
     sample = theirs.bundle.sample()

@@ -53,6 +53,7 @@ def test_held_out_rows_shape_no_vocabulary_and_test_rows_no_weight(spec_path, tm
     assert altered.summary.quality["test"].auc < 0.5 < plain.summary.quality["test"].auc
 
 
+@pytest.mark.slow
 def test_scores_stay_calibrated_when_negatives_were_sampled(spec_path, tmp_path):
     log = rewritten(spec_path, tmp_path, "from log where click = 1 or hash(time) % 4 = 0")
     run = train_quickly(spec_path, spec=changed(spec_path, data={"train": log, "negative_rate": 0.25}))
@@ -111,6 +112,7 @@ def test_a_rankers_own_scores_teach(spec_path, run_path):
     )
 
 
+@pytest.mark.slow
 def test_a_log_alone_with_no_ids(tmp_path):
     """Also zip codes, hashed values, and crosses within one side."""
     random = np.random.default_rng(0)

@@ -173,6 +173,7 @@ def test_bench_prints_json_and_draws(bundle_path, tmp_path):
     assert "200 candidates" in (tmp_path / "load.svg").read_text()
 
 
+@pytest.mark.slow
 def test_bench_offers_one_load(bundle_path):
     done = coldrank("bench", bundle_path, "--candidates", 10, "--qps", 200, "--p99-ms", 0.001, "--seconds", 0.05)
     assert done.returncode == 0, done.stderr

@@ -45,6 +45,7 @@ def test_score_keeps_replies_in_step_with_requests(bundle_path, tmp_path):
     assert coldrank("score", bundle_path, input=lines[-1]).returncode == 0
 
 
+@pytest.mark.slow
 def test_doctor(bundle_path, tmp_path):
     healthy = coldrank("doctor", bundle_path)
     assert healthy.returncode == 0

@@ -117,6 +117,7 @@ def test_the_openapi_example_works(client):
     assert [client.get(f"/{path}").status_code for path in snapshot] == [200] * 3
 
 
+@pytest.mark.slow
 def test_metrics_add_up_over_workers(bundle_path):
     with serving(bundle_path, "--workers", 2, "--timeout-ms", 60_000) as client, ThreadPoolExecutor(8) as pool:
         replies = list(

@@ -46,6 +46,7 @@ def test_a_gate_mixes_a_field_with_another_rows_or_with_the_mean():
     assert gated(fields, gates, noisy=False).flatten().tolist() == [7, 4]
 
 
+@pytest.mark.slow
 def test_gates_and_permutation_put_true_effects_above_noise(tmp_path):
     spec = load_spec(Simulation(rows=30_000, users=400, items=400).write(tmp_path))
     spec = spec.with_settings("model", embedding_size=8, hidden=(32,)).with_settings("train", batch_size=512)

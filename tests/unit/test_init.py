@@ -166,6 +166,7 @@ def test_integer_codes_are_told_from_counts_and_measurements():
 
 
 @pytest.mark.skipif("COLDRANK_DATA" not in os.environ, reason="COLDRANK_DATA does not name the folder of real data")
+@pytest.mark.slow
 def test_no_outcome_of_the_published_kuairand_log_becomes_a_feature(tmp_path):
     log = Path(os.environ["COLDRANK_DATA"]) / "native/kuairand/log_standard_*"
     roles = ("--label", "is_click", "--user-id", "user_id", "--item-id", "video_id", "--time", "time_ms")
