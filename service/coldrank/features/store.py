@@ -67,6 +67,10 @@ class FeatureStore:
         """bool [n]: the ids that were deleted, and have not been written since."""
         return self.deletions[entity].over(keys, {"gone": np.zeros((len(keys), 1), bool)})["gone"][:, 0]
 
+    def deleted_users(self) -> Array:
+        """The keys of all the users who were ever deleted, including those who have come back."""
+        return self.deletions["user"].whole().index.keys
+
     def deleted_at(self, users: Array) -> Array:
         """int64 [n]: the position of each user's last deletion, or 0."""
         return self.deletions["user"].over(users, {"position": np.zeros((len(users), 1), np.int64)})["position"][:, 0]

@@ -64,7 +64,7 @@ def _load(store: Store, name: str) -> tuple[int, dict[str, Array]]:
 
 def _body(position: int, rows: dict[str, Array], snapshot: FeatureSnapshot) -> bytes:
     """Without the rows of deleted users."""
-    lists, aliases = {}, snapshot.aliases(snapshot.deletions["user"].whole().index.keys)
+    lists, aliases = {}, snapshot.aliases(snapshot.deleted_users())
     for counter, each in rows.items():
         owners = each[:, _OWNER]
         values = each[np.where(each[:, _IS_ALIAS], np.isin(owners, aliases), snapshot.deleted_at(owners) == 0)].ravel()
@@ -79,7 +79,7 @@ def _touched(live: LiveFeatures, events: Events, operands: tuple[str, ...]) -> A
     rows = np.zeros((keys.size, _WIDTH), np.int64)
     rows[:, _KEY] = keys.ravel()
     rows[:, _OWNER] = events.columns[user_id][:, 0].repeat(keys.shape[1]) if user_id in operands else MISSING
-    rows[:, _IS_ALIAS] = np.isin(rows[:, _OWNER], snapshot.aliases(snapshot.deletions["user"].whole().index.keys))
+    rows[:, _IS_ALIAS] = np.isin(rows[:, _OWNER], snapshot.aliases(snapshot.deleted_users()))
     return _distinct(rows[rows[:, _KEY] != MISSING])
 
 

@@ -108,12 +108,12 @@ class Learner:
         if rollback := self._new_rollback():
             model = self._published.model_at(rollback.to, self._run, self.settings.learning_rate)
             self._use(model, self.features, self.features.position)
-            self._forget(self.features.snapshot.deletions["user"].whole().index.keys)
+            self._forget(self.features.snapshot.deleted_users())
             self._save(rollback=rollback.id)
             log.warning("Version %d was rolled back to, so what was learned after it is given up", rollback.to)
         if (position := last_deletion(self.store)) > self._record.erased:
             before, features = self.features.snapshot, self._with_new_rows()
-            users = features.snapshot.deletions["user"].whole().index.keys
+            users = features.snapshot.deleted_users()
             users = users[features.snapshot.deleted_at(users) > self._record.erased]
             self._use(self.online_model, features, features.position)
             self._forget(np.r_[users, before.aliases(users)])
