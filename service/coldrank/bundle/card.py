@@ -17,6 +17,9 @@ class Quality(Strict):
     gauc: float
     logloss: float
     calibration: float  # mean score over label rate
+    request_auc: float | None = None  # the mean AUC within a request, where the log has request ids
+    recall_at_100: float | None = None  # over the whole catalog, for a log of positives
+    ndcg_at_10: float | None = None
     before_refit: bool = False  # measured with an earlier state of the model, which went on to learn these rows
 
 

@@ -15,6 +15,7 @@ from coldrank.features.values import Array, Columns, stack, take
 FACTS = {
     "label": pa.bool_(),  # whether the item was clicked
     "time": pa.int64(),  # when it was shown, in microseconds since 1970
+    "request": pa.int64(),  # a key that the events which were shown together share
     "teacher": pa.float32(),  # the probability in `train.teacher_column`
     "id": pa.string(),  # the `event_id` of feedback
     "view": pa.bool_(),  # false for a click that came after its impression, whose time and values it repeats
@@ -65,6 +66,10 @@ class Events:
     @property
     def times(self) -> Array | None:
         return self._optional("time")
+
+    @property
+    def requests(self) -> Array | None:
+        return self._optional("request")
 
     @property
     def teacher(self) -> Array | None:

@@ -2,12 +2,27 @@
 
 from coldrank.spec.base import Strict
 from coldrank.spec.data import Csv, Data, Format
-from coldrank.spec.features import Column, Combine, Counter, Feature, Features, History, Match, Section, operands
+from coldrank.spec.features import (
+    Clock,
+    Column,
+    Combine,
+    Counter,
+    Feature,
+    Features,
+    History,
+    Match,
+    Related,
+    Section,
+    Since,
+    is_timed,
+    operands,
+)
 from coldrank.spec.file import load_spec
 from coldrank.spec.root import Side, Spec
 from coldrank.spec.settings import Model, Train
 
 __all__ = [
+    "Clock",
     "Column",
     "Combine",
     "Counter",
@@ -19,11 +34,14 @@ __all__ = [
     "History",
     "Match",
     "Model",
+    "Related",
     "Section",
     "Side",
+    "Since",
     "Spec",
     "Strict",
     "Train",
+    "is_timed",
     "load_spec",
     "operands",
 ]

@@ -60,7 +60,8 @@ class Data(Strict):
     items: str | None = None
     user_id: str | None = None
     item_id: str | None = None
-    label: str
+    request_id: str | None = Field(None, description="Rows that share it were shown together. It is no feature")
+    label: str | None = Field(None, description="Without one, every row is a positive")
     time: str | None = None
     ignore: tuple[str, ...] = ()
     negative_rate: float = Field(1.0, gt=0, le=1, description="Share of the negatives that the log kept")

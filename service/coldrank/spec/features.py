@@ -7,9 +7,11 @@ from pydantic import Discriminator, Field, Tag, model_serializer, model_validato
 from coldrank.errors import shown
 from coldrank.kinds import KINDS
 from coldrank.spec.base import Strict
+from coldrank.spec.durations import Duration
 
 Section = Literal["user", "context", "item", "cross"]
 SECTIONS: tuple[Section, ...] = ("user", "context", "item", "cross")
+_TAGS = ("combine", "match", "counter", "history", "related", "since", "clock")
 
 
 class Column(Strict):
@@ -30,8 +32,8 @@ class Column(Strict):
         if kind not in list(KINDS):
             *others, last = KINDS
             raise ValueError(
-                f"expected {', '.join(others)} or {last}, or a mapping with kind, combine, match, counter or history, "
-                f"got {shown(kind or value)}"
+                f"expected {', '.join(others)} or {last}, or a mapping with one of the keys kind, "
+                f"{', '.join(_TAGS)}, got {shown(kind or value)}"
             )
         return value
 
@@ -62,9 +64,13 @@ class Match(Strict):
 
 
 class Counter(Strict):
-    """Clicks and views of a value, or a tuple of values, strictly before the event."""
+    """Clicks and views of a value, or a tuple of values, strictly before the event.
+
+    With `half_lives` they fade, and come with the time since the first event, the last one and the last click.
+    """
 
     counter: tuple[str, ...] = Field(min_length=1, max_length=4)
+    half_lives: tuple[Duration, ...] = Field((), max_length=8)
 
 
 class History(Strict):
@@ -74,9 +80,29 @@ class History(Strict):
     length: int = Field(20, ge=1, le=1024)
 
 
+class Related(Strict):
+    """How often the candidate's value goes together with the values on the user's latest positive events."""
+
+    related: str
+    length: int = Field(50, ge=1, le=1024, description="Distinct values that are kept per user")
+    half_lives: tuple[Duration, ...] = Field(("1d", "30d"), min_length=1, max_length=4)
+
+
+class Since(Strict):
+    """The time that has passed since the one in a column, such as an item's age."""
+
+    since: str
+
+
+class Clock(Strict):
+    """The hour of the day or the day of the week, in UTC."""
+
+    clock: Literal["hour", "weekday"]
+
+
 def _tag(value: Any) -> str:
     keys = value if isinstance(value, dict) else getattr(type(value), "model_fields", ())
-    return next((tag for tag in ("combine", "match", "counter", "history") if tag in keys), "column")
+    return next((tag for tag in _TAGS if tag in keys), "column")
 
 
 Feature = Annotated[
@@ -84,17 +110,27 @@ Feature = Annotated[
     | Annotated[Combine, Tag("combine")]
     | Annotated[Match, Tag("match")]
     | Annotated[Counter, Tag("counter")]
-    | Annotated[History, Tag("history")],
+    | Annotated[History, Tag("history")]
+    | Annotated[Related, Tag("related")]
+    | Annotated[Since, Tag("since")]
+    | Annotated[Clock, Tag("clock")],
     Discriminator(_tag),
 ]
 
 
 def operands(feature: Feature) -> tuple[str, ...]:
-    """The names that a cross reads; nothing for a column or a history."""
+    """The names that a feature is derived from; nothing for a column, a history or a clock."""
     match feature:
         case Combine(combine=names) | Match(match=names) | Counter(counter=names):
             return names
+        case Related(related=name) | Since(since=name):
+            return (name,)
     return ()
+
+
+def is_timed(feature: Feature) -> bool:
+    """Whether its values depend on the moment that they are read at."""
+    return isinstance(feature, Related | Since | Clock) or (isinstance(feature, Counter) and bool(feature.half_lives))
 
 
 class Features(Strict):

@@ -8,7 +8,21 @@ from coldrank.errors import suggest
 from coldrank.kinds import kind_of
 from coldrank.spec.base import Strict
 from coldrank.spec.data import Data
-from coldrank.spec.features import Column, Counter, Feature, Features, History, Match, Section, operands
+from coldrank.spec.features import (
+    SECTIONS,
+    Clock,
+    Column,
+    Counter,
+    Feature,
+    Features,
+    History,
+    Match,
+    Related,
+    Section,
+    Since,
+    is_timed,
+    operands,
+)
 from coldrank.spec.settings import Model, Train
 
 # Where a feature is computed: once per request (user and context), once per item, or once per candidate.
@@ -27,12 +41,14 @@ class Spec(Strict):
         return {name: feature for _, name, feature in self.features.placed()}
 
     def columns(self, *sections: Section) -> dict[str, Column]:
-        """The raw columns of these sections. An id is one even when it is no feature."""
+        """The raw columns of these sections. An id is one even when it is no feature, as is what a `since` reads."""
         ids = {"user": self.data.user_id, "item": self.data.item_id}
         found = {name: Column(kind="category") for section in sections if (name := ids.get(section))}
         for section, name, feature in self.features.placed():
             if section in sections and isinstance(feature, Column):
                 found[name] = feature
+            elif section in sections and isinstance(feature, Since) and feature.since not in self.all_features():
+                found.setdefault(feature.since, Column(kind="time"))
         return found
 
     def histories(self) -> dict[str, History]:
@@ -49,7 +65,10 @@ class Spec(Strict):
             return "item"
         if name in self.inputs("user", "context"):
             return "user"
-        sides = {self.side(operand) for operand in operands(self.all_features()[name])}
+        feature = self.all_features()[name]
+        if isinstance(feature, Clock | Related):
+            return "user" if isinstance(feature, Clock) else "pair"
+        sides = {self.side(operand) for operand in operands(feature)}
         return sides.pop() if len(sides) == 1 else "pair"
 
     def with_settings(self, section: Literal["model", "train"], **changes: Any) -> "Spec":
@@ -72,9 +91,14 @@ class Spec(Strict):
 
     def _check_roles(self) -> None:
         data = self.data
-        roles = [name for name in (data.label, data.user_id, data.item_id, data.time) if name]
+        roles = [name for name in (data.label, data.user_id, data.item_id, data.request_id, data.time) if name]
         if len(set(roles)) < len(roles):
-            raise ValueError("data: label, user_id, item_id and time must be different columns")
+            raise ValueError("data: label, user_id, item_id, request_id and time must be different columns")
+        if not data.label:
+            if not data.item_id:
+                raise ValueError("data: without a label every row is a positive, so data.item_id must name its item")
+            if data.negative_rate < 1 or self.train.teacher_column:
+                raise ValueError("data.label: is needed with data.negative_rate, and with train.teacher_column")
         for table, key in (("users", "user_id"), ("items", "item_id")):
             if getattr(data, table) and not getattr(data, key):
                 raise ValueError(f"data.{table}: needs data.{key}, the column to join on")
@@ -83,6 +107,8 @@ class Spec(Strict):
         data = self.data
         if name in (data.label, self.train.teacher_column):
             return "is what the model learns to predict, so it cannot be a feature"
+        if name == data.request_id:
+            return "is the request id, which is never a feature"
         if name in data.ignore:
             return "is also in data.ignore; keep it in one place"
         for home, key in (("user", data.user_id), ("item", data.item_id)):
@@ -90,8 +116,14 @@ class Spec(Strict):
                 return f"is the {home} id, so it must be a category under features.{home}"
         if isinstance(feature, Column):
             return "is a plain column, which belongs under user, context or item" if section == "cross" else None
-        if isinstance(feature, Counter | History) and not data.time:
-            return "needs data.time, to know what came before each row"
+        if (isinstance(feature, Counter | History) or is_timed(feature)) and not data.time:
+            return "needs data.time, to know when each row happened"
+        if isinstance(feature, Clock):
+            return None if section == "context" else "a clock belongs under features.context"
+        if isinstance(feature, Since):
+            return self._since_problem(section, feature)
+        if isinstance(feature, Related):
+            return self._related_problem(section, feature)
         if isinstance(feature, History):
             return self._history_problem(section, feature)
         return self._cross_problem(section, name, feature)
@@ -102,6 +134,26 @@ class Spec(Strict):
         sources = [name for name, column in self.columns("item").items() if kind_of(column).keyed]
         if feature.history not in sources:
             return f"{feature.history!r} is no category or list of the item{suggest(feature.history, sources)}"
+        return None
+
+    def _since_problem(self, section: Section, feature: Since) -> str | None:
+        data, name = self.data, feature.since
+        if section == "cross":
+            return "belongs under user, context or item, wherever its column does"
+        if name in (data.label, data.time, data.request_id):
+            return f"{name!r} has a role under data; name a column such as the time at which the item was published"
+        if [other for other in SECTIONS if name in self.columns(other)] != [section]:
+            return f"{name!r} is no column of features.{section} alone"
+        if (kind := self.columns(section)[name].kind) != "time":
+            return f"{name!r} is a {kind}; make it a time, or take it out of the features"
+        return None
+
+    def _related_problem(self, section: Section, feature: Related) -> str | None:
+        if section != "cross" or not self.data.user_id:
+            return "related items belong under features.cross, and need data.user_id"
+        sources = [name for name, column in self.columns("item").items() if kind_of(column).is_category]
+        if feature.related not in sources:
+            return f"{feature.related!r} is no category of the item{suggest(feature.related, sources)}"
         return None
 
     def _cross_problem(self, section: Section, name: str, feature: Feature) -> str | None:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from coldrank.spec.base import Strict
+from coldrank.spec.durations import Duration
 
 Width = Annotated[int, Field(ge=1, le=8192)]
 
@@ -23,4 +24,7 @@ class Train(Strict):
     min_pair_count: int = Field(20, ge=1, description="The same for a tuple of a `combine`")
     teacher: Literal["ensemble", "din", "none"] = "ensemble"
     teacher_column: str | None = Field(None, description="A log column with your ranker's click probabilities")
+    horizon: Duration | None = Field(
+        None, description="How far past its newest event a model is trained to score; by default, the validation period"
+    )
     seed: int = Field(0, ge=0, lt=2**31)
