@@ -4,9 +4,11 @@ from coldrank.kinds.base import KINDS, ColumnKind, Fitted, Tokens, kind_of, reco
 from coldrank.kinds.category import Category
 from coldrank.kinds.lists import List
 from coldrank.kinds.number import Number
+from coldrank.kinds.time import Time
 
 register(Category)
 register(Number)
 register(List)
+register(Time)
 
 __all__ = ["KINDS", "ColumnKind", "Fitted", "Tokens", "kind_of", "recognised", "register"]

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from coldrank.kinds.columns import MISSING, Array, BadValue, Values, with_width
 
+RawForm = Literal["code", "number", "list", "time", "text"]
 COMMON = 5  # rows of a sample that must share a value before a made-up user may have it
 
 
@@ -70,6 +71,7 @@ class ColumnKind(ABC):
     - "code": it may cast text that is all integers, and undo a spreadsheet's `1,234`;
     - "number": it settles the decimal mark, and turns `NA` and its like into null;
     - "list": it passes text or Arrow lists as they are. Only this form may hold lists;
+    - "time": it reads the times as the file writes them, and passes timestamps;
     - "text": it passes the values as they are.
 
     When `to_column` raises `BadValue`, the reader names the file and the row, and adds `advice`. `init` starts from
@@ -78,7 +80,7 @@ class ColumnKind(ABC):
 
     name: ClassVar[str]  # as a spec writes it
     option_names: ClassVar[tuple[str, ...]] = ()  # the fields of `spec.Column` that apply
-    raw_form: ClassVar[Literal["code", "number", "list", "text"]] = "text"
+    raw_form: ClassVar[RawForm] = "text"
     advice: ClassVar[str] = "Export the column again"
     odd_values: ClassVar[OddValues]
     # A kind whose columns hold numbers says how they become tokens. Keys are looked up in the vocabulary instead.

@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from coldrank.errors import shown
-from coldrank.kinds.base import ColumnKind, Fitted, OddValues, Tokens, common, drawn
+from coldrank.kinds.base import ColumnKind, Fitted, OddValues, RawForm, Tokens, common, drawn
 from coldrank.kinds.columns import MISSING, Array, Values, convert_all
 from coldrank.kinds.keys import WORDS, stripped
 
@@ -47,8 +47,8 @@ class NumberTokens(Tokens):
 
 class Number(ColumnKind):
     name = "number"
-    option_names = ("missing",)
-    raw_form = "number"
+    option_names: ClassVar[tuple[str, ...]] = ("missing",)
+    raw_form: ClassVar[RawForm] = "number"
     advice = "Mend it, list it in data.csv.missing if it means no value, or make the column a category"
     tokens = NumberTokens
     odd_values = OddValues(empty="", unseen=0.123, huge=1.7e308, tiny=-1.7e308)

@@ -16,7 +16,10 @@ _TEXT = "Text files (data.csv)"
 
 def init(
     train: Annotated[str, typer.Option(metavar="FILE", help="The click log: Parquet, CSV, TSV or JSON Lines; a glob.")],
-    label: Annotated[str, typer.Option(metavar="COL", help="The column that says whether the item was clicked.")],
+    label: Annotated[
+        str | None,
+        typer.Option(metavar="COL", help="Whether the item was clicked. Without it, every row is a positive."),
+    ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("spec.yaml"),
     valid: Annotated[str | None, typer.Option(metavar="FILE", help="A validation log; else cut from --train.")] = None,
     test: Annotated[str | None, typer.Option(metavar="FILE", help="A test log.")] = None,
@@ -25,6 +28,7 @@ def init(
     user_id: Annotated[str | None, typer.Option(metavar="COL", help="The user's id.")] = None,
     item_id: Annotated[str | None, typer.Option(metavar="COL", help="The item's id.")] = None,
     time: Annotated[str | None, typer.Option(metavar="COL", help="When the item was shown.")] = None,
+    request_id: Annotated[str | None, typer.Option(metavar="COL", help="Shared by the rows shown together.")] = None,
     context: Annotated[list[str] | None, typer.Option(metavar="COL", help="Keep as context. Repeatable.")] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="COL", help="Make no feature of. Repeatable.")] = None,
     negative_rate: Annotated[float, typer.Option(help="The share of the negatives that the log kept.")] = 1.0,
@@ -54,8 +58,11 @@ def init(
     time_format: Annotated[
         str | None, typer.Option(help="A strptime pattern for --time.", rich_help_panel=_TEXT)
     ] = None,
+    time_unit: Annotated[
+        str | None, typer.Option(help="s, ms, us or ns, if --time does not count from 1970.", rich_help_panel=_TEXT)
+    ] = None,
 ) -> None:
-    """Draft a spec from a click log and its side tables."""
+    """Draft a spec from a log of clicks or purchases, and its side tables."""
     from coldrank_training.data.draft import draft_spec
     from coldrank_training.data.render import render
 
@@ -72,11 +79,15 @@ def init(
         "missing": missing or (),
         "day_first": day_first,
         "time_format": time_format,
+        "time_unit": time_unit,
     }
     formats = {role: {"names": _listed(text)} for role, text in (("users", user_names), ("items", item_names)) if text}
-    roles = {"label": label, "user_id": user_id, "item_id": item_id, "time": time, "ignore": ignore or ()}
+    roles = {"label": label, "user_id": user_id, "item_id": item_id, "time": time, "request_id": request_id}
+    settings = {"ignore": ignore or (), "negative_rate": negative_rate, "csv": csv, "formats": formats}
+    if not label and not item_id:
+        raise SpecError("give --label, or --item-id if every row of the log is a click or a purchase")
     try:
-        data = Data.model_validate({**paths, **roles, "negative_rate": negative_rate, "csv": csv, "formats": formats})
+        data = Data.model_validate({**paths, **roles, **settings})
     except ValidationError as error:
         raise SpecError(explain(error)) from error
     draft = draft_spec(data, Path(), context or ())
@@ -99,6 +110,13 @@ def init(
             typer.echo(f"\n{title}:")
         for remark in dict.fromkeys(remarks.values()):
             typer.echo(f"  {', '.join(name for name in remarks if remarks[name] == remark)}\n      {remark}")
+    if not label:
+        typer.echo("\nThere is no --label, so every row counts as a positive, and training draws the negatives.")
+    if draft.possible_labels:
+        typer.echo(
+            f"Did you forget --label? These columns look like labels: {', '.join(draft.possible_labels)}.\n"
+            "If the log also has items that were shown and not chosen, name the column that tells them apart."
+        )
     if not draft.spec.features.item:
         typer.echo(
             "\nNo column describes the item, so all the candidates of a request would get one score.\n"

@@ -8,6 +8,7 @@ from coldrank_training.data.sheet import FLOAT_TYPES, INTEGER_TYPES, Sheet
 
 GROUPING = " '\u00a0\u202f"
 CURRENCIES = "$€£¥"
+SERIAL_DATES = "BETWEEN 32874 AND 54789"  # the years 1990 to 2049, as a spreadsheet counts days
 _SCIENTIFIC = r"-?\d(?:[.,](\d*))?[eE]([+-]\d\d\d?)"
 _WRAPPED_LIST = r"\{[^{}:]*\}|(array|tensor)\(\[.*\].*\)"
 _EXACT_AS_FLOAT32 = 2**24
@@ -23,6 +24,10 @@ def number_pattern(mark: str) -> str:
 def says_none(text: str) -> str:
     """Whether the text says that there is no number."""
     return among(f"lower({text})", map(str.lower, NO_VALUE))
+
+
+def says_no_time(text: str) -> str:
+    return f"({says_none(text)} OR {text} = 'NaT')"
 
 
 def without_currency(text: str) -> str:
@@ -46,10 +51,21 @@ def number(sheet: Sheet, format: Format, name: str) -> str:
     return _numeric(sheet, format, name, is_amount=True)
 
 
+def is_typed_time(sheet: Sheet, name: str) -> bool:
+    return sheet.type_of(name).startswith(("TIMESTAMP", "DATE")) and not sheet.type_of(name).endswith("]")
+
+
 def time(sheet: Sheet, format: Format, name: str) -> str:
-    if sheet.is_typed_number(name) or sheet.type_of(name).startswith(("TIMESTAMP", "DATE")):
+    if sheet.is_typed_number(name) or is_typed_time(sheet, name):
         return sheet.value(name)
-    return _numeric(sheet, format, name) if name in format.decimal else sheet.text(name)
+    if name in format.decimal:
+        return _numeric(sheet, format, name)
+    return f"CASE WHEN NOT {says_no_time(sheet.text(name))} THEN {sheet.text(name)} END"
+
+
+def time_as_number(sheet: Sheet, format: Format, name: str) -> str:
+    """Null for a time that is written in another way."""
+    return "NULL::DOUBLE" if is_typed_time(sheet, name) else f"try_cast({time(sheet, format, name)} AS DOUBLE)"
 
 
 def _code(sheet: Sheet, format: Format, name: str) -> str:
@@ -129,6 +145,8 @@ def feature(sheet: Sheet, format: Format, name: str, column: Column) -> str:
         return _list(sheet, name, column)
     if sheet.type_of(name).endswith("]"):
         raise sheet.error(name, f"holds lists, but the spec calls it a {column.kind}. Make it a list there")
+    if form == "time":
+        return time(sheet, format, name)
     if form == "text":
         return sheet.value(name)
     return number(sheet, format, name) if form == "number" else _code(sheet, format, name)

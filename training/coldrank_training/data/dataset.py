@@ -22,7 +22,7 @@ from coldrank_training.data.split import CUTS, split_numbers
 from coldrank_training.data.tables import check_match, every_id, joined, read_table
 
 HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
-_LABEL_FIX = "Check data.label, and that the log keeps views without a click"
+_LABEL_FIX = "Check data.label, or leave it out if the log holds only clicks or purchases"
 
 
 def load_dataset(spec: Spec, root: Path) -> Dataset:
@@ -64,9 +64,10 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     notes = []
 
     def held(log: StoredLog, name: str) -> Events:
-        if len(log) > HELD_ROWS:
-            notes.append(f"Figures for the {name} rows rest on a random {HELD_ROWS:,} of the {len(log):,}")
-        return log.draw(HELD_ROWS, np.random.default_rng(0))
+        drawn = log.draw_requests(HELD_ROWS) if data.request_id else log.draw(HELD_ROWS, np.random.default_rng(0))
+        if len(drawn) < len(log):
+            notes.append(f"Figures for the {name} rows rest on a random {len(drawn):,} of the {len(log):,}")
+        return drawn
 
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
@@ -78,9 +79,11 @@ def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Eve
     """One more log, in memory and joined on the given tables. Its raw values are text, like those of feedback."""
     data = spec.data
     sides = {key: table for key, table in ((data.user_id, users), (data.item_id, items)) if key}
-    source = Source(Path(), str(pattern), data.csv, data.label)
+    source = Source.log(data, Path(), str(pattern))
     batches = [
-        Events.of(each.columns, each.labels, _as_text(each.values), time=each.times, teacher=each.teacher)
+        Events.of(each.columns, each.labels, _as_text(each.values)).with_facts(
+            time=each.times, request=each.requests, teacher=each.teacher
+        )
         for each in _joined_batches(source, spec, sides)
     ]
     _check_labels(sum(map(len, batches)), sum(each["label"].sum() for each in batches), data.label, str(source))
@@ -111,8 +114,8 @@ def _joined_batches(
         yield batch.with_columns({name: own[name] for name in columns})
 
 
-def _check_labels(rows: int, clicks: int, label: str, where: str, fix: str = _LABEL_FIX) -> None:
-    if clicks in (0, rows):
+def _check_labels(rows: int, clicks: int, label: str | None, where: str, fix: str = _LABEL_FIX) -> None:
+    if label and clicks in (0, rows):
         raise DataError(
             f"{where}, column {label!r}: all {rows:,} labels are {min(clicks, 1)}, but both classes are needed. {fix}"
         )

@@ -4,19 +4,24 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from pydantic import ValidationError
 
 from coldrank.errors import DataError, SpecError, explain, suggest
-from coldrank.spec import Data, Feature, Format, Section, Spec
+from coldrank.features.index import KeyIndex
+from coldrank.spec import Data, Feature, Format, Section, Since, Spec
 from coldrank.spec.data import Role
 from coldrank.spec.features import SECTIONS
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.files import Source
-from coldrank_training.data.kinds import CATEGORY
-from coldrank_training.data.placement import Aside, Placer, useless
+from coldrank_training.data.kinds import CATEGORY, TIME
+from coldrank_training.data.placement import Aside, Placer, is_flag, useless
 from coldrank_training.data.profile import Profile, Profiled, profile
 from coldrank_training.data.propose import CrossableColumn, propose
 from coldrank_training.data.sheet import folded
+from coldrank_training.data.time_columns import is_written_later
+
+_WRITTEN_LATER = Aside("a time that lies after many of its events, so it may give them away, as a last visit would")
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Draft:
     spec: Spec
     ignored: dict[str, str]  # why each column of `data.ignore` is there
     notes: dict[str, str]  # what to know about a feature's kind or place
+    possible_labels: tuple[str, ...] = ()  # the log's columns of yes and no, where no label was named
 
 
 @dataclass
@@ -61,6 +67,7 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
         if role in profiles:
             _place_side_table(plan, section, profiles[role])
     _place_log(plan, log, data, root)
+    _set_later_times_aside(plan, profiles)
     for name in data.ignore:
         if name not in plan.ignored:
             free = [*plan.placed, *plan.ignored]
@@ -72,7 +79,11 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
         if key:
             features[section][key] = CATEGORY
     for name, (section, column) in plan.placed.items():
-        features[section][name] = column.guess.column
+        age = f"since_{name}"
+        if column.guess.column == TIME and data.time and age not in (*plan.placed, *plan.ignored, *_roles(data)):
+            features[section][age] = Since(since=name)
+        else:
+            features[section][name] = column.guess.column
     if not any(features.values()):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in ignored.items())
         raise DataError(f"{root / data.train}: no column is left to be a feature. {reasons}")
@@ -81,7 +92,16 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
     spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features)
     if log.is_short:
         load_dataset(spec, root)
-    return Draft(spec, ignored, plan.notes)
+    flags = (name for name, each in log.columns.items() if name in ignored and _may_be_a_label(each))
+    return Draft(spec, ignored, plan.notes, () if data.label else tuple(flags))
+
+
+def _roles(data: Data) -> tuple[str | None, ...]:
+    return data.label, data.time, data.user_id, data.item_id, data.request_id
+
+
+def _may_be_a_label(column: Profiled) -> bool:
+    return column.distinct == 2 and (is_flag(column) or set(np.unique(column.values)) == {-1, 1})
 
 
 def _stated(source: Profile, ignored: Collection[str]) -> Format:
@@ -114,12 +134,30 @@ def _place_log(plan: _Plan, log: Profile, data: Data, root: Path) -> None:
     plan.ignored |= log.unusable
     lacking: dict[str, str] = {}
     for pattern in filter(None, (data.valid, data.test)):
-        sheets = list(Source(root, pattern, data.csv, data.label).sheets(()))
+        sheets = list(Source.log(data, root, pattern).sheets(()))
         lacking |= {name: Path(pattern).name for name in log.columns if not any(each.matches(name) for each in sheets)}
     placer = Placer(log, data)
     for name, column in log.columns.items():
         if not plan.known_as(name):
             plan.add(column, Aside(f"{lacking[name]!r} lacks it") if name in lacking else placer.place(column))
+
+
+def _set_later_times_aside(plan: _Plan, profiles: dict[Role, Profile]) -> None:
+    """A table is exported after its log, so a time in it may tell what happened after an event."""
+    log = profiles["train"]
+    for source in profiles.values() if log.times is not None else ():
+        for name, column in source.columns.items():
+            section, placed = plan.placed.get(name, (None, None))
+            if placed is not column or section == "context" or column.guess.column != TIME:
+                continue
+            moments = column.values[:, 0]
+            for key, ids in source.ids.items() if source is not log else ():
+                distinct, first = np.unique(ids.values[:, 0], return_index=True)
+                moments = np.append(moments[first], np.nan)[KeyIndex(distinct).find(log.ids[key].values[:, 0])]
+            assert log.times is not None
+            if is_written_later(moments, log.times / 1e6):
+                del plan.placed[name]
+                plan.add(column, _WRITTEN_LATER)
 
 
 def _add_proposals(features: dict[Section, dict[str, Feature]], plan: _Plan, data: Data, log: Profile) -> None:
@@ -128,9 +166,8 @@ def _add_proposals(features: dict[Section, dict[str, Feature]], plan: _Plan, dat
         for name, (section, column) in plan.placed.items()
         if column.kind.keyed
     ]
-    taken = {*plan.placed, *plan.ignored, data.label, data.time, data.user_id, data.item_id}
-    assert log.labels is not None
-    for section, name, feature in propose(data, candidates, len(log.labels)):
+    taken = {*plan.placed, *plan.ignored, *_roles(data), *(name for each in features.values() for name in each)}
+    for section, name, feature in propose(data, candidates, log):
         if name not in taken:
             features[section][name] = feature
             taken.add(name)

@@ -5,9 +5,10 @@ import gzip
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
 import duckdb
 import orjson
@@ -29,16 +30,27 @@ class Source:
     pattern: str
     csv: Csv
     key: str  # a column that every file has; the header is the first line to name it
-    is_log: bool = True
+    role: Role | Literal["log"] = "log"  # a log that the spec does not name has none
     format: Format = field(default_factory=Format)
 
     @classmethod
     def of(cls, data: Data, root: Path, role: Role) -> "Source | None":
         """The files that the spec names under `role`, if it names any."""
-        tables = {"users": data.user_id, "items": data.item_id}
-        pattern, format = getattr(data, role), data.formats.get(role, Format())
-        key = tables.get(role) or data.label
-        return cls(root, pattern, data.csv, key, role not in tables, format) if pattern else None
+        if not (pattern := getattr(data, role)):
+            return None
+        log, table_key = cls.log(data, root, pattern), {"users": data.user_id, "items": data.item_id}.get(role)
+        return replace(log, key=table_key or log.key, role=role, format=data.formats.get(role, Format()))
+
+    @classmethod
+    def log(cls, data: Data, root: Path, pattern: str) -> "Source":
+        """A log with the spec's columns, however it is written."""
+        key = data.label or data.item_id
+        assert key, "a spec has a label or an item id"
+        return cls(root, pattern, data.csv, key)
+
+    @property
+    def is_log(self) -> bool:
+        return self.role not in ("users", "items")
 
     def __str__(self) -> str:
         return str(self.root / self.pattern)

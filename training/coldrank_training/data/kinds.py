@@ -14,6 +14,7 @@ from coldrank_training.data.notation import Digits
 from coldrank_training.data.sheet import INTEGER_TYPES, Sheet
 
 CATEGORY, NUMBER, LIST = Column(kind="category"), Column(kind="number"), Column(kind="list")
+TIME = Column(kind="time")
 _FEW = 32  # up to this many integers, an embedding for each loses nothing
 _AMOUNT = r"[-+(\x{2212}]?[$€£¥]? ?-?[\d.,]*\d( ?[%$€£¥]| \pL{1,3})?[-)]?"
 _ERROR = re.compile(r"#[A-Z/0]+[!?]|#+|[+-]?(?i:inf|infinity)|-?∞|[$€£¥]")

@@ -122,6 +122,14 @@ class StoredLog:
             ]
         )
 
+    def draw_requests(self, about: int) -> Events:
+        """The rows of random requests, in the log's order: all the rows, or `about` so many."""
+        if len(self) <= about:
+            return self.read()
+        some = np.concatenate([part["request"][:: len(self) // about].copy() for part in self.only(())])
+        last = np.sort(some)[len(some) * about // len(self)]  # the keys are hashes, so the smallest are a random draw
+        return Events.stack([part.take(part["request"] <= last) for part in self])
+
     def in_time_order(self) -> Iterator[Events]:
         """Parts in stable order of time, or as they are if they have none. Rows of one time may lie in several."""
         latest = np.iinfo(np.int64).min

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from coldrank.events.times import UNIT_LIMITS, UNITS
 from coldrank.kinds import kind_of
+from coldrank.kinds.moments import UNIT_LIMITS, UNITS
 from coldrank.spec import Column, Format
 from coldrank.spec.data import Mark
 from coldrank_training.data import cells
@@ -12,6 +12,7 @@ from coldrank_training.data.database import fits, literal
 from coldrank_training.data.sheet import Sheet
 
 _DAY_AND_MONTH = r"^(?:\pL+,? )?(\d\d?)[ ./-](\d\d?)[ ./-]\d"
+SMALL_TIMES = 1e8  # smaller numbers are hardly seconds since 1970, which passed this in 1973
 _LIKELY_SECONDS = "BETWEEN 6e8 AND 4e9"  # the years 1989 to 2096
 
 
@@ -46,11 +47,14 @@ def guess_notation(sheet: Sheet, columns: Mapping[str, Column], time: str | None
         numeric = tuple(name for name in codes if Digits.of(sheet, name).are_numbers)
     numbers = [name for name, form in forms.items() if form == "number"]
     numbers += [name for name in codes if name in numeric and _commas_are_marks(sheet, name)]
-    if time and not sheet.csv.time_format and sheet.type_of(time) == "VARCHAR" and _has_only_digits(sheet, time):
-        numbers.append(time)
+    times = [*filter(None, [time]), *(name for name, form in forms.items() if form == "time")]
+    times = [name for name in times if not sheet.csv.time_format and not cells.is_typed_time(sheet, name)]
+    numbers += [name for name in times if sheet.type_of(name) == "VARCHAR" and _has_only_digits(sheet, name)]
     marks = {name: mark for name in numbers if name not in stated.decimal and (mark := _decimal_mark(sheet, name))}
     found = stated.model_copy(update={"numeric": numeric, "decimal": stated.decimal | marks})
-    return _with_time(sheet, time, found) if time and not sheet.csv.time_format else found
+    for name in times:
+        found = _with_time(sheet, name, found, with_unit=name == time)
+    return found
 
 
 def _has(sheet: Sheet, name: str, pattern: str) -> bool:
@@ -87,12 +91,10 @@ def _decimal_mark(sheet: Sheet, name: str) -> Mark | None:
     return sheet.csv.decimal or "."
 
 
-def _with_time(sheet: Sheet, name: str, format: Format) -> Format:
-    if sheet.type_of(name).startswith(("TIMESTAMP", "DATE")):
-        return format
+def _with_time(sheet: Sheet, name: str, format: Format, with_unit: bool) -> Format:
     found = dict[str, object]()
-    if format.time_unit is None and sheet.csv.time_unit is None:
-        found["time_unit"] = _one_unit(sheet, f"abs(try_cast({cells.time(sheet, format, name)} AS DOUBLE))")
+    if with_unit and format.time_unit is None and sheet.csv.time_unit is None:
+        found["time_unit"] = _one_unit(sheet, f"abs({cells.time_as_number(sheet, format, name)})")
     if format.day_first is None and sheet.csv.day_first is None and not sheet.is_typed_number(name):
         found["day_first"] = _day_first(sheet, name)
     return format.model_copy(update=found)

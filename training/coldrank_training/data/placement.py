@@ -38,6 +38,11 @@ def useless(column: Profiled) -> Aside | None:
     return None
 
 
+def is_flag(column: Profiled) -> bool:
+    """Whether the column says no more than yes or no."""
+    return not column.kind.is_list and bool(np.isin(column.values[column.present, 0], _FLAGS).all())
+
+
 def _is_serial(column: Profiled) -> bool:
     values = column.values[column.present, 0]
     whole = (values == np.round(values)).all()
@@ -50,24 +55,29 @@ class Placer:
 
     def __init__(self, log: Profile, data: Data) -> None:
         assert log.labels is not None
-        self._labels = log.labels
+        self._labels, self._has_label, self._requests = log.labels, bool(data.label), log.requests
         self._by_time = None if log.times is None else np.argsort(log.times, kind="stable")
         keys: tuple[tuple[Section, str | None], ...] = (("item", data.item_id), ("user", data.user_id))
         self._ids = {section: log.ids[key] for section, key in keys if key}
         self._pairs = {section: self._same_id_pairs(section) for section in self._ids}
-        self._in_one_request = self._request_pairs(log.times)
+        self._in_one_request = (
+            self._guessed_requests(log.times) if log.requests is None else self._given_requests(log.requests)
+        )
         self._columns = log.columns
 
     def place(self, column: Profiled) -> Section | Aside:
         for section, key in self._ids.items():
             if self._is_constant(column, *self._pairs[section]):
                 column.settle(np.unique(key.codes, return_index=True)[1])
-                return self._leak(column.present.astype(np.int64), strong=0.75) or section
+                is_context = section == "user" and self._changes_for_some_users(column)
+                return self._leak(column.present.astype(np.int64), strong=0.75) or (
+                    "context" if is_context else section
+                )
         column.settle(slice(None))
         return useless(column) or self._doubt(column) or "context"
 
     def _same_id_pairs(self, section: Section) -> tuple[Array, Array]:
-        """Pairs of rows with the same id. Repeats of one user and item prove nothing, and are left out."""
+        """Pairs of rows with the same id. Repeats of a user and item, or of a user in a request, prove nothing."""
         key = self._ids[section]
         order = np.argsort(key.codes, kind="stable")
         first, second = order[:-1], order[1:]
@@ -75,9 +85,28 @@ class Placer:
         for other in self._ids.values():
             if other is not key:
                 keep &= (other.codes[first] != other.codes[second]) | ~other.present[first]
+        if section == "user" and self._requests is not None:
+            keep &= self._requests[first] != self._requests[second]
         return first[keep], second[keep]
 
-    def _request_pairs(self, times: Array | None) -> tuple[Array, Array]:
+    def _changes_for_some_users(self, column: Profiled) -> bool:
+        """Whether a value that is nearly the user's own differs between their requests, as a device does."""
+        if self._requests is None or column.is_time or self._varies_in_a_request(column):
+            return False
+        first, second = self._pairs["user"]
+        differs = (column.codes[first] != column.codes[second]) & column.present[first] & column.present[second]
+        users = self._ids["user"].codes[first]
+        return len(np.unique(users[differs])) >= max(2, 0.002 * len(np.unique(users)))
+
+    def _given_requests(self, requests: Array) -> tuple[Array, Array]:
+        """Pairs of rows with one request id and different items."""
+        rows = np.arange(len(requests))
+        if item := self._ids.get("item"):
+            rows = np.unique(np.c_[requests, item.codes], axis=0, return_index=True)[1]
+        first, second = _alike(requests[rows])
+        return rows[first], rows[second]
+
+    def _guessed_requests(self, times: Array | None) -> tuple[Array, Array]:
         """Pairs of rows with one user, one time and different items, or none if such rows are no requests.
 
         They are none if the clock counts minutes, hours or days, or if users would share times as often by accident.
@@ -126,26 +155,40 @@ class Placer:
             if follows_time:
                 return self._leak(column.codes, strong=0.85)
         values = column.values[column.present, 0]
-        is_plain = not column.kind.is_list
-        if is_plain and np.isin(values, _FLAGS).all():
+        if self._requests is not None and self._is_constant(column, *self._in_one_request):
+            if column.kind.is_amount:  # without a label, nothing tells it from the total of an order
+                return self._leak(_ranges(column), strong=0.8) if self._has_label else _MEASUREMENT
+            return self._leak(column.codes, strong=0.75)
+        if is_flag(column):
             return Aside(f"a per-event flag, which may be an outcome; {_KEEP}")
-        if is_plain and (values == 0).mean() > 0.9:
+        if not column.kind.is_list and (values == 0).mean() > 0.9:
             return Aside(f"nearly always 0, like a rare outcome; {_KEEP}")
         if column.kind.is_amount and self._ids:
             return _MEASUREMENT
         if column.kind.is_amount:
-            edges = np.unique(np.quantile(values, np.linspace(0, 1, 21)))
-            return self._leak(np.searchsorted(edges, column.values[:, 0], side="right") + ~column.present, strong=0.8)
+            return self._leak(_ranges(column), strong=0.8)
         if "item" in self._ids and self._varies_in_a_request(column):  # without an id, it may be the item's
             return Aside(f"differs between items that were shown together, like an outcome; {_KEEP}")
         if source := self._measurement_behind(column):
             return Aside(f"cuts the measurement {source!r} into ranges, and that may be an outcome; {_KEEP}")
+        if not self._has_label and not self._lasts(column):
+            return Aside(f"changes from one event to the next, like a quantity or a kind of action; {_KEEP}")
         if column.guess != CODES:
             return self._leak(column.codes, strong=0.85)
         above_zero = self._labels[column.values[:, 0] > 0]
         if (values == 0).mean() > 0.5 and len(above_zero) and 1 - above_zero.mean() < 0.6 * (1 - self._labels.mean()):
             return Aside(f"mostly 0, and else mostly on clicks, like an outcome; {_KEEP}")
         return self._leak(column.codes, strong=0.75)
+
+    def _lasts(self, column: Profiled) -> bool:
+        """Whether a user's successive events mostly agree, as they do in a device. It needs no label."""
+        if not (user := self._ids.get("user")):
+            return False
+        order = np.arange(len(user.codes)) if self._by_time is None else self._by_time
+        order = order[user.present[order]]
+        first, second = _alike(user.codes[order])
+        differ, by_chance = _disagreements(column, order[first], order[second])
+        return differ <= 0.4 * by_chance
 
     @staticmethod
     def _follows(in_order: Array) -> bool:
@@ -164,11 +207,17 @@ class Placer:
         return None
 
 
-def _alike(users: Array, times: Array) -> tuple[Array, Array]:
-    """Pairs of rows with the same user and time."""
-    order = np.lexsort((times, users))
+def _ranges(column: Profiled) -> Array:
+    """An amount as one of 20 ranges, or as missing."""
+    edges = np.unique(np.quantile(column.values[column.present, 0], np.linspace(0, 1, 21)))
+    return np.asarray(np.searchsorted(edges, column.values[:, 0], side="right") + ~column.present)
+
+
+def _alike(*keys: Array) -> tuple[Array, Array]:
+    """Pairs of rows that agree in all the keys: each row, and the next such row."""
+    order = np.lexsort(keys[::-1])
     first, second = order[:-1], order[1:]
-    keep = (users[first] == users[second]) & (times[first] == times[second])
+    keep = np.logical_and.reduce([key[first] == key[second] for key in keys])
     return first[keep], second[keep]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from coldrank.errors import shown
+from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.values import MAX_TEXT, Array, is_missing
 from coldrank.kinds import ColumnKind, kind_of, recognised
@@ -13,14 +13,15 @@ from coldrank.spec import Column, Data, Format
 from coldrank.spec.data import Mark
 from coldrank_training.data import cells
 from coldrank_training.data.files import Source
-from coldrank_training.data.kinds import CATEGORY, LIST, NUMBER, Guess, by_spelling, integer_kind, strays
+from coldrank_training.data.kinds import CATEGORY, LIST, NUMBER, TIME, Guess, by_spelling, integer_kind, strays
 from coldrank_training.data.log import StoredLog
-from coldrank_training.data.reading import SheetReader
+from coldrank_training.data.notation import SMALL_TIMES
+from coldrank_training.data.reading import SheetReader, requests_of
 from coldrank_training.data.sheet import Rows, Sheet
 from coldrank_training.data.split import CUTS, split_numbers
+from coldrank_training.data.time_columns import looks_like_times
 from coldrank_training.data.union import one_sheet
 
-_DATE_AND_CLOCK = r"\d{1,4}[-./]\d\d?[-./]\d{1,4}[ T]\d\d?:\d\d.*"
 _MOST_ROWS, _RUN = 250_000, 100
 _RECOGNISED_ROWS = 10_000
 _NESTED_JSON = r'\{".*\}|\[ ?(\{".*\}|\[.*\]) ?\]'
@@ -32,7 +33,7 @@ class Profiled:
     name: str
     guess: Guess
     values: Array  # a column, of the kind that its spelling suggested
-    is_time: bool = False
+    is_time: bool = False  # also if the times could not be read
     is_numeric: bool = False  # whether it is numbers that are written as text
     decimal: Mark | None = None
     strays: list[str] = field(default_factory=list)  # texts that were read as no value
@@ -73,23 +74,30 @@ class Profile:
 
     columns: dict[str, Profiled]  # without the columns that play a role
     unusable: dict[str, str]  # with the reason
-    ids: dict[str, Profiled]
-    labels: Array | None
-    times: Array | None
+    ids: dict[str, Profiled]  # the user's and the item's, by column. `values[:, 0]` has the keys
+    labels: Array | None  # float32 [n] for a log; all 1 if it has no label
+    times: Array | None  # int64 [n], in microseconds
+    requests: Array | None  # int64 [n], as the fact `request`
     is_short: bool  # whether the source is quickly read once more
     format: Format  # of its files, its ids and its time; each of `columns` has its own notation
 
 
 def profile(source: Source, data: Data) -> Profile:
     with one_sheet(source) as (sheet, formats):
-        id_names = [name for name in (data.user_id, data.item_id) if name] if source.is_log else [source.key]
+        in_a_log = [name for name in (data.user_id, data.item_id, data.request_id) if name]
+        id_names = in_a_log if source.is_log else [source.key]
         reader = SheetReader(sheet, dict.fromkeys(id_names, CATEGORY), id_names, data.time if source.is_log else None)
-        rows = _spread(sheet, _without_test_rows(sheet, reader, data) if source.is_log else np.arange(sheet.rows))
-        ids = {name: Profiled(name, Guess(CATEGORY), values) for name, values in reader.read(rows)[1].items()}
+        rows = _spread(sheet, _without_test_rows(source, sheet, reader, data))
+        keys = reader.read(rows)[1]
+        ids = {name: Profiled(name, Guess(CATEGORY), keys[name]) for name in keys if name != data.request_id}
+        requests = requests_of(data, keys, source, rows) if source.is_log else None
         labels = reader.labels(data.label, rows, set()).astype(np.float32) if source.is_log else None
-        roles = {i for name in (data.user_id, data.item_id, data.label, data.time) if name for i in sheet.matches(name)}
+        roles = {i for name in (*in_a_log, data.label, data.time) if name for i in sheet.matches(name)}
         format = reader.format.model_copy(update=_shared_layout(formats, data))
-        found = Profile({}, {}, ids, labels, reader.times(rows), sheet.rows <= _MOST_ROWS, format)
+        times = reader.times(rows)
+        if times is not None and times.max() < SMALL_TIMES * 1e6 and not (format.time_unit or data.csv.time_unit):
+            format = format.model_copy(update={"time_unit": "s"})  # or a later file's might pass for serial dates
+        found = Profile({}, {}, ids, labels, times, requests, sheet.rows <= _MOST_ROWS, format)
         ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
         for position, name in enumerate(sheet.names):
             if position in ignored:
@@ -103,13 +111,16 @@ def profile(source: Source, data: Data) -> Profile:
     return found
 
 
-def _without_test_rows(sheet: Sheet, reader: SheetReader, data: Data) -> Array:
-    if data.valid or data.test:
+def _without_test_rows(source: Source, sheet: Sheet, reader: SheetReader, data: Data) -> Array:
+    if not source.is_log or data.valid or data.test:
         return np.arange(sheet.rows)
     negatives = set[bool]()
-    log = StoredLog.of(
-        Events.of({}, reader.labels(data.label, rows, negatives), time=reader.times(rows)) for rows in sheet.batches()
-    )
+
+    def facts(rows: range) -> Events:
+        requests = requests_of(data, reader.read(rows)[1], source, np.array(rows)) if data.request_id else None
+        return Events.of({}, reader.labels(data.label, rows, negatives), time=reader.times(rows), request=requests)
+
+    log = StoredLog.of(map(facts, sheet.batches()))
     return np.flatnonzero(split_numbers(log, CUTS, str(sheet.file)) < len(CUTS))
 
 
@@ -129,11 +140,11 @@ def _shared_layout(formats: list[Format], data: Data) -> dict[str, Any]:
 
 
 def _added_kind(sheet: Sheet, name: str) -> Column | None:
-    """A kind that recognises the column's values, other than the three that the rules here tell apart."""
+    """A kind that recognises the column's values, other than those that the rules here tell apart."""
     if len(sheet.matches(name)) > 1 or cells.is_nested(sheet, name):
         return None
     column = Column(kind=recognised(sheet.fetch(sheet.value(name), range(_RECOGNISED_ROWS))))
-    return None if column in (CATEGORY, NUMBER, LIST) else column
+    return None if column in (CATEGORY, NUMBER, LIST, TIME) else column
 
 
 def _problem(sheet: Sheet, name: str) -> str | None:
@@ -151,14 +162,25 @@ def _problem(sheet: Sheet, name: str) -> str | None:
 
 
 def _profiled(sheet: Sheet, name: str, rows: Rows, kind: Column | None) -> Profiled:
+    doubt = ""
+    if is_time := not kind and looks_like_times(sheet, name):
+        try:
+            return _times(sheet, name, rows)
+        except DataError as error:
+            doubt = "looks like times, but in" + str(error).partition(f"column {name!r},")[2]
     blanks = [] if kind else strays(sheet, name)
     sheet = sheet.with_missing(blanks)
     guess = Guess(kind) if kind else by_spelling(sheet, name)
-    is_time = guess == Guess(CATEGORY) and sheet.every_value(name, _DATE_AND_CLOCK)
-    if is_time:
-        example = shown(sheet.survey(name, "min(v)")[0])
-        guess = Guess(CATEGORY, f"times, read as names: a request must spell them like {example}")
+    if doubt:
+        guess = Guess(guess.column, doubt)
     reader = SheetReader(sheet, {name: guess.column})
     is_numeric = bool(reader.format.numeric) or (guess.column == NUMBER and not sheet.is_typed_number(name))
     decimal = None if name in sheet.mixed_marks else reader.format.decimal.get(name)
     return Profiled(name, guess, reader.read(rows)[1][name], is_time, is_numeric, decimal, blanks)
+
+
+def _times(sheet: Sheet, name: str, rows: Rows) -> Profiled:
+    """Raises `DataError` unless every row can be read."""
+    reader = SheetReader(sheet, {name: TIME})
+    values = np.concatenate([reader.read(batch)[1][name] for batch in sheet.batches()])
+    return Profiled(name, Guess(TIME), values[rows], is_time=True, decimal=reader.format.decimal.get(name))

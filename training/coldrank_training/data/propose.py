@@ -7,6 +7,7 @@ import numpy as np
 
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Combine, Counter, Data, Feature, History, Match, Section
+from coldrank_training.data.profile import Profile
 
 _COMBINES = 3
 _MATCHES = 2
@@ -35,8 +36,10 @@ class CrossableColumn:
 Proposal = tuple[Section, str, Feature]
 
 
-def propose(data: Data, candidates: list[CrossableColumn], rows: int) -> list[Proposal]:
-    """`rows` is the length of the log, as far as it was read."""
+def propose(data: Data, candidates: list[CrossableColumn], log: Profile) -> list[Proposal]:
+    """`log` is a sample of the training log."""
+    assert log.labels is not None
+    rows = len(log.labels)
     ranked = sorted(candidates, key=lambda column: (not column.is_list, -column.spread))
     asking = [column for column in ranked if column.section != "item"]
     items = [column for column in ranked if column.section == "item"]

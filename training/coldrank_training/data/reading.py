@@ -4,35 +4,67 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from coldrank.events.batch import Events
 from coldrank.events.labels import parse_labels
+from coldrank.events.requests import request_keys
 from coldrank.events.times import parse_times
-from coldrank.features.values import Array, BadValue, Columns, is_missing, to_column
+from coldrank.features.hashing import mix, salt
+from coldrank.features.values import Array, BadValue, Columns, is_missing, missing_column, to_column
 from coldrank.kinds import kind_of
-from coldrank.spec import Column, Format, Spec
+from coldrank.kinds.time import seconds
+from coldrank.spec import Column, Data, Format, Spec
 from coldrank_training.data import cells
 from coldrank_training.data.files import Source
-from coldrank_training.data.notation import guess_notation
+from coldrank_training.data.kinds import CATEGORY
+from coldrank_training.data.notation import SMALL_TIMES, guess_notation
 from coldrank_training.data.sheet import Rows, Sheet
 
 _LABEL_ADVICE = "Recode the column, or remove such rows"
 _TIME_ADVICE = "Every row needs a time; for an unusual spelling set data.csv.time_format, such as '%d.%m.%Y %Hh%M'"
+_SERIAL_DATE = "looks like a spreadsheet's serial date, which counts days since 1900. Export the column as dates"
 
 
 class SheetReader:
-    """Reads some of a sheet's columns. What the sheet's format leaves open is guessed first, once."""
+    """Reads some of a sheet's columns. What the sheet's format leaves open is guessed first, once.
+
+    What neither the user nor this file settles about its times is read as in the `trained` log.
+    """
 
     def __init__(
-        self, sheet: Sheet, columns: Mapping[str, Column], ids: Collection[str | None] = (), time: str | None = None
+        self,
+        sheet: Sheet,
+        columns: Mapping[str, Column],
+        ids: Collection[str | None] = (),
+        time: str | None = None,
+        trained: Format | None = None,
     ) -> None:
         self._sheet, self._columns, self._time = sheet, columns, time
         self.format = guess_notation(sheet, columns, time)
         self._sql = {name: cells.feature(sheet, self.format, name, column) for name, column in columns.items()}
+        settled = dict[str, object]()
+        for each in filter(None, (trained, sheet.csv, self.format)):
+            settled |= each.model_dump(include={"day_first", "time_unit"}, exclude_none=True)
+        self._notation = sheet.csv.model_copy(update=settled)
         for name in columns.keys() & ids:
             cells.check_identifier(sheet, self.format, name)
+        if time and not self._notation.time_unit:
+            fix = "or set data.csv.time_unit if these are seconds"
+            self._refuse_numbers(time, cells.SERIAL_DATES, f"{_SERIAL_DATE}, {fix}")
+        for name in (name for name, column in columns.items() if kind_of(column).raw_form == "time"):
+            if sheet.csv.time_unit != "s":
+                self._refuse_numbers(name, cells.SERIAL_DATES, _SERIAL_DATE)
+                fix = "Export the column as dates, or set data.csv.time_format, such as '%Y%m%d'"
+                self._refuse_numbers(name, f"BETWEEN 1 AND {SMALL_TIMES}", f"is too small to count from 1970. {fix}")
+
+    def _refuse_numbers(self, name: str, condition: str, problem: str) -> None:
+        """Raises if every number but 0 in a column of times meets an SQL condition."""
+        number = f"nullif({cells.time_as_number(self._sheet, self.format, name)}, 0)"
+        if not self._sheet.csv.time_format and self._sheet.ask(f"bool_and({number} {condition})")[0]:
+            self._sheet.refuse(name, f"{number} {condition}", problem)
 
     def read(self, rows: Rows, filled: str | None = None) -> tuple[dict[str, pa.Array], Columns]:
         """The raw values at `rows`, and their columns. The id column `filled` may have no gaps."""
@@ -40,14 +72,26 @@ class SheetReader:
         for name, column in self._columns.items():
             kind = kind_of(column)
             values[name] = _narrowed(self._sheet.fetch(self._sql[name], rows), kind.raw_form)
+            if kind.raw_form == "time":
+                values[name] = self._timestamps(name, values[name], rows, kind.advice)
             columns[name] = self._parsed(name, values[name], rows, partial(to_column, column=column), kind.advice)
         if filled and (gaps := is_missing(columns[filled])).any():
             problem = "the id is empty. Fill it in, or remove the row"
             raise self._sheet.error(filled, problem, rows[int(gaps.argmax())])
         return values, columns
 
-    def labels(self, name: str, rows: Rows, negatives: set[bool]) -> Array:
+    def _timestamps(self, name: str, values: pa.Array, rows: Rows, advice: str) -> pa.Array:
+        """The size of a number tells its unit, as it does in a request."""
+        if cells.is_typed_time(self._sheet, name):
+            return values
+        parse = partial(seconds, notation=self._notation.model_copy(update={"time_unit": None}))
+        moments = self._parsed(name, values, rows, parse, advice)
+        return pa.array(np.rint(moments * 1e6), from_pandas=True).cast(pa.int64(), safe=False).cast(pa.timestamp("us"))
+
+    def labels(self, name: str | None, rows: Rows, negatives: set[bool]) -> Array:
         """`negatives` gathers whether the log's non-clicks are written as -1, since that may mean more beside a 0."""
+        if not name:
+            return np.ones(len(rows), bool)
         cell = self._sheet.require(name) + ("" if self._sheet.is_typed_number(name) else "::VARCHAR")
         values = self._sheet.fetch(cell, rows)
         labels = self._parsed(name, values, rows, parse_labels, _LABEL_ADVICE)
@@ -58,16 +102,11 @@ class SheetReader:
                 raise self._sheet.error(name, problem, rows[values.index(value).as_py()])
         return labels
 
-    def times(self, rows: Rows, trained: Format | None = None) -> Array | None:
-        """What neither the user nor this file settles is read as in the `trained` log."""
+    def times(self, rows: Rows) -> Array | None:
         if not self._time:
             return None
-        settled = dict[str, object]()
-        for each in filter(None, (trained, self._sheet.csv, self.format)):
-            settled |= each.model_dump(include={"day_first", "time_unit"}, exclude_none=True)
-        parse = partial(parse_times, csv=self._sheet.csv.model_copy(update=settled))
         values = self._sheet.fetch(cells.time(self._sheet, self.format, self._time), rows)
-        return self._parsed(self._time, values, rows, parse, _TIME_ADVICE)
+        return self._parsed(self._time, values, rows, partial(parse_times, csv=self._notation), _TIME_ADVICE)
 
     def _parsed(
         self, name: str, values: pa.Array, rows: Rows, parse: Callable[[pa.Array], Array], advice: str
@@ -88,19 +127,31 @@ def _narrowed(values: pa.Array, form: str) -> pa.Array:
     return values
 
 
+def requests_of(data: Data, keys: Columns, source: Source, rows: Array) -> Array | None:
+    """The fact `request` of the rows that have these `keys`. Their numbers count from the source's first file."""
+    if not data.request_id:
+        return None
+    ids, users = (keys.get(name or "", missing_column(CATEGORY, len(rows))) for name in (data.request_id, data.user_id))
+    return request_keys(ids[:, 0], users[:, 0], mix(rows.astype(np.int64), salt(source.role)))
+
+
 def log_batches(source: Source, spec: Spec, elsewhere: Collection[str], needs_teacher: bool) -> Iterator[Events]:
     """A log before any join. A file may lack a column that another has, or that is known `elsewhere`."""
-    data, teacher, negatives = spec.data, spec.train.teacher_column, set[bool]()
-    columns = spec.columns("user", "context", "item")
+    data, teacher, negatives, done = spec.data, spec.train.teacher_column, set[bool](), 0
+    columns = spec.columns("user", "context", "item") | ({data.request_id: CATEGORY} if data.request_id else {})
     needed = [name for name in columns if name not in elsewhere]
     for sheet in source.sheets([*columns, *filter(None, (data.label, data.time, teacher))], needed):
         own = {name: column for name, column in columns.items() if name == data.item_id or sheet.matches(name)}
-        reader = SheetReader(sheet, own, (data.user_id, data.item_id), data.time)
+        ids = (data.user_id, data.item_id, data.request_id)
+        reader = SheetReader(sheet, own, ids, data.time, data.formats.get("train"))
         taught = _probability(sheet, teacher) if teacher and (needs_teacher or _is_full(sheet, teacher)) else None
         for rows in sheet.batches():
-            labels, times = reader.labels(data.label, rows, negatives), reader.times(rows, data.formats.get("train"))
+            labels, times = reader.labels(data.label, rows, negatives), reader.times(rows)
             values, keys = reader.read(rows, data.item_id)
-            yield Events.of(keys, labels, pa.table(values), time=times, teacher=taught and sheet.fetch(taught, rows))
+            requests, done = requests_of(data, keys, source, done + np.arange(len(rows))), done + len(rows)
+            keys.pop(data.request_id or "", None)
+            taught_here = taught and sheet.fetch(taught, rows)
+            yield Events.of(keys, labels, pa.table(values), time=times, request=requests, teacher=taught_here)
 
 
 def _probability(sheet: Sheet, name: str) -> str:

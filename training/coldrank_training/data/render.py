@@ -7,6 +7,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from coldrank.spec import Clock, Combine, Counter, Feature, History, Match, Related, Since
 from coldrank_training.data.draft import Draft
 
 _HEADING = "Drafted by `coldrank init`. Check the kinds and the ignored columns, then run `coldrank train`."
@@ -28,8 +29,10 @@ def render(draft: Draft, paths: dict[str, str]) -> str:
     features = CommentedMap()
     for section, name, feature in draft.spec.features.placed():
         features.setdefault(section, CommentedMap())[_inline(name)] = _inline(feature.model_dump(exclude_defaults=True))
-        if name in draft.notes:
-            features[section].yaml_add_eol_comment(draft.notes[name], name, column=0)
+        if comment := draft.notes.get(name) or _meaning(
+            feature, "clicks and views" if draft.spec.data.label else "events"
+        ):
+            features[section].yaml_add_eol_comment(comment, name, column=0)
     document = CommentedMap(data=data, features=features)
     document.yaml_set_start_comment(_HEADING)
     writer, text = YAML(), StringIO()
@@ -37,6 +40,28 @@ def render(draft: Draft, paths: dict[str, str]) -> str:
     writer.width = 2**30
     writer.dump(document, text)
     return text.getvalue()
+
+
+def _meaning(feature: Feature, counted: str) -> str | None:
+    """What a derived feature tells the model."""
+    match feature:
+        case Counter(half_lives=()):
+            return f"earlier {counted}"
+        case Counter():
+            return f"recent {counted}, and the time since the first and the last"
+        case Related():
+            return "how the candidate goes with what the user chose lately"
+        case Since():
+            return "the time that has passed since then"
+        case Clock(clock=part):
+            return f"the request's {part}, in UTC"
+        case History():
+            return "of the items that the user chose last"
+        case Combine():
+            return "an embedding for each frequent combination"
+        case Match():
+            return "the values that the two share"
+    return None
 
 
 def _inline(value: Any) -> Any:
