@@ -1,10 +1,10 @@
 """Options and output that several commands share."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -22,6 +22,15 @@ SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec; `coldr
 DataFolder = Annotated[Path | None, typer.Option(help="Where the spec's files are (default: beside the spec).")]
 DeviceOption = Annotated[Device, typer.Option(help="cuda fails unless CUDA is really in use.")]
 Seed = Annotated[int | None, typer.Option(help="In place of train.seed.")]
+_FIGURES = {
+    "gauc": "GAUC",
+    "auc": "AUC",
+    "logloss": "logloss",
+    "calibration": "calibration",
+    "request_auc": "request AUC",
+    "recall_at_100": "recall@100",
+    "ndcg_at_10": "NDCG@10",
+}
 
 
 def seeded_spec(path: Path, seed: int | None) -> Spec:
@@ -46,13 +55,25 @@ def resumable() -> Iterator[None]:
 
 def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:
     """One line per scorer and split."""
-    table = Table("", "split", "rows", "GAUC", "AUC", "logloss", "calibration", box=None)
-    for split in dict.fromkeys(split for splits in rows.values() for split in splits):
-        for name, splits in rows.items():
-            if each := splits.get(split):
-                figures = (f"{value:.4f}" for value in (each.gauc, each.auc, each.logloss, each.calibration))
-                table.add_row(name + ", before the refit" * each.before_refit, split, f"{each.rows:,}", *figures)
-    Console(markup=False, highlight=False, width=120).print(table)
+    splits = dict.fromkeys(split for splits in rows.values() for split in splits)
+    print_figures(
+        [
+            (name + ", before the refit" * each.before_refit, split, each.model_dump())
+            for split in splits
+            for name, qualities in rows.items()
+            if (each := qualities.get(split))
+        ]
+    )
+
+
+def print_figures(lines: Sequence[tuple[str, str, Mapping[str, Any]]]) -> None:
+    """Each line is a scorer, a split and some fields of `Quality`. A figure that no line has is left out."""
+    shown = [key for key in _FIGURES if any(figures.get(key) is not None for _, _, figures in lines)]
+    table = Table("", "split", "rows", *(_FIGURES[key] for key in shown), box=None)
+    for name, split, figures in lines:
+        cells = ("" if figures.get(key) is None else f"{figures[key]:.4f}" for key in shown)
+        table.add_row(name, split, f"{figures['rows']:,}", *cells)
+    Console(markup=False, highlight=False, width=140).print(table)
 
 
 def print_refit(summary: "Summary") -> None:

@@ -1,0 +1,106 @@
+"""The figures of `evaluate` and its baselines, against scikit-learn and plain loops."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import ndcg_score, roc_auc_score
+
+from coldrank.events.batch import Events
+from coldrank.features.index import KeyIndex
+from coldrank.features.values import MISSING
+from coldrank.spec import Spec
+from coldrank_training.auc import request_auc
+from coldrank_training.data.log import StoredLog
+from coldrank_training.evaluation.catalog import CatalogEvaluator
+from coldrank_training.evaluation.popularity import activity_of, click_rates, recent_clicks, recent_clicks_after
+
+DATA = {"train": "log.csv", "label": "click", "user_id": "user", "item_id": "item", "time": "time"}
+SPEC = Spec.model_validate({"data": DATA, "features": {"item": {"item": "category"}}})
+USERS, ITEMS = 60, 400
+CATALOG = KeyIndex(np.random.default_rng(0).permutation(ITEMS))
+
+
+def events(users, items, labels, times):
+    return Events.of({"user": np.c_[users], "item": np.c_[items]}, np.array(labels), time=np.array(times))
+
+
+def random_log(seed, start=0, rows=1500):
+    random = np.random.default_rng(seed)
+    items, times = (ITEMS * random.random(rows) ** 3).astype(int), start + random.integers(30_000, size=rows)
+    return events(random.integers(USERS, size=rows), items, random.random(rows) < 0.3, times)
+
+
+def test_request_auc_is_the_mean_over_the_requests_with_both_classes():
+    random = np.random.default_rng(0)
+    labels, scores, requests = random.random(900) < 0.2, random.integers(5, size=900), random.integers(150, size=900)
+    own = [requests == request for request in range(150)]
+    aucs = [roc_auc_score(labels[rows], scores[rows]) for rows in own if len(set(labels[rows])) == 2]
+    assert request_auc(labels, scores, requests) == pytest.approx(np.mean(aucs))
+    assert request_auc(labels, requests + 0.1 * ~labels, requests) == 0
+    assert request_auc(labels, scores, np.arange(900)) is None
+
+
+def test_recall_and_ndcg_of_each_known_user():
+    log, known = random_log(1), np.arange(10, USERS)
+    users, items = log.columns["user"][:, 0], log.columns["item"][:, 0]
+    scores = np.random.default_rng(2).random((USERS, ITEMS)) - CATALOG.keys / ITEMS
+    evaluator = CatalogEvaluator.of(SPEC, log, CATALOG, known)
+    quality = evaluator(lambda row: scores[users[row]])
+    assert sorted(users[evaluator.first_rows]) == sorted(set(users[log["label"]]) & set(known))
+    assert (np.diff(log.times[evaluator.first_rows]) >= 0).all()
+    for row, recall, ndcg in zip(evaluator.first_rows, quality.recalls, quality.ndcgs, strict=True):
+        user = users[row]
+        chosen = set(items[(users == user) & log["label"]])
+        assert log.times[row] == log.times[users == user].min()
+        assert recall == len(chosen & set(CATALOG.keys[np.argsort(-scores[user])[:100]])) / len(chosen)
+        assert ndcg == pytest.approx(ndcg_score([np.isin(CATALOG.keys, list(chosen))], [scores[user]], k=10))
+    assert quality.ndcgs.any()
+
+
+def test_an_item_outside_the_catalog_is_a_miss_and_strangers_are_left_out():
+    log = events([1, 1, 1, 1, 2, MISSING, 3], [7, 7, 900, 901, 7, 7, 7], [1, 1, 1, 1, 1, 1, 0], range(7))
+    catalog = KeyIndex(np.array([8, 7]))
+    quality = CatalogEvaluator.of(SPEC, log, catalog, np.array([1, 3]))(lambda row: np.zeros(2))
+    second = 1 / np.log2(3)
+    assert quality.means() == pytest.approx({"recall_at_100": 1 / 3, "ndcg_at_10": second / (1 + second + 0.5)})
+    assert CatalogEvaluator.of(SPEC, log, catalog, np.array([3]))(np.zeros).means() == {}
+
+
+def test_many_users_are_a_fixed_sample():
+    first, again = (CatalogEvaluator.of(SPEC, random_log(1), CATALOG, np.arange(USERS), 25 * ITEMS) for _ in "ab")
+    assert (len(first), first.candidates) == (25, USERS)
+    assert first.first_rows.tolist() == again.first_rows.tolist()
+
+
+def test_a_bad_model_fails_beside_popularity_and_a_good_one_does_not():
+    activity, log = activity_of(SPEC, StoredLog.of([random_log(0)])), random_log(1, start=30_000)
+    evaluator, recent = CatalogEvaluator.of(SPEC, log, CATALOG, activity.users), recent_clicks(activity, CATALOG)
+    users, items = log.columns["user"][:, 0], log.columns["item"][:, 0]
+    popular, bad = evaluator(lambda row: recent), evaluator(lambda row: -recent)
+    best = evaluator(lambda row: 1.0 * np.isin(CATALOG.keys, items[(users == users[row]) & log["label"]]))
+    assert best.means() == pytest.approx({"recall_at_100": 1, "ndcg_at_10": 1})
+    assert best.warning(popular) is None
+    assert "worse than popularity" in bad.warning(popular)
+
+
+def test_the_baselines_count_the_training_log_and_what_was_fed_in_time(monkeypatch):
+    monkeypatch.setattr(StoredLog, "part_rows", 400)
+    trained, later = random_log(0), random_log(1, start=30_000, rows=300)
+    activity, fed = activity_of(SPEC, StoredLog.of([trained])), later.take(np.argsort(later.times))
+    both = Events.stack([trained, later])
+    items, labels, times = both.columns["item"][:, 0], both["label"], both.times
+
+    def rate(item, until):
+        own = (items == item) & ((times < 30_000) | (times < until))
+        return (labels[own].sum() + 20 * trained["label"].mean()) / (own.sum() + 20)
+
+    def faded(rows):
+        weights = labels[rows] * 0.5 ** ((times[rows].max() - times[rows]) / activity.period.half_life)
+        return np.bincount(items[rows], weights, ITEMS)[CATALOG.keys]
+
+    rows = list(zip(later.columns["item"][:, 0], later.times, strict=True))
+    assert click_rates(SPEC, activity, later) == pytest.approx([rate(item, 0) for item, _ in rows])
+    assert click_rates(SPEC, activity, later, fed, 500) == pytest.approx([rate(item, at - 500) for item, at in rows])
+    assert activity.period.half_life == pytest.approx(1000, rel=0.1)
+    assert recent_clicks(activity, CATALOG) == pytest.approx(faded(slice(len(trained))), abs=1e-6)
+    *_, last = recent_clicks_after(SPEC, activity, CATALOG, map(fed.take, map(slice, (0, 9, 9), (9, 9, None))))
+    assert last == pytest.approx(faded(slice(None)), abs=1e-6)
