@@ -6,17 +6,22 @@ from coldrank.features.encoder import Tensors
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array, Columns
 from coldrank.request import Given, Reader
+from coldrank.spec import operands
 
 
 class RequestEncoder:
-    """Throughout, `rows` are the rows of the given users or items in the bundle's table, or -1."""
+    """Throughout, `rows` are the rows of the given users or items in the bundle's table, or -1.
+
+    A `time` is in microseconds since 1970, and None stands for that of the newest event.
+    """
 
     def __init__(self, bundle: Bundle) -> None:
         self._encoder = bundle.snapshot.encoder
         inputs = self._encoder.inputs
         wanted = [*inputs["user"], *inputs["item"]]
         self.reader = Reader(bundle.spec, wanted, bundle.card.digits, self._encoder.bags.values())
-        counted = {operand for operands in self._encoder.counters["pair"].values() for operand in operands}
+        features = self._encoder.features
+        counted = {operand for name in self._encoder.crosses.dense for operand in operands(features[name])}
         self._counted_item_columns = [name for name in inputs["item"] if name in counted]
 
     def _raw(self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None, names: list[str]) -> Columns:
@@ -26,10 +31,12 @@ class RequestEncoder:
             return given.columns
         return given.over(source.stored(entity, given.keys, rows, lacking))
 
-    def columns(self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None = None) -> Columns:
-        """All that the encoder reads of one side, counters included."""
+    def columns(
+        self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None = None, time: int | None = None
+    ) -> Columns:
+        """All that the encoder reads of one side, counters and timed features included."""
         columns = source.with_aliases(self._raw(source, entity, given, rows, list(self._encoder.inputs[entity])))
-        return columns | source.counted(entity, columns)
+        return columns | source.counted(entity, columns) | source.timed(entity, columns, time)
 
     def user(self, columns: Columns) -> Tensors:
         return self._encoder.encode_entity("user", columns, 1)
@@ -37,9 +44,11 @@ class RequestEncoder:
     def items(self, source: FeatureStore, given: Given, rows: Array | None = None) -> Tensors:
         return self._encoder.encode_entity("item", self.columns(source, "item", given, rows), len(given.keys))
 
-    def pair(self, source: FeatureStore, user: Columns, items: Given, rows: Array | None = None) -> Tensors | None:
-        """The values of the counters that read both sides, if the model has any."""
-        if not self._encoder.counters["pair"]:
+    def pair(
+        self, source: FeatureStore, user: Columns, items: Given, rows: Array | None = None, time: int | None = None
+    ) -> Tensors | None:
+        """The dense values of each candidate, if the model has any."""
+        if not self._encoder.crosses.dense:
             return None
         both = user | self._raw(source, "item", items, rows, self._counted_item_columns)
-        return self._encoder.crosses.values(source.counted("pair", both))
+        return self._encoder.crosses.values(source.counted("pair", both) | source.timed("pair", both, time))

@@ -19,6 +19,7 @@ class Gaps(Strict):
 
 class Origin(Strict):
     last_time: int | None = None  # of the training log, in microseconds
+    newest: int | None = None  # the feature store's `newest`, as it was saved
     trained_at: float | None = None  # when the run was written. A folder that does not say has its own time
     store: str | None = None  # the live state that online learning followed
     position: int = 0  # the last write of that store that the tables and counters include

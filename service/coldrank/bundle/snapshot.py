@@ -12,6 +12,7 @@ from coldrank.features.counts import Counts
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
+from coldrank.features.related import Neighbours
 from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.store import FeatureStore
 from coldrank.features.table import Table
@@ -27,7 +28,7 @@ class FeatureSnapshot(FeatureStore):
 
     def save(self, draft: Draft) -> None:
         draft.document("spec", self.spec, indent=1)
-        draft.document("origin", self.origin.dated(time.time()), indent=1)
+        draft.document("origin", self.origin.dated(time.time()).model_copy(update={"newest": self.newest}), indent=1)
         draft.document("encoder/statistics", self.encoder.statistics)
         vocabularies = self.encoder.vocabularies
         _save_index(draft, "encoder/user", vocabularies.user)
@@ -38,6 +39,10 @@ class FeatureSnapshot(FeatureStore):
         save_columns(draft, "counts", {name: counts.totals for name, counts in self.counts.items()})
         for position, counts in enumerate(self.counts.values()):
             _save_index(draft, f"counts/{position}", counts.index)
+        save_columns(draft, "neighbours", {name: each.others for name, each in self.neighbours.items()})
+        for position, neighbours in enumerate(self.neighbours.values()):
+            _save_index(draft, f"neighbours/{position}", neighbours.index)
+            draft.array(f"neighbours/{position}.similarities", neighbours.similarities)
         for entity, layers in self.deletions.items():
             if deletions := layers.whole():
                 _save_table(draft, f"deleted_{entity}s", deletions)
@@ -54,7 +59,9 @@ class FeatureSnapshot(FeatureStore):
             name: Counts(_load_index(folder, f"counts/{position}"), totals)
             for position, (name, totals) in enumerate(load_columns(folder, "counts").items())
         }
-        snapshot = cls(encoder, users, items, counts, folder.document("origin", Origin).dated(folder.written_at))
+        origin = folder.document("origin", Origin).dated(folder.written_at)
+        newest = origin.last_time if origin.newest is None else origin.newest
+        snapshot = cls(encoder, users, items, counts, origin, neighbours=_load_neighbours(folder), newest=newest)
         for entity in ENTITIES:
             if f"deleted_{entity}s/names.json" in folder.files:
                 snapshot = snapshot.with_deletions(entity, _load_table(folder, f"deleted_{entity}s"))
@@ -74,6 +81,14 @@ def save_columns(draft: Draft, prefix: str, columns: Columns) -> None:
 def load_columns(folder: Folder, prefix: str) -> Columns:
     names = folder.document(f"{prefix}/names", _Names).root
     return {name: folder.array(f"{prefix}/{position}") for position, name in enumerate(names)}
+
+
+def _load_neighbours(folder: Folder) -> dict[str, Neighbours]:
+    others = load_columns(folder, "neighbours") if "neighbours/names.json" in folder.files else {}
+    return {
+        name: Neighbours(_load_index(folder, f"neighbours/{at}"), table, folder.array(f"neighbours/{at}.similarities"))
+        for at, (name, table) in enumerate(others.items())
+    }
 
 
 def _save_table(draft: Draft, name: str, table: Table) -> None:

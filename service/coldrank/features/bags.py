@@ -4,7 +4,7 @@ Each feature owns a few *tokens*, and its embedding is the sum of `weight * tabl
 
 - a column of keys, or a combine within the side, has one token per value, weighted 1 / sqrt(count);
 - a column of numbers has the tokens that its kind gives it;
-- a counter, or a match within the side, has fixed rows whose weights are its values.
+- a counter, a timed feature or a match within the side has fixed rows whose weights are its values.
 
 The features of one kind are encoded together, so a request costs a fixed number of numpy calls and not a few
 per feature.
@@ -32,13 +32,16 @@ class BagEncoder:
     def __init__(self, features: dict[str, Feature], inputs: Inputs, vocabulary: KeyIndex) -> None:
         self._features, self._inputs, self._vocabulary = features, inputs, vocabulary
         self.names = list(features)
-        self._dense = [name for name, feature in features.items() if isinstance(feature, Counter | Match)]
+        timed = [name for name in features if name in inputs.timed]
+        self._dense = [
+            name for name, each in features.items() if isinstance(each, Counter | Match) and name not in timed
+        ]
         self._keyed: list[str] = []
         by_kind: dict[type[Tokens], list[str]] = {}
         for name in features:
             if name in inputs.kinds and (kind := inputs.kinds[name].tokens):
                 by_kind.setdefault(kind, []).append(name)
-            elif name not in self._dense:
+            elif name not in self._dense + timed:
                 self._keyed.append(name)
         self._sources = [operands(features[name]) or (name,) for name in self._keyed]
         self._hashed = [
@@ -68,6 +71,11 @@ class BagEncoder:
 
         self._fixed_tokens = slice(len(owners), None)
         owners += [name for name in self._dense for _ in range(self._dense_width(name))]
+        self._dense_tokens = slice(self._fixed_tokens.start, len(owners))
+        self.timed_tokens = slice(len(owners), len(owners) + sum(inputs.timed[name].width for name in timed))
+        self._timed_starts = {}
+        for name in timed:
+            self._timed_starts[name], owners = len(owners), owners + [name] * inputs.timed[name].width
         self.owners = np.array([self.names.index(name) for name in owners] or [0])  # per token: its feature
         self.reserved = row + len(self.owners[self._fixed_tokens])
         self._fixed_rows = np.arange(row, self.reserved, dtype=np.int32)
@@ -112,7 +120,9 @@ class BagEncoder:
             ids[:, self._fixed_tokens] = self._fixed_rows
         if self._dense:
             values = [self._dense_values(name, columns) for name in self._dense]
-            weights[:, self._fixed_tokens] = np.concatenate(values, axis=1)
+            weights[:, self._dense_tokens] = np.concatenate(values, axis=1)
+        for name, start in self._timed_starts.items():
+            self._inputs.write_timed(name, columns, weights, start)
         return ids, weights
 
     def _encode_keys(self, columns: Columns, ids: Array, weights: Array) -> None:

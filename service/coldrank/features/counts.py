@@ -1,11 +1,16 @@
-"""Clicks and views per key, and the values that a model reads from them."""
+"""The rows that events keep per key, and the values that a model reads from a plain counter's."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from coldrank.errors import StoreError
 from coldrank.features.index import KeyIndex
+from coldrank.features.layers import Layers
 from coldrank.features.values import Array
+from coldrank.native.library import ffi
 
 COUNTER_WIDTH = 3
 
@@ -13,19 +18,43 @@ COUNTER_WIDTH = 3
 @dataclass(frozen=True)
 class Counts:
     index: KeyIndex
-    totals: Array  # int64 [keys + 1, 2]: clicks and views; the last row is zero, for the keys that are not found
+    totals: Array  # int64 [keys + 1, width], such as clicks and views; the last row is zero, for absent keys
 
     @classmethod
     def of(cls, index: KeyIndex, totals: Array) -> "Counts":
-        return cls(index, np.concatenate([totals, np.zeros((1, 2), np.int64)]))
+        return cls(index, np.concatenate([totals, np.zeros((1, totals.shape[1]), np.int64)]))
 
     @classmethod
-    def empty(cls) -> "Counts":
-        return cls.of(KeyIndex(np.empty(0, np.int64)), np.empty((0, 2), np.int64))
+    def empty(cls, width: int = 2) -> "Counts":
+        return cls.of(KeyIndex(np.empty(0, np.int64)), np.empty((0, width), np.int64))
 
     def read(self, keys: Array) -> Array:
-        """int64 [n, 2] for keys [n]."""
+        """int64 [n, width] for keys [n]."""
         return self.totals.take(self.index.find(keys), axis=0)
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """One feature's rows as they are now: its table, under the changes since."""
+
+    table: Counts
+    changes: Layers
+
+    def read(self, keys: Array) -> Array:
+        return self.changes.over(keys, {"totals": self.table.read(keys)})["totals"]
+
+    @cached_property
+    def for_the_core(self) -> tuple[Any, int]:
+        """An array of `cr_layer`, and its length."""
+        tables = [(self.table.index, self.table.totals), *((t.index, t.columns["totals"]) for t in self.changes.tables)]
+        layers = [(*index.for_the_core(), ffi.from_buffer("int64_t[]", rows), rows.size) for index, rows in tables]
+        return ffi.new("cr_layer[]", layers), len(layers)
+
+    @staticmethod
+    def check(problem: int) -> None:
+        """Of what a function of the core returned."""
+        if problem:
+            raise StoreError("the table of a timed feature is damaged; export the bundle again")
 
 
 def counter_values(counts: Array, prior: float) -> Array:

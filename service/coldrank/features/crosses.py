@@ -1,4 +1,4 @@
-"""The host's share of the features that read both the user and the item.
+"""The host's share of the features of the pair stage: those that read both sides, and the item's timed ones.
 
 Each side is reduced to short *codes* ahead of time. The graph then adds two codes for a `combine`, or compares them
 for a `match`, so a cross's index depends on raw values alone and never on a vocabulary's size.
@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from coldrank.errors import SpecError
-from coldrank.features.counts import counter_values
+from coldrank.features.counts import COUNTER_WIDTH, counter_values
 from coldrank.features.hashing import codes, salt
 from coldrank.features.state import Inputs
 from coldrank.features.values import MISSING, Array, Columns
@@ -60,8 +60,13 @@ class CrossEncoder:
 
         self.combines = sorted(crosses(Combine), key=lambda cross: cross.tuples > 1)  # single tuples first
         self.matches = crosses(Match)
-        self.counters = [name for name, feature in features.items() if isinstance(feature, Counter)]
-        self.names = [cross.name for cross in self.combines + self.matches] + self.counters
+        self._timed = [name for name in features if name in inputs.timed]
+        self.counters = [
+            name for name, each in features.items() if isinstance(each, Counter) and name not in self._timed
+        ]
+        # The features of `pair_values`, in its order, with their numbers of columns.
+        self.dense = dict.fromkeys(self.counters, COUNTER_WIDTH) | {n: inputs.timed[n].width for n in self._timed}
+        self.names = [cross.name for cross in self.combines + self.matches] + list(self.dense)
         widths = [cross.tuples for cross in self.combines]
         self._salts = {
             entity: np.repeat(np.array([salt(f"{entity}:{cross.name}") for cross in self.combines], np.uint64), widths)
@@ -99,6 +104,14 @@ class CrossEncoder:
         return np.asarray(sums[(user != MISSING) & (item != MISSING)])
 
     def values(self, columns: Columns) -> dict[str, Array]:
-        """float32 `pair_values` for the counters, where there are any."""
-        values = [counter_values(columns[name], self._inputs.prior) for name in self.counters]
-        return {"pair_values": np.concatenate(values, axis=1)} if values else {}
+        """float32 `pair_values` for the counters and the timed features, where there are any."""
+        if not self.dense:
+            return {}
+        values, start = np.empty((len(columns[next(iter(self.dense))]), sum(self.dense.values())), np.float32), 0
+        for name, width in self.dense.items():
+            if name in self._timed:
+                self._inputs.write_timed(name, columns, values, start)
+            else:
+                values[:, start : start + width] = counter_values(columns[name], self._inputs.prior)
+            start += width
+        return {"pair_values": values}

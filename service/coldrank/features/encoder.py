@@ -6,13 +6,14 @@ from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import ENTITIES, CrossEncoder, Entity, check_size
 from coldrank.features.state import Inputs, Statistics, Vocabularies
 from coldrank.features.values import Array, Columns, missing_column
-from coldrank.spec import Counter, Feature, Side, Spec, operands
+from coldrank.spec import Counter, Feature, Related, Side, Spec, operands
 
 Tensors = dict[str, Array]
 
 
 class Encoder:
-    """It reads raw columns and histories by name, and each counter's clicks and views under the counter's name."""
+    """It reads raw columns and histories by name. A plain counter's clicks and views, and a timed feature's values,
+    are under the feature's name."""
 
     def __init__(self, spec: Spec, statistics: Statistics, vocabularies: Vocabularies) -> None:
         self.spec, self.statistics, self.vocabularies = spec, statistics, vocabularies
@@ -21,15 +22,24 @@ class Encoder:
         by_side: dict[Side, dict[str, Feature]] = {"user": {}, "item": {}, "pair": {}}
         for name, feature in self.features.items():
             check_size(name, feature, inputs)
-            by_side[spec.side(name)][name] = feature
+            # An item's timed features enter the pair stage, so that its cached terms stay valid.
+            by_side["pair" if name in inputs.timed and spec.side(name) == "item" else spec.side(name)][name] = feature
         self.bags = {entity: BagEncoder(by_side[entity], inputs, getattr(vocabularies, entity)) for entity in ENTITIES}
         self.crosses = CrossEncoder(by_side["pair"], spec, inputs)
-        # Per side: the counters that it reads, each with its operands.
+        # Per side: the plain counters that it reads, each with its operands, and its timed features.
         self.counters = {
-            side: {name: feature.counter for name, feature in features.items() if isinstance(feature, Counter)}
+            side: {name: f.counter for name, f in features.items() if isinstance(f, Counter) and not f.half_lives}
             for side, features in by_side.items()
         }
+        self.timed = {side: {name: t for name, t in inputs.timed.items() if name in by_side[side]} for side in by_side}
+        # The features that events keep a row per key for, each with the columns of its key.
+        self.tallied = {
+            name: feature.counter if isinstance(feature, Counter) else (spec.data.user_id or "",)
+            for name, feature in self.features.items()
+            if isinstance(feature, Counter | Related)
+        }
         read = {source for name, feature in self.features.items() for source in operands(feature) or (name,)}
+        read |= {source for sources in self.tallied.values() for source in sources}
         # Per entity: the raw columns and histories that some feature reads.
         self.inputs = {
             "user": {name: column for name, column in spec.inputs("user", "context").items() if name in read},
@@ -51,5 +61,7 @@ class Encoder:
     def blank(self, count: int = 1) -> Columns:
         """Rows in which everything is missing."""
         inputs = self.inputs["user"] | self.inputs["item"]
-        counts = {name: np.zeros((count, 2), np.int64) for side in self.counters.values() for name in side}
+        counts: Columns = {name: np.zeros((count, 2), np.int64) for side in self.counters.values() for name in side}
+        for side in self.timed.values():
+            counts |= {name: np.zeros((count, each.width), np.float32) for name, each in side.items()}
         return {name: missing_column(column, count) for name, column in inputs.items()} | counts

@@ -1,5 +1,7 @@
 """Looking up many int64 keys at once, with no Python loop and in arrays that can be memory-mapped."""
 
+from typing import Any
+
 import numpy as np
 
 from coldrank.errors import StoreError
@@ -44,14 +46,18 @@ class KeyIndex:
         if core is None:
             return self._find_in_numpy(keys)
         found = np.empty(keys.shape, np.int32)
-        own, slots = ffi.from_buffer("int64_t[]", self.keys), ffi.from_buffer("int32_t[]", self.slots)
         wanted, result = (
             ffi.from_buffer("int64_t[]", np.ascontiguousarray(keys, np.int64)),
             ffi.from_buffer("int32_t[]", found),
         )
-        if core.cr_find(own, len(own), slots, len(slots), self._bits, wanted, found.size, result, threads):
+        if core.cr_find(*self.for_the_core(), wanted, found.size, result, threads):
             raise StoreError("an index of ids or values is damaged; export the bundle again")
         return found
+
+    def for_the_core(self) -> tuple[Any, int, Any, int, int]:
+        """The first arguments of `cr_find`. The pointers hold for as long as the index lives."""
+        own, slots = ffi.from_buffer("int64_t[]", self.keys), ffi.from_buffer("int32_t[]", self.slots)
+        return own, len(own), slots, len(slots), self._bits
 
     def _find_in_numpy(self, keys: Array) -> Array:
         wanted = keys.ravel()

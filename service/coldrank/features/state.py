@@ -7,16 +7,19 @@ import numpy as np
 
 from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
+from coldrank.features.timed import Range, Standardiser, timed_of
 from coldrank.features.values import Array, Columns
 from coldrank.kinds import Fitted, kind_of
-from coldrank.spec import Spec, Strict
+from coldrank.spec import Spec, Strict, is_timed
 
 
 class Statistics(Strict):
     features: tuple[str, ...]  # those of the spec that the model reads
     widths: dict[str, int]  # each input's `Fitted.width`
     edges: dict[str, tuple[float, ...]]  # each input's `Fitted.scale`, if it has one
-    prior: float  # the label rate
+    prior: float  # the label rate. For a log of positives, one half
+    ranges: dict[str, Range] = {}  # noqa: RUF012  # by timed feature
+    horizon: float | None = None  # the most seconds past the newest event that it was trained to score at
 
 
 class Inputs:
@@ -26,6 +29,13 @@ class Inputs:
         self.kinds = {name: kind_of(column) for name, column in spec.inputs("user", "context", "item").items()}
         self.fitted = {name: Fitted(width, statistics.edges.get(name, ())) for name, width in statistics.widths.items()}
         self.prior = statistics.prior
+        known, prior = spec.all_features(), statistics.prior if spec.data.label else None
+        self.timed = {name: timed_of(known[name], prior) for name in statistics.features if is_timed(known[name])}
+        self._standardisers = {name: Standardiser(each) for name, each in statistics.ranges.items()}
+
+    def write_timed(self, name: str, columns: Columns, target: Array, start: int) -> None:
+        """A timed feature's values as a model reads them, into the columns of `target` from `start` on."""
+        self._standardisers[name].write(columns[name], target, start)
 
     def width(self, names: tuple[str, ...]) -> int:
         """The number of `tuples` a row."""

@@ -1,23 +1,28 @@
-"""The feature store: the current values of users, items, counters and histories."""
+"""The feature store: the current values of users, items, counters, histories and related items."""
 
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
-from coldrank.features.counts import Counts
+from coldrank.features.counts import Counts, Tallies
 from coldrank.features.crosses import ENTITIES, Entity
+from coldrank.features.decay import Decay
 from coldrank.features.encoder import Encoder
 from coldrank.features.hashing import mix, tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.layers import Layers
+from coldrank.features.related import Neighbours, Recents
 from coldrank.features.replay import counting, remembering, replay
+from coldrank.features.stamps import SECOND, stamps
 from coldrank.features.table import Table
+from coldrank.features.timed import Age, Dial
 from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, take, with_width
-from coldrank.spec import Side, Spec
+from coldrank.spec import Side, Spec, operands
 
 _UNCHANGED = Layers()
+_NO_NEIGHBOURS = Neighbours()
 
 
 def id_column_of(spec: Spec, entity: Entity) -> str | None:
@@ -35,13 +40,15 @@ class FeatureStore:
     encoder: Encoder  # it says which columns and counters are read
     users: Table  # with each user's latest histories
     items: Table
-    counts: dict[str, Counts]  # by counter
+    counts: dict[str, Counts]  # by feature of `encoder.tallied`
     _: KW_ONLY
     changed_rows: dict[Entity, Layers] = field(default_factory=lambda: dict.fromkeys(ENTITIES, _UNCHANGED))
     # Of each id that was ever deleted: the `position` of that, and whether it is still `gone`.
     deletions: dict[Entity, Layers] = field(default_factory=lambda: dict.fromkeys(ENTITIES, _UNCHANGED))
     changed_counts: dict[str, Layers] = field(default_factory=dict)
     ties: dict[str, Layers] = field(default_factory=dict)  # by counter or history; see `replay`
+    neighbours: dict[str, Neighbours] = field(default_factory=dict)  # by `related` feature
+    newest: int | None = None  # the time of the newest event that it has counted, in microseconds
 
     @property
     def spec(self) -> Spec:
@@ -86,18 +93,50 @@ class FeatureStore:
             return columns
         return columns | {user_id: self.aliases(columns[user_id][:, 0])[:, None]}
 
+    @cached_property
+    def _tallies(self) -> dict[str, Tallies]:
+        return {name: Tallies(table, self.changed_counts.get(name, _UNCHANGED)) for name, table in self.counts.items()}
+
     def totals(self, counter: str, keys: Array) -> Array:
-        """int64 [n, 2]: the clicks and views of keys [n]."""
-        base = {"totals": self.counts[counter].read(keys)}
-        return self.changed_counts.get(counter, _UNCHANGED).over(keys, base)["totals"]
+        """int64 [n, width]: the rows of keys [n]. A plain counter's are clicks and views."""
+        return self._tallies[counter].read(keys)
 
     def counted(self, side: Side, columns: Columns) -> Columns:
-        """The clicks and views of a side's counters. Those of a list are the sums over its values."""
+        """The clicks and views of a side's plain counters. Those of a list are the sums over its values."""
         found = {}
-        for name, operands in self.encoder.counters[side].items():
-            keys = tuples([columns[operand] for operand in operands])
+        for name in self.encoder.counters[side]:
+            keys = self._keys(name, columns)
             totals = self.totals(name, keys.ravel())
             found[name] = totals if keys.shape[1] == 1 else totals.reshape(*keys.shape, 2).sum(axis=1)
+        return found
+
+    def _keys(self, name: str, columns: Columns) -> Array:
+        return tuples([columns[operand] for operand in self.encoder.tallied[name]])
+
+    def timed(self, side: Side, columns: Columns, times: Array | int | None = None) -> Columns:
+        """The values of a side's timed features, at one time or at one per row. By default, that is `newest`.
+
+        Without feedback, counters and related items age only as far as the model was trained to expect.
+        """
+        if not self.encoder.timed[side]:
+            return {}
+        newest, horizon, found = self.newest or 0, self.encoder.statistics.horizon, Columns()
+        times = np.array(newest if times is None else times, np.int64, ndmin=1)
+        moments = stamps(times if horizon is None else np.minimum(times, newest + int(horizon * SECOND)))
+        known_to = stamps(newest)
+        for name, each in self.encoder.timed[side].items():
+            sources = operands(self.encoder.features[name])
+            match each:
+                case Decay():
+                    found[name] = each.values(self._tallies[name], self._keys(name, columns), moments, known_to)
+                case Recents():
+                    users, keys = self._keys(name, columns)[:, 0], columns[sources[0]][:, 0]
+                    neighbours, until = self.neighbours.get(name, _NO_NEIGHBOURS), np.minimum(moments, known_to)
+                    found[name] = each.values(self._tallies[name], neighbours, users, keys, until)
+                case Age():
+                    found[name] = each.values(columns[sources[0]], times)
+                case Dial():
+                    found[name] = each.values(times)
         return found
 
     def joined(self, columns: Columns, count: int, *, fill_gaps: bool = False) -> Columns:
@@ -114,10 +153,17 @@ class FeatureStore:
                     whole[name] = choose(is_missing(whole[name]), stored, whole[name])
         return whole
 
-    def completed(self, columns: Columns, *, fill_gaps: bool = False) -> Columns:
-        """As `joined`, and with the counters too, unless the rows have their own. That is all the encoder reads."""
-        whole = self.joined(columns, len(next(iter(columns.values()))), fill_gaps=fill_gaps)
-        return {name: c for side in self.encoder.counters for name, c in self.counted(side, whole).items()} | whole
+    def completed(self, columns: Columns, *, fill_gaps: bool = False, times: Array | int | None = None) -> Columns:
+        """As `joined`, with the counters and the timed features too, unless the rows have their own.
+
+        That is all that the encoder reads.
+        """
+        whole = self.joined(columns, count := len(next(iter(columns.values()))), fill_gaps=fill_gaps)
+        derived = Columns()
+        for side, counters in self.encoder.counters.items():
+            if not all(name in whole for name in (*counters, *self.encoder.timed[side])):
+                derived |= self.counted(side, whole) | self.timed(side, whole, times)
+        return {name: c if len(c) == count else c.repeat(count, axis=0) for name, c in derived.items()} | whole
 
     def with_rows(self, entity: Entity, changed: Table) -> Self:
         """`changed` has whole rows."""
@@ -127,24 +173,35 @@ class FeatureStore:
         return replace(self, deletions=self.deletions | {entity: self.deletions[entity].plus(deletions)})
 
     def with_totals(self, counter: str, keys: Array, totals: Array) -> Self:
-        layers = self.changed_counts.get(counter, _UNCHANGED).plus(Table(KeyIndex(keys), {"totals": totals}))
+        layers = self.changed_counts.get(counter, _UNCHANGED).plus(
+            Table(KeyIndex(keys), {"totals": np.ascontiguousarray(totals)})
+        )
         return replace(self, changed_counts=self.changed_counts | {counter: layers})
 
     def replay_counters(
         self, columns: Columns, times: Array, clicks: Array, views: Array, bots: Array | None = None
     ) -> tuple[Columns, Self]:
-        """The counters that each of some events saw, and the store after them all.
+        """The plain counters that each of some events saw, and the store after them all.
 
         The events of `bots` move only the counters that have the user's id among their columns.
         """
-        seen, store, own = Columns(), self, counting(clicks, views)
-        shared = own if bots is None else counting(clicks & ~bots, views & ~bots)
-        for counters in self.encoder.counters.values() if len(times) else ():
-            for name, operands in counters.items():
-                keys, ties = tuples([columns[operand] for operand in operands]), self.ties.get(name, _UNCHANGED)
-                update = own if self.spec.data.user_id in operands else shared
-                run = replay(keys, times, partial(self.totals, name), ties, update)
-                sums = [np.bincount(run.events, each, len(times)) for each in run.seen.T]
+        if not len(times):
+            return {}, self
+        newest = int(times.max())
+        seen, store = Columns(), replace(self, newest=newest if self.newest is None else max(self.newest, newest))
+        timed = self.encoder.timed["user"] | self.encoder.timed["pair"]
+        for name, sources in self.encoder.tallied.items():
+            keys, current = self._keys(name, columns), partial(self.totals, name)
+            counted = np.True_ if bots is None or self.spec.data.user_id in sources else ~bots
+            if isinstance(each := timed.get(name), Decay):
+                store = store.with_totals(name, *each.updated(keys, times, clicks & counted, views & counted, current))
+            elif isinstance(each, Recents):
+                values = columns[operands(self.encoder.features[name])[0]][:, 0]
+                store = store.with_totals(name, *each.updated(keys[:, 0], values, times, clicks, current))
+            else:
+                update = counting(clicks & counted, views & counted)
+                run = replay(keys, times, current, self.ties.get(name, _UNCHANGED), update)
+                sums = [np.bincount(run.events, column, len(times)) for column in run.seen.T]
                 seen[name] = np.stack(sums, axis=1).astype(np.int64)
                 store = replace(store.with_totals(name, run.keys, run.rows), ties=store.ties | {name: run.ties})
         return seen, store

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from coldrank.features.bags import MATCH_WIDTH, BagEncoder
-from coldrank.features.counts import COUNTER_WIDTH
 from coldrank.features.crosses import Entity
 from coldrank.features.encoder import Encoder
 from coldrank.features.hashing import CODE_BITS
@@ -132,7 +131,7 @@ class Combines(nn.Module):
 
 
 class CrossFields(nn.Module):
-    """The fields that read both sides: combines, then matches, then counters."""
+    """The fields of the pair stage: combines, then matches, then counters and timed features."""
 
     mask: Tensor
 
@@ -141,8 +140,8 @@ class CrossFields(nn.Module):
         crosses = encoder.crosses
         self.combines = Combines(encoder, size) if crosses.combines else None
         self._matches = [(cross.widths["user"], cross.widths["item"]) for cross in crosses.matches]
-        self._counted, self._size, self._squash = bool(crosses.counters), size, squash
-        widths = [MATCH_WIDTH] * len(crosses.matches) + [COUNTER_WIDTH] * len(crosses.counters)
+        self._counted, self._size, self._squash = bool(crosses.dense), size, squash
+        widths = [MATCH_WIDTH] * len(crosses.matches) + list(crosses.dense.values())
         # Each value times a vector of its own, summed per feature, as one product with a block-diagonal matrix.
         self.vectors = nn.Parameter(torch.randn(sum(widths), size) * _INITIAL_SPREAD) if widths else None
         blocks = np.repeat(np.eye(len(widths), dtype=np.float32), widths, axis=0)

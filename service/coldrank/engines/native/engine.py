@@ -27,6 +27,9 @@ def load_program(bundle: Bundle) -> Program:
     constants = constants_of(model, bundle.folder.path)
     roles = {name: role for name, role in bundle.card.stages["pair"].inputs.items() if name != ROWS}
     inputs = {name: Tensor(role.side, np.dtype(role.type), math.prod(role.shape)) for name, role in roles.items()}
+    for name, tensor in inputs.items():  # the encoder's own precision, which saves converting them on every request
+        if tensor.side == "pair" and tensor.dtype == np.float16:
+            inputs[name] = tensor._replace(dtype=np.dtype(np.float32))
     return Program(bundle.plan() or lower(model.graph, roles, constants), inputs, constants)
 
 

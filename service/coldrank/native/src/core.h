@@ -78,4 +78,40 @@ int32_t cr_find(const int64_t *keys, int64_t key_count, const int32_t *slots, in
 /* The positions of the `best` largest values, largest first, and equal ones in their order. Returns 0, or -1. */
 int32_t cr_top_k(const double *values, int64_t count, int64_t *positions, int64_t best);
 
+/* ---- Timed features. Each function returns 0, or -1 if a table or a size is wrong. ---- */
+
+/* A hash table as `cr_find` takes it, with a row per key. `rows` has `row_size` numbers in all. */
+typedef struct {
+    const int64_t *keys;
+    int64_t key_count;
+    const int32_t *slots;
+    int64_t slot_count;
+    int32_t bits;
+    const int64_t *rows;
+    int64_t row_size;
+} cr_layer;
+
+/* features/decay.py's settings. Times are in microseconds, and the prior is 0 for a log of positives. */
+typedef struct {
+    int32_t count;
+    double half_lives[8], memory, prior, strength;
+} cr_decay;
+
+/* A counter's values, before their logarithm, for `count` candidates with `keys_each` keys. A later layer's row replaces
+ * an earlier one's. There is one moment for all, or one for each. */
+int32_t cr_decayed(const cr_decay *decay, const cr_layer *layers, int32_t layer_count, const int64_t *keys,
+                   int64_t count, int64_t keys_each, const int64_t *moments, int64_t moment_count, int64_t newest,
+                   float *values, int64_t value_count);
+
+/* features/related.py's `_add_up`. `others` and `similarities` have `size` numbers, `each` for a value. `recent` is
+ * [requests, length], `weights` [requests, length, lives], `bounds` [requests + 1] and `sums` [count, lives + 1]. */
+int32_t cr_related(const int32_t *others, const float *similarities, int64_t size, int64_t each, const int32_t *recent,
+                   const double *weights, int64_t requests, int64_t length, int64_t lives, const int64_t *bounds,
+                   const int32_t *candidates, int64_t count, float *sums);
+
+/* Clip, centre and scale `values` [count, width] into the columns from `start` on of `target` [count, target_width].
+ * `figures` is [4, width]: the lowest values, the highest, the means and the factors. */
+int32_t cr_standardise(const float *values, int64_t count, int64_t width, const float *figures, float *target,
+                       int64_t start, int64_t target_width);
+
 #pragma GCC visibility pop

@@ -1,0 +1,89 @@
+"""Timed features: those whose values depend on the moment that they are read at. Each is a few dense numbers."""
+
+from typing import Self
+
+import numpy as np
+
+from coldrank.features.decay import Decay
+from coldrank.features.related import Recents
+from coldrank.features.stamps import SECOND
+from coldrank.features.values import Array
+from coldrank.native.library import core, ffi
+from coldrank.spec import Clock, Counter, Feature, Related, Since, Strict
+
+_LEAST_SPREAD = 0.4  # so that a value which hardly varied in training is not magnified
+_THURSDAY = 3  # the weekday of 1 January 1970, counted from Monday
+
+
+class Age:
+    """A model reads log(1 + the minutes since a time), and whether that time is missing."""
+
+    width = 2
+
+    def values(self, column: Array, times: Array) -> Array:
+        minutes = (times / SECOND - column[:, 0]) / 60
+        values = np.empty((len(minutes), 2), np.float32)
+        values[:, 0], values[:, 1] = np.log1p(np.clip(np.nan_to_num(minutes), 0, 1e9)), np.isnan(minutes)
+        return values
+
+
+class Dial:
+    """A model reads a 1 for the hour or the weekday, and a 0 for each of the others."""
+
+    def __init__(self, feature: Clock) -> None:
+        self._seconds, self.width, self._start = (3600, 24, 0) if feature.clock == "hour" else (86_400, 7, _THURSDAY)
+        self._rows = np.eye(self.width, dtype=np.float32)
+
+    def values(self, times: Array) -> Array:
+        return np.asarray(self._rows[(times // (self._seconds * SECOND) + self._start) % self.width])
+
+
+Timed = Decay | Recents | Age | Dial
+
+
+def timed_of(feature: Feature, prior: float | None) -> Timed:
+    match feature:
+        case Counter():
+            return Decay(feature, prior)
+        case Related():
+            return Recents(feature)
+        case Since():
+            return Age()
+        case Clock():
+            return Dial(feature)
+    raise TypeError(f"{feature} is not timed")
+
+
+class Range(Strict):
+    """What each of a feature's values was like in training."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    mean: tuple[float, ...]
+    spread: tuple[float, ...]
+
+    @classmethod
+    def of(cls, values: Array) -> Self:
+        values = values.astype(np.float64)
+        figures = values.min(0), values.max(0), values.mean(0), np.maximum(values.std(0), _LEAST_SPREAD)
+        return cls(**dict(zip(cls.model_fields, (each.tolist() for each in figures), strict=True)))
+
+
+class Standardiser:
+    """Holds values within their training range, so that no count or age ever takes a model to where it has not been."""
+
+    def __init__(self, trained: Range) -> None:
+        self._figures = np.array([trained.low, trained.high, trained.mean, np.reciprocal(trained.spread)], np.float32)
+        self._for_the_core = ffi.from_buffer("float[]", self._figures)
+
+    def write(self, values: Array, target: Array, start: int) -> None:
+        """`values` [n, width] go to the columns from `start` on of `target`, which is contiguous and float32."""
+        width = self._figures.shape[1]
+        if core is None or values.shape != (len(target), width):
+            low, high, mean, factor = self._figures
+            target[:, start : start + width] = (values.clip(low, high) - mean) * factor
+        else:
+            source = ffi.from_buffer("float[]", np.ascontiguousarray(values, np.float32))
+            columns = ffi.from_buffer("float[]", target)
+            if core.cr_standardise(source, len(values), width, self._for_the_core, columns, start, target.shape[1]):
+                raise ValueError(f"{width} columns from {start} on do not fit rows of {target.shape[1]}")
