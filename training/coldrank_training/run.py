@@ -17,7 +17,7 @@ from coldrank_export.writer import Holdout, write_bundle
 from coldrank_training.metrics import Evaluator, Point
 from coldrank_training.models import MODELS, Network
 
-RUN = Format("run", 2, "coldrank train")
+RUN = Format("run", 3, "coldrank train")
 
 
 class Trial(Strict):

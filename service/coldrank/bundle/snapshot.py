@@ -1,11 +1,12 @@
 """All that turns a request into a model's inputs. A run and its bundle store it in the same way."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from pydantic import RootModel
 
+from coldrank.bundle.attributes import Attributes
 from coldrank.bundle.folder import Draft, Folder
 from coldrank.bundle.origin import Origin
 from coldrank.features.counts import Counts
@@ -25,6 +26,7 @@ class FeatureSnapshot(FeatureStore):
     """A feature store with a note of the events that it has seen. Only its merged tables are saved."""
 
     origin: Origin = field(default_factory=Origin)
+    attributes: Attributes = field(default_factory=Attributes)
 
     def save(self, draft: Draft) -> None:
         draft.document("spec", self.spec, indent=1)
@@ -36,6 +38,7 @@ class FeatureSnapshot(FeatureStore):
         draft.array("encoder/pairs", vocabularies.pairs)
         _save_table(draft, "users", self.users)
         _save_table(draft, "items", self.items)
+        self.attributes.save(draft, self.items.index)
         save_columns(draft, "counts", {name: counts.totals for name, counts in self.counts.items()})
         for position, counts in enumerate(self.counts.values()):
             _save_index(draft, f"counts/{position}", counts.index)
@@ -65,7 +68,7 @@ class FeatureSnapshot(FeatureStore):
         for entity in ENTITIES:
             if f"deleted_{entity}s/names.json" in folder.files:
                 snapshot = snapshot.with_deletions(entity, _load_table(folder, f"deleted_{entity}s"))
-        return snapshot
+        return replace(snapshot, attributes=Attributes.load(folder, items.index))
 
 
 _Names = RootModel[list[str]]

@@ -13,6 +13,7 @@ from coldrank.features.table import Table
 from coldrank.features.values import missing_column
 from coldrank.spec import Section, Spec
 from coldrank.spec.data import Role
+from coldrank_training.data.attributes import read_attributes
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.reading import log_batches
@@ -72,7 +73,20 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
     trained_items = table("item", data.item_id, train, valid)
-    return Dataset(train, validating, testing, users, items, sample, every_row, held_out, trained_items, tuple(notes))
+    attributes, unread = read_attributes(spec, root, sample.item_ids)
+    return Dataset(
+        train,
+        validating,
+        testing,
+        users,
+        items,
+        sample,
+        every_row,
+        held_out,
+        trained_items,
+        (*notes, *unread),
+        attributes,
+    )
 
 
 def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Events:

@@ -4,12 +4,13 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
 
+from coldrank.bundle.attributes import Attributes
 from coldrank.bundle.sample import Sample
 from coldrank.errors import DiskError
 from coldrank.events.batch import FACTS, Events
@@ -168,3 +169,4 @@ class Dataset:
     held_out: StoredLog  # those of `every_row` that are not training rows
     trained_items: Table  # `items` as it would be without the test rows
     notes: tuple[str, ...] = ()  # for the user
+    attributes: Attributes = field(default_factory=Attributes)  # of `items`

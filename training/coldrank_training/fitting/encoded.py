@@ -80,7 +80,7 @@ class EncodedDataset:
         counts = {name: c for name, c in timeline.counts.items() if name in features}
         some = timeline.log.draw(20_000, np.random.default_rng(0))
         origin = Origin.of(encoder, some.columns, last_time(timeline.log))
-        snapshot = FeatureSnapshot(encoder, timeline.users, dataset.items, counts, origin)
+        snapshot = FeatureSnapshot(encoder, timeline.users, dataset.items, counts, origin, dataset.attributes)
         train, valid = Stream(encoder, timeline.log, device), encode_log(snapshot, dataset.valid, device)
         return cls(dataset, snapshot, train, valid, Evaluator.of(dataset.valid, spec), device)
 
