@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,20 +12,23 @@ import numpy as np
 import orjson
 from pydantic import ValidationError
 
+from coldrank.all_items import AllItems, Selection
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.private import private_bundle
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.encoding import RequestEncoder
 from coldrank.engines.base import Device, Engine, EngineName, EngineOptions, Query
 from coldrank.engines.native.engine import NativeEngine
 from coldrank.engines.opening import open_engine
-from coldrank.errors import RequestError, SpecError, StoreError, explain
+from coldrank.errors import OverloadError, RequestError, SpecError, StoreError, explain
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.encoder import Tensors
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array, Columns, take
+from coldrank.filters import Filters
 from coldrank.ids import Ids
 from coldrank.live.catalog import LiveCatalog, Standing
-from coldrank.request import MAX_CANDIDATES, Given, Items, ScoreRequest
+from coldrank.request import MAX_CANDIDATES, Given, Id, Items, ScoreRequest, read_time
 from coldrank.top_k import best_first
 
 _ALL = slice(None)
@@ -37,15 +41,41 @@ class TooManyToEncode(Exception):
 @dataclass(slots=True)
 class Ranking:
     model: str  # the version that scored
-    items: Sequence[Any]  # ids as they were sent; positions in the request, if the spec has no item id
+    items: Sequence[Any]  # ids as they were sent or stored; positions in the request, if the spec has no item id
     scores: Array  # float32 click probabilities
     unknown_items: int
     seconds: dict[str, float] = field(default_factory=dict, compare=False)  # by stage
+    candidates: int = field(default=0, compare=False)  # those that the request listed, or that "all" came to
 
     def reply(self) -> dict[str, Any]:
         """The body of the reply, for orjson."""
         items = orjson.Fragment(self.items.json()) if isinstance(self.items, Ids) else self.items
         return {"model": self.model, "items": items, "scores": self.scores, "unknown_items": self.unknown_items}
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.seconds, self._last = {"features": 0.0, "network": 0.0, "top_k": 0.0}, time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        """Adds the time since the last lap to a stage."""
+        last, self._last = self._last, time.perf_counter()
+        self.seconds[stage] += self._last - last
+
+
+@dataclass(slots=True)
+class _Job:
+    """A request that is being ranked, with all that its candidates share."""
+
+    request: ScoreRequest
+    live: LiveCatalog | None
+    source: FeatureSnapshot
+    user_columns: Columns
+    user: Tensors
+    moment: int | None  # in microseconds
+    deadline: float | None
+    most_encoded: int | None
+    watch: _Stopwatch
 
 
 class Ranker:
@@ -82,6 +112,7 @@ class Ranker:
         self._threads = self.engine.concurrency if isinstance(self.engine, NativeEngine) else 1
         self._snapshot, self._encoder = self.bundle.snapshot, RequestEncoder(self.bundle)
         self._reader = self._encoder.reader
+        self._filters, self._all = Filters(self.bundle.spec, self._reader), AllItems(self._snapshot.items)
 
     def __enter__(self) -> Self:
         return self
@@ -100,11 +131,13 @@ class Ranker:
         context: dict[str, Any] | None = None,
         top_k: int | None = None,
         bids: list[float] | None = None,
+        where: dict[str, Any] | None = None,
+        exclude: list[Id] | None = None,
+        time: str | float | datetime | None = None,
     ) -> Ranking:
         """The arguments are the keys of `POST /score`. Raises `RequestError`."""
-        return self.rank(
-            ScoreRequest.of({"user": user, "context": context, "items": items, "top_k": top_k, "bids": bids})
-        )
+        document = {"user": user, "context": context, "items": items, "top_k": top_k, "bids": bids}
+        return self.rank(ScoreRequest.of(document | {"where": where, "exclude": exclude, "time": time}))
 
     def rank(
         self,
@@ -117,55 +150,104 @@ class Ranker:
 
         Raises `TooManyToEncode` if more than `most_encoded` ids would have to go through the item stage.
         """
-        started = time.perf_counter()
-        user = self._reader.user(request.user, request.context)
-        items = self._reader.items(request.items, self._max_candidates)
-        bids, count = None if request.bids is None else np.array(request.bids), len(items.keys)
-        if bids is not None and len(bids) != count:
-            raise RequestError("bids", f"has {len(bids)} values for {count} items")
-        if not count:
-            return Ranking(self.version, [], np.empty(0, np.float32), 0)
+        watch, source = _Stopwatch(), self._source(live)
+        moment = self._moment(request)
+        user = self._encoder.columns(source, "user", self._reader.user(request.user, request.context))
+        job = _Job(request, live, source, user, self._encoder.user(user), moment, deadline, most_encoded, watch)
+        if request.is_for_all:
+            (ids, scores, count), unknown = self._rank_all(job), 0
+        else:
+            (ids, scores, unknown), count = self._rank_listed(job), request.size()
+        watch.lap("top_k")
+        return Ranking(self.version, ids, scores, unknown, watch.seconds, count)
 
-        source = self._source(live)
+    def _moment(self, request: ScoreRequest) -> int | None:
+        if request.time is None:
+            return None
+        return read_time(request.time, self.bundle.spec.data.csv, self._snapshot.origin.last_time)
+
+    def _rank_listed(self, job: _Job) -> tuple[Sequence[Any], Array, int]:
+        """The ids and scores of the reply, and the number of unknown candidates."""
+        request, live = job.request, job.live
+        items = self._reader.items(request.items, self._max_candidates)
+        ids, bids = items.ids, None if request.bids is None else np.array(request.bids)
+        if bids is not None and len(bids) != len(items.keys):
+            raise RequestError("bids", f"has {len(bids)} values for {len(items.keys)} items")
         rows = self._snapshot.items.index.find(items.keys, self._threads)
         standing = Standing(lacking := rows < 0, lacking) if live is None else live.standing(items.keys, rows)
-        if most_encoded is not None and np.count_nonzero(standing.fresh) > most_encoded:
-            raise TooManyToEncode
-        gone = _deleted(source, items.keys, standing.unknown)
-        user_columns = self._encoder.columns(source, "user", user)
-        user_tensors, pair = self._encoder.user(user_columns), self._encoder.pair(source, user_columns, items, rows)
-        queries = [
-            (
-                at,
-                Query(user_tensors, places, tensors, pair and take(pair, at), request.top_k, _some(bids, at), deadline),
-            )
-            for at, places, tensors in self._groups(live, items, rows, standing, gone)
-        ]
-        encoded = time.perf_counter()
-        scores = self._scores(queries, count)
-        scored = time.perf_counter()
+        unknown = int(np.count_nonzero(standing.unknown)) if self.bundle.spec.data.item_id else 0
+        if request.is_filtered:
+            kept = self._filters.passing(request, job.source, items, rows).nonzero()[0]
+            ids, items, rows, bids = _ids_at(ids, kept), items.at(kept), rows[kept], _some(bids, kept)
+            standing = Standing(standing.unknown[kept], standing.fresh[kept], _some(standing.slots, kept))
+        if not len(rows):
+            return [], np.empty(0, np.float32), unknown
 
+        gone = _deleted(job.source, items.keys, standing.unknown)
+        scores = self._scores(job, items, rows, standing, gone, bids)
         if request.top_k is None:
-            ids = items.ids if isinstance(items.ids, Ids) else list(items.ids)
-            scores = scores if gone is None else np.maximum(scores, 0)
-        else:
-            top_k = request.top_k if gone is None else min(request.top_k, count - int(gone.sum()))
-            order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), top_k)
-            ids = items.ids[order] if isinstance(items.ids, Ids) else [items.ids[at] for at in order.tolist()]
-            scores = scores[order]
-        unknown = np.count_nonzero(standing.unknown) if self.bundle.spec.data.item_id else 0
-        seconds = {"features": encoded - started, "network": scored - encoded, "top_k": time.perf_counter() - scored}
-        return Ranking(self.version, ids, scores, int(unknown), seconds)
+            return (
+                ids if isinstance(ids, Ids) else list(ids),
+                scores if gone is None else np.maximum(scores, 0),
+                unknown,
+            )
+        top_k = request.top_k if gone is None else min(request.top_k, len(rows) - int(gone.sum()))
+        order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), top_k)
+        return _ids_at(ids, order), scores[order], unknown
+
+    def _rank_all(self, job: _Job) -> tuple[Sequence[Any], Array, int]:
+        """The ids and scores of the reply, and the number of candidates.
+
+        It scores a chunk at a time, and keeps only the best so far. Among equal scores, the earlier place wins.
+        """
+        selection, top_k = self._select(job.request, job.live)
+        best, scores = np.empty(0, np.int64), np.empty(0, np.float32)
+        for places in selection.chunks():
+            if len(best) and job.deadline and time.perf_counter() > job.deadline:
+                raise OverloadError("the deadline passed before the whole catalog was scored")
+            keys, rows = selection.items(places)
+            standing = selection.standing(places, keys, rows, job.live)
+            found = self._scores(job, Given((), keys, {}, {}), rows, standing)
+            if len(best):
+                better = (found > scores[-1]).nonzero()[0] if len(best) == top_k else _ALL
+                places, found = np.concatenate([best, places[better]]), np.concatenate([scores, found[better]])
+            order = best_first(found, top_k)
+            best, scores = places[order], found[order]
+            job.watch.lap("top_k")
+        return job.source.attributes.ids(*selection.items(best)), scores, len(selection.places)
+
+    def _select(self, request: ScoreRequest, live: LiveCatalog | None) -> tuple[Selection, int]:
+        """The candidates of a request for all items, and how many of them it gets back."""
+        if not self.bundle.spec.data.item_id:
+            raise RequestError("items", 'the spec has no item id, so there is no catalog for "all" to rank')
+        if request.top_k is None:
+            raise RequestError("top_k", 'is required when `items` is "all"')
+        if request.bids is not None:
+            raise RequestError("bids", 'needs a list of items, one for each bid, and not "all"')
+        source = self._source(live)
+        selection = self._all.select(source, live, self._filters.read(request, source))
+        if (top_k := min(request.top_k, len(selection.places))) > self._max_candidates:
+            raise RequestError("top_k", f"{request.top_k:,} is past the limit of {self._max_candidates:,}")
+        return selection, top_k
+
+    def catalog_size(self, live: LiveCatalog | None = None) -> int:
+        """The most candidates that "all" can have. An item that has been written may count twice."""
+        return self._all.most(self._source(live))
+
+    def count_selected(self, request: ScoreRequest, live: LiveCatalog | None = None) -> int:
+        """The candidates that a request for all items would score. Raises `RequestError`."""
+        return len(self._select(request, live)[0].places)
 
     def inputs(self, request: ScoreRequest, live: LiveCatalog | None = None) -> dict[Entity, Columns]:
         """What the encoder reads for a request: one row for the user, and one per item."""
         sides = self._reader.user(request.user, request.context), self._reader.items(request.items)
         source = self._source(live)
         return {
-            entity: self._encoder.columns(source, entity, given) for entity, given in zip(ENTITIES, sides, strict=True)
+            entity: self._encoder.columns(source, entity, given)
+            for entity, given in zip(ENTITIES, sides, strict=True)
         }
 
-    def _source(self, live: LiveCatalog | None) -> FeatureStore:
+    def _source(self, live: LiveCatalog | None) -> FeatureSnapshot:
         return self._snapshot if live is None else live.features.snapshot
 
     def _groups(
@@ -182,7 +264,7 @@ class Ranker:
         if gone is not None:
             fresh, cached = fresh & ~gone, cached & ~gone
         if (at := _positions(fresh)) is not None:
-            some = Given((), items.keys[at], take(items.columns, at), take(items.gaps, at))
+            some = items.at(at)
             tensors = self.engine.prepare_items(self._encoder.items(self._source(live), some, rows[at]))
             yield at, np.arange(len(some.keys), dtype=np.int32), tensors
         if live is not None and standing.slots is not None:
@@ -192,8 +274,25 @@ class Ranker:
         if (at := _positions(cached)) is not None:
             yield at, rows[at], None
 
-    def _scores(self, queries: list[tuple[Array | slice, Query]], count: int) -> Array:
-        """In request order, with -1 for a candidate that is deleted, or that the engine has ruled out of the top k."""
+    def _scores(
+        self,
+        job: _Job,
+        items: Given,
+        rows: Array,
+        standing: Standing,
+        gone: Array | None = None,
+        bids: Array | None = None,
+    ) -> Array:
+        """In order, with -1 for a candidate that is deleted, or that the engine has ruled out of the top k."""
+        if job.most_encoded is not None and np.count_nonzero(standing.fresh) > job.most_encoded:
+            raise TooManyToEncode
+        pair = self._encoder.pair(job.source, job.user_columns, items, rows)
+        top_k, count = job.request.top_k, len(rows)
+        queries = [
+            (at, Query(job.user, places, tensors, pair and take(pair, at), top_k, _some(bids, at), job.deadline))
+            for at, places, tensors in self._groups(job.live, items, rows, standing, gone)
+        ]
+        job.watch.lap("features")
         scores = np.full(count, -1, np.float32)
         for at, query in queries:
             scored = self.engine.score(query)
@@ -203,6 +302,7 @@ class Ranker:
                 scores[np.arange(count)[at][scored.positions]] = scored.scores
         if np.count_nonzero(scores != scores):
             raise StoreError(f"model {self.version} gave a score that is not a number; export it again in fp32")
+        job.watch.lap("network")
         return scores
 
     def warm_up(self, deadline: float | None = None) -> None:
@@ -226,6 +326,10 @@ def _positions(mask: Array) -> Array | slice | None:
     """Where a mask is set, or None if nowhere. For all of it a slice, which selects without copying."""
     count = np.count_nonzero(mask)
     return None if not count else _ALL if count == len(mask) else mask.nonzero()[0]
+
+
+def _ids_at(ids: Sequence[Any], positions: Array) -> Sequence[Any]:
+    return ids[positions] if isinstance(ids, Ids) else [ids[at] for at in positions.tolist()]
 
 
 def _some(values: Array | None, at: Array | slice) -> Array | None:

@@ -1,29 +1,33 @@
 """A scoring request: its shape, and its raw values as columns."""
 
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from coldrank.errors import RequestError, problems, shown, suggest
+from coldrank.events.times import microseconds
 from coldrank.features.bags import BagEncoder
 from coldrank.features.respell import Respeller
-from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, to_column
+from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, take, to_column
 from coldrank.ids import Ids, scan_ids
 from coldrank.kinds import kind_of
-from coldrank.spec import Column, Section, Spec
+from coldrank.spec import Column, Csv, Section, Spec
 
 MAX_CANDIDATES = 100_000
 Id = int | str
-Items = list[Id] | list[dict[str, Any]] | dict[str, list[Any]]
+Items = list[Id] | list[dict[str, Any]] | dict[str, list[Any]] | Literal["all"]
 _SECTIONS: tuple[Section, ...] = ("user", "context", "item")
 _NO_ID = np.full(1, MISSING)
 _FIELDS = {"user": "user", "context": "context", "item": "items"}
+_YEAR = 365 * 86_400 * 10**6  # microseconds
+_YEARS_AWAY = 10  # how far the time of a request may lie before the end of the training log, or after today
 
 
 class Body(BaseModel):
@@ -47,10 +51,19 @@ class ScoreRequest(Body):
 
     user: dict[str, Any] | None = None
     context: dict[str, Any] | None = None
-    items: SkipValidation[Items] = Field(description="A list of ids, a list of objects, or an object of columns")
+    items: SkipValidation[Items] = Field(
+        description='A list of ids, a list of objects, an object of columns, or "all" for the whole catalog'
+    )
     top_k: int | None = Field(None, ge=1, description="Return only the best k, best first")
     bids: Annotated[list[Annotated[float, Field(ge=0)]], Field(fail_fast=True)] | None = Field(
         None, description="One per item; ranks by score x bid"
+    )
+    where: dict[str, Any] | None = Field(
+        None, description="By item column: a value, a list of values, or an object with `min`, `max` or both"
+    )
+    exclude: SkipValidation[list[Id] | None] = Field(None, description="The ids of items to leave out")
+    time: SkipValidation[str | float | None] = Field(
+        None, description="The moment to score for: ISO 8601, or a count since 1970. By default, the newest event's"
     )
     timeout_ms: float | None = Field(None, gt=0, description="Refuse the request if it cannot be answered in time")
 
@@ -64,8 +77,16 @@ class ScoreRequest(Body):
                 return request
         return super().parse(body)
 
+    @property
+    def is_for_all(self) -> bool:
+        return isinstance(self.items, str) and self.items == "all"
+
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self.where) or self.exclude is not None
+
     def size(self) -> int:
-        """The number of candidates, as far as it shows before the items are checked."""
+        """The number of candidates that it lists, as far as that shows before the items are checked."""
         items: Any = next(iter(self.items.values()), None) if isinstance(self.items, dict) else self.items
         return len(items) if isinstance(items, list | Ids) else 0
 
@@ -75,6 +96,31 @@ def parse_json(body: bytes) -> Any:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
         raise RequestError("body", f"is not valid JSON: {error}") from error
+
+
+def values_sent(items: Any, name: str) -> tuple[list[Any], str] | None:
+    """One column of a request's checked `items`, if they have it, and how to name a value by `{name}` and `{at}`."""
+    if isinstance(items, dict):
+        return (items[name], "items.{name}[{at}]") if name in items else None
+    if isinstance(items, list) and items and isinstance(items[0], dict) and any(name in item for item in items):
+        return [item.get(name) for item in items], "items[{at}].{name}"
+    return None
+
+
+def read_time(value: Any, csv: Csv, trained_to: int | None) -> int:
+    """In microseconds. One far from both today and the training log has the wrong unit, or is an unset clock's."""
+    if isinstance(value, bool | list | dict):
+        raise RequestError("time", f"expected ISO 8601 text or a count since 1970, got {shown(value)}")
+    try:
+        moment = microseconds(value, csv)
+    except (ValueError, OverflowError) as error:
+        raise RequestError("time", str(error)) from error
+    now = time.time_ns() // 1000
+    earliest, latest = sorted((now, now if trained_to is None else trained_to))
+    if not (0 if trained_to is None else earliest - _YEARS_AWAY * _YEAR) <= moment <= latest + _YEARS_AWAY * _YEAR:
+        problem = f"over {_YEARS_AWAY} years from both today and the training log; check its unit and the clock"
+        raise RequestError("time", f"reads as {np.datetime64(moment // 10**6, 's')}Z, {problem}")
+    return moment
 
 
 @dataclass(slots=True)
@@ -93,6 +139,10 @@ class Given:
             for name, column in self.columns.items()
         }
 
+    def at(self, positions: Array | slice) -> "Given":
+        """Some of them, without their ids."""
+        return Given((), self.keys[positions], take(self.columns, positions), take(self.gaps, positions))
+
 
 class Reader:
     """Checks raw values against the spec, and turns those of the columns in `wanted` into arrays."""
@@ -106,21 +156,40 @@ class Reader:
         self._ids = {"user": data.user_id, "context": None, "item": data.item_id}
         self._wanted, self._digits = set(wanted), digits
         plain = self._wanted - digits.keys() | {data.user_id}
-        self._plain = {
-            section: {name: kind_of(column) for name, column in columns.items() if name in plain}
-            for section, columns in self._columns.items()
-        }
-        self._ignored = {*data.ignore, data.label, data.time, spec.train.teacher_column}
+        self._shared = spec.inputs("user", "context")  # what is the same for all the candidates of a request
+        self._plain = {name: kind_of(column) for name, column in self._shared.items() if name in plain}
+        self._ignored = {*data.ignore, data.label, data.request_id, data.time, spec.train.teacher_column}
 
     def user(self, user: dict[str, Any] | None, context: dict[str, Any] | None) -> Given:
-        given = self._one_row("user", user or {})
-        if context:
-            given.columns |= self._one_row("context", context).columns
-        return given
+        """A column may come in either of the two, whichever the spec has it under."""
+        if not context:
+            return self._one_row(user or {}, "user")
+        user = user or {}
+        row = user | context
+        if len(row) < len(user) + len(context):
+            row |= {name: self._agreed(name, user[name], context[name]) for name in user if name in context}
+        try:
+            return self._one_row(row, "context")
+        except RequestError:
+            self._one_row(user, "user")  # so that a fault in `user` is named as one
+            raise
 
-    def _one_row(self, section: Section, row: dict[str, Any]) -> Given:
+    def _agreed(self, name: str, in_user: Any, in_context: Any) -> Any:
+        """The value of a column that was sent twice. A null is no value, and two spellings of one value agree."""
+        if in_user is None or in_context is None or name not in self._shared:
+            return in_context if in_user is None else in_user
+        first, second = (
+            self.column(name, [value], self._shared[name], field + ".{name}")
+            for field, value in (("user", in_user), ("context", in_context))
+        )
+        if not np.array_equal(first, second, equal_nan=True):
+            problem = f"is {shown(in_context)} here and {shown(in_user)} in `user`; send it in one of the two"
+            raise RequestError(f"context.{name}", problem)
+        return in_user
+
+    def _one_row(self, row: dict[str, Any], field: str) -> Given:
         """Plain values share two arrays, which costs a tenth of an array each. `_read` gets all the others."""
-        plain, id_column = self._plain[section], self._ids[section]
+        plain, id_column = self._plain, self._ids["user"]
         keys: dict[str, float] = {}
         numbers: dict[str, float] = {}
         others = {}
@@ -130,7 +199,9 @@ class Reader:
                 (numbers if kind.tokens else keys)[name] = parsed
             else:
                 others[name] = [value]
-        given = self._read(section, others, 1, section + ".{name}") if others else Given(range(1), _NO_ID, {}, {})
+        given = Given(range(1), _NO_ID, {}, {})
+        if others:
+            given = self._read(self._shared, id_column, others, 1, field + ".{name}")
         for values, dtype in ((keys, np.int64), (numbers, np.float64)):
             if values:
                 given.columns.update(zip(values, np.array([*values.values()], dtype).reshape(-1, 1, 1), strict=True))
@@ -145,7 +216,7 @@ class Reader:
         elif isinstance(items, list | Ids):
             count = len(items)
         else:
-            raise RequestError("items", f"expected a list or an object of columns, got {shown(items)}")
+            raise RequestError("items", f'expected a list, an object of columns or "all", got {shown(items)}')
         if count > limit:
             raise RequestError("items", f"{count:,} candidates are past the limit of {limit:,}")
         if isinstance(items, dict):
@@ -156,7 +227,15 @@ class Reader:
             raise RequestError("items", "the spec has no item id, so send a list of objects or an object of columns")
         if isinstance(items, Ids):
             return Given(items, items.keys, {}, {})
-        return self._identified("item", {id_column: items}, count, "items[{at}]")
+        return self.ids(items, "items", limit)
+
+    def ids(self, ids: Any, field: str, limit: int = MAX_CANDIDATES) -> Given:
+        """A list of items' ids."""
+        if not isinstance(ids, list):
+            raise RequestError(field, f"expected a list of ids, got {shown(ids)}")
+        if len(ids) > limit:
+            raise RequestError(field, f"{len(ids):,} ids are past the limit of {limit:,}")
+        return self._identified("item", {self._ids["item"] or "": ids}, len(ids), field + "[{at}]")
 
     def rows(self, section: Section, rows: list[Any], field: str) -> Given:
         """A list of objects, each with its id."""
@@ -168,25 +247,26 @@ class Reader:
         for name in names:
             if name not in self._columns[section] and name not in self._ignored:
                 at = next(at for at, row in enumerate(rows) if name in row)
-                raise self._unknown(section, name, where, at)
+                raise self._unknown(self._columns[section], name, where, at)
         return self._identified(section, {name: [row.get(name) for row in rows] for name in names}, len(rows), where)
 
     def _identified(self, section: Section, values: dict[str, list[Any]], count: int, where: str) -> Given:
-        given = self._read(section, values, count, where)
+        given = self._read(self._columns[section], self._ids[section], values, count, where)
         if (name := self._ids[section]) and count and given.keys.min() == MISSING:
             at = int(given.keys.argmin())
             raise RequestError(where.format(name=name, at=at), "an id is required, and may not be null or empty")
         return given
 
-    def _read(self, section: Section, values: dict[str, list[Any]], count: int, where: str) -> Given:
-        known, id_column = self._columns[section], self._ids[section]
+    def _read(
+        self, known: dict[str, Column], id_column: str | None, values: dict[str, list[Any]], count: int, where: str
+    ) -> Given:
         given = Given(range(count), np.full(count, MISSING), {}, {})
         for name, raw in values.items():
             if name not in known:
                 if name not in self._ignored:
-                    raise self._unknown(section, name, where.removesuffix("[{at}]"), 0)
+                    raise self._unknown(known, name, where.removesuffix("[{at}]"), 0)
             elif name == id_column:
-                given.ids, given.keys = raw, self._encode(name, self._respell(name, raw), known[name], where)[:, 0]
+                given.ids, given.keys = raw, self.column(name, raw, known[name], where)[:, 0]
                 _refuse_flags(raw, given.keys, name, where)
             elif name in self._wanted:
                 raw = self._respell(name, raw)
@@ -195,15 +275,19 @@ class Reader:
                     given.gaps[name] = np.array([value is None for value in raw])
         return given
 
+    def column(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
+        """Raw values of one of the spec's columns. `where` names a wrong one, by `{name}` and `{at}`."""
+        return self._encode(name, self._respell(name, raw), column, where)
+
     def _encode(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
         try:
             return read_column(raw, column, self._digits.get(name, 0))
         except BadValue as error:
             raise RequestError(where.format(name=name, at=error.position), str(error)) from error
 
-    def _unknown(self, section: Section, name: Any, where: str, at: int) -> RequestError:
+    def _unknown(self, known: dict[str, Column], name: Any, where: str, at: int) -> RequestError:
         home = next((other for other in _SECTIONS if name in self._columns[other]), None)
-        hint = suggest(str(name), self._columns[section])
+        hint = suggest(str(name), known)
         problem = f"this column belongs under {_FIELDS[home]!r}" if home else f"the spec has no such column{hint}"
         return RequestError(where.format(name=str(name)[:200], at=at), problem)
 

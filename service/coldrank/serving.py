@@ -101,6 +101,16 @@ class Serving:
             self._siblings.catch_up_if_overdue()
         return self.version.rank(request, deadline, most_encoded)
 
+    def catalog_size(self) -> int:
+        version = self.version
+        return version.ranker.catalog_size(version.live)
+
+    def count_selected(self, request: ScoreRequest) -> int:
+        if self._siblings:
+            self._siblings.catch_up_if_overdue()
+        version = self.version
+        return version.ranker.count_selected(request, version.live)
+
     def join(self, folder: Path) -> None:
         """Become one of the workers that meet in this folder."""
         if self.store:

@@ -74,7 +74,8 @@ class Service(FastAPI):
         async def model(request: Request) -> ModelInfo:
             if self._guarded:
                 require_token(request.scope, settings.score_token, "COLDRANK_SCORE_TOKEN")
-            return ModelInfo.of(serving.version.ranker)
+            served = serving.version
+            return ModelInfo.of(served.ranker, served.live)
 
         @self.get("/metrics", summary="Prometheus metrics", response_class=Response)
         def exposition() -> Response:

@@ -22,6 +22,11 @@ _MOST_WAITING = 64  # each holds the first few hundred KiB of its body
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
+class NoRoomError(OverloadError):
+    def __init__(self) -> None:
+        super().__init__("too many large requests are under way")
+
+
 class Budget:
     """A number of bytes to share out. Small amounts may also use `spare`, so that large ones cannot keep them out."""
 
@@ -38,7 +43,7 @@ class Budget:
         """Wait for room. The smallest amount gets the first try at whatever is given back."""
         while not self.try_to_take(size):
             if len(self.waiting) >= _MOST_WAITING:
-                raise OverloadError("too many large requests are under way")
+                raise NoRoomError
             self.waiting[freed := asyncio.Event()] = size
             try:
                 await freed.wait()
@@ -71,7 +76,7 @@ class Claim:
     """What one request holds of that memory, until its reply has gone."""
 
     waiting = False  # for room for its body
-    _body = _objects = 0
+    _body = _objects = _arrays = 0
 
     def __init__(self, memory: RequestMemory) -> None:
         self._memory = memory
@@ -104,7 +109,7 @@ class Claim:
             async with asyncio.timeout(memory.longest_wait):
                 await memory.objects.take(size)
         except TimeoutError as error:
-            raise OverloadError("too many large requests are under way") from error
+            raise NoRoomError from error
         self._objects = size
         if self.is_heavy:
             gc.disable()  # it would walk the new objects again and again, while the parser holds the interpreter
@@ -114,6 +119,13 @@ class Claim:
         if not self._memory.objects.try_to_take(size):
             raise OverloadError("the queue is full")
         self._objects = size
+
+    def add_arrays(self, size: int) -> None:
+        """Count the memory that scoring will need, where the length of the body says nothing about that."""
+        size = min(size, self._memory.objects.capacity - self._objects)
+        if not self._memory.objects.try_to_take(size):
+            raise NoRoomError
+        self._arrays = size
 
     async def on_parser_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._memory.parser, work, *arguments)
@@ -131,4 +143,4 @@ class Claim:
 
     def _give_back(self) -> None:
         self._memory.bodies.give_back(self._body)
-        self._memory.objects.give_back(self._objects)
+        self._memory.objects.give_back(self._objects + self._arrays)

@@ -7,13 +7,16 @@ from pydantic import BaseModel, Field
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import Precision, Quality
 from coldrank.live.bodies import Feedback, Items, Users
+from coldrank.live.catalog import LiveCatalog
 from coldrank.ranker import Ranker
 from coldrank.request import ScoreRequest
 
 
 class ScoreReply(BaseModel):
     model: str = Field(description="The version that scored")
-    items: list[int | float | str] = Field(description="Ids as sent; positions, if the spec has no item id")
+    items: list[int | float | str] = Field(
+        description='Ids as sent, or for "all" as stored; positions, if the spec has no item id'
+    )
     scores: list[float] = Field(description="Click probabilities")
     unknown_items: int = Field(description="Candidates that the catalog lacks; they are scored all the same")
 
@@ -46,11 +49,13 @@ class ModelInfo(BaseModel):
     items: int
     users: int
     columns: dict[str, dict[str, str]] = Field(description="By section, the kind of each column that the spec knows")
+    attributes: dict[str, str] = Field(description="The kind of each further item column that `where` can read")
     quality: dict[str, Quality]
 
     @classmethod
-    def of(cls, ranker: Ranker) -> "ModelInfo":
+    def of(cls, ranker: Ranker, live: LiveCatalog | None = None) -> "ModelInfo":
         card, snapshot = ranker.bundle.card, ranker.bundle.snapshot
+        attributes = (live.features.snapshot if live else snapshot).attributes
         return cls(
             version=ranker.version,
             model=card.model,
@@ -67,6 +72,7 @@ class ModelInfo(BaseModel):
                 section: {name: column.kind for name, column in snapshot.spec.inputs(section).items()}
                 for section in ("user", "context", "item")
             },
+            attributes={name: column.kind for name, column in attributes.kinds.items()},
             quality=card.quality,
         )
 
@@ -120,5 +126,6 @@ def own_paths(bundle: Bundle, guarded: bool) -> dict[str, Any]:
         paths[f"/{name}"] = {"put": write(f"Add or change {name}", Written, requestBody=_body(request, {name: [row]}))}
         identifier = {"name": "id", "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
         paths[f"/{name}/{{id}}"] = {"delete": write(f"Delete one of the {name}", Written, parameters=[identifier])}
-    events = _body(Feedback, {"events": [{"event_id": "example", **user, **item, data.label: 0}]})
+    label = {data.label: 0} if data.label else {}
+    events = _body(Feedback, {"events": [{"event_id": "example", **user, **item, **label}]})
     return paths | {"/feedback": {"post": write("Store impressions and clicks", Recorded, "429", requestBody=events)}}

@@ -6,6 +6,7 @@ from functools import partial
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from coldrank.all_items import CHUNK
 from coldrank.errors import ColdrankError
 from coldrank.http.footprint import rough_footprint
 from coldrank.http.memory import LONG_BODY, Claim
@@ -26,6 +27,10 @@ _SECONDS_PER_ID = 1e-7  # to look it up and rank it
 # much. That shows only once scoring has begun, so a request with more of them starts again on a thread.
 _MOST_ENCODED_ON_THE_LOOP = 1000
 _PER_ID_BYTE, _PER_OTHER_BYTE = 9, 50  # the most bytes of memory that a byte of a short body becomes
+# For "all": bytes per item of the catalog, per candidate of the chunk that is being scored, and per item of the reply.
+_PER_ITEM, _PER_CANDIDATE, _PER_RESULT = 16, 256, 200
+_FILTERED_PER_CANDIDATE = 32  # values that `where` checks in the time that it takes to score a candidate
+_LONGEST_BRIEF_FILTER = 1 << 14  # bytes of a body with `where` or `exclude`, whose values are read in Python
 
 
 class ScoreEndpoint:
@@ -50,15 +55,32 @@ class ScoreEndpoint:
         else:
             await send_json(send, reply)
 
-    def _is_brief(self, request: ScoreRequest) -> bool:
+    def _is_brief(self, request: ScoreRequest, candidates: int, body: bytes) -> bool:
         """Threads only pay where the network, which runs without the GIL, takes longer than the Python around it."""
         engine = self._serving.version.ranker.engine
-        if engine.seconds_per_candidate is None or not isinstance(request.items, Ids):
+        if engine.seconds_per_candidate is None or not (isinstance(request.items, Ids) or request.is_for_all):
+            return False
+        if request.is_filtered and len(body) > _LONGEST_BRIEF_FILTER:
             return False
         limit = (
             _BRIEF_ON_ONE_THREAD if engine.concurrency == 1 else _BRIEF_WHEN_IDLE if self.scheduler.is_idle else _BRIEF
         )
-        return len(request.items) * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
+        return candidates * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
+
+    async def _size_of_all(self, request: ScoreRequest, body: bytes, claim: Claim, deadline: float) -> int:
+        """The candidates of a request for all items, whose memory it claims.
+
+        `where` may leave a few of a million, and the queue must know that. So the filter is a job of its own first.
+        """
+        size = self._serving.catalog_size()
+        claim.add_arrays(
+            _PER_ITEM * size + _PER_CANDIDATE * min(size, CHUNK) + _PER_RESULT * min(size, request.top_k or 0)
+        )
+        if not request.where or self._is_brief(request, size, body):
+            return size
+        cost = size * len(request.where) // _FILTERED_PER_CANDIDATE
+        count = partial(self._serving.count_selected, request)
+        return cost + await self.scheduler.run(count, cost, deadline, self._is_brief(request, cost, body))
 
     async def _answer(self, body: bytes, claim: Claim) -> bytes:
         arrived = time.perf_counter()
@@ -83,14 +105,16 @@ class ScoreEndpoint:
                 self._metrics.skew.measure(request)
             return reply, ranking
 
-        size = request.size()
-        brief = self._is_brief(request)
+        size = await self._size_of_all(request, body, claim, deadline) if request.is_for_all else request.size()
+        brief = self._is_brief(request, size, body)
         try:
             first_try = partial(work, _MOST_ENCODED_ON_THE_LOOP) if brief else work
             reply, ranking = await self.scheduler.run(first_try, size, deadline, brief)
         except TooManyToEncode:
             reply, ranking = await self.scheduler.run(work, size, deadline)
-        self._metrics.answered(time.perf_counter() - arrived, ranking.seconds, size, ranking.unknown_items)
+        self._metrics.answered(
+            time.perf_counter() - arrived, ranking.seconds, ranking.candidates, ranking.unknown_items
+        )
         if not claim.is_heavy:
             self._metrics.skew.offer(request)
         return reply

@@ -36,13 +36,16 @@ class Skew:
         self.measure(request)
 
     def measure(self, request: ScoreRequest) -> None:
+        version = self._serving.version
+        if request.is_for_all:  # a key is an integer, and so an id of its own item
+            keys = version.ranker.bundle.snapshot.items.index.keys
+            request = request.model_copy(update={"items": keys[:: len(keys) // _CANDIDATES + 1].tolist()})
         if not request.size():
             return
         some = slice(None, None, -(-request.size() // _CANDIDATES))
         given: Any = request.items
         items = {name: values[some] for name, values in given.items()} if isinstance(given, dict) else given[some]
-        request = request.model_copy(update={"items": items, "top_k": None, "bids": None})
-        version = self._serving.version
+        request = request.model_copy(update={"items": items} | dict.fromkeys(("top_k", "bids", "where", "exclude")))
         try:
             scores, inputs = version.rank(request).scores, version.ranker.inputs(request, version.live)
         except (RequestError, OverloadError):  # it was meant for the model before a swap, or the scorers are away

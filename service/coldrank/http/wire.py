@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from coldrank.errors import ColdrankError, OverloadError, RequestError, SlowClientError, TokenError, TooLargeError
-from coldrank.http.memory import LONG_BODY, SHORT_BODY, Claim
+from coldrank.errors import ColdrankError, RequestError, SlowClientError, TokenError, TooLargeError
+from coldrank.http.memory import LONG_BODY, SHORT_BODY, Claim, NoRoomError
 from coldrank.http.settings import Settings
 
 _WAIT_SECONDS, _STALLED_AFTER = 0.25, 4
@@ -60,7 +60,7 @@ async def read_body(scope: Scope, receive: Receive, settings: Settings) -> bytes
                     break
     except TimeoutError as error:
         if claim.waiting:
-            raise OverloadError("too many large requests are under way") from error
+            raise NoRoomError from error
         raise SlowClientError(f"body: did not arrive within {settings.client_timeout_s:g} s") from error
     claim.shrink_upload(body.tell())
     if body.tell() > LONG_BODY:
