@@ -12,6 +12,7 @@ from coldrank.features.hashing import tuples
 from coldrank.features.store import id_column_of
 from coldrank.features.table import Table
 from coldrank.features.values import Array, Columns, choose, missing_column
+from coldrank.live.attributes import with_earlier_writes, written_attributes
 from coldrank.live.conversion import Converter
 from coldrank.live.event_log import arrival_at, check_label, events_between
 from coldrank.live.rows import migrated_at
@@ -37,7 +38,7 @@ class LiveFeatures:
     def of(cls, snapshot: FeatureSnapshot, digits: dict[str, int], store: Store) -> "LiveFeatures":
         """As far as the snapshot itself goes."""
         users, items = (_with_every_column(snapshot, entity) for entity in ENTITIES)
-        snapshot = replace(snapshot, users=users, items=items)
+        snapshot = with_earlier_writes(replace(snapshot, users=users, items=items), store)
         check_label(store, snapshot.spec)
         converter = Converter(snapshot, digits, migrated_at(store))
         live = cls(snapshot, converter, snapshot.origin.position_in(store.id))
@@ -65,7 +66,7 @@ class LiveFeatures:
             yield self.news(waiting)
 
     def with_rows(self, head: int, rows: Rows) -> "LiveFeatures":
-        snapshot = self.snapshot
+        snapshot = replace(self.snapshot, attributes=written_attributes(self.snapshot, rows.get("item", {})))
         for entity, bodies in rows.items():
             if bodies:
                 changed, deletions = self.converter.rows(snapshot.table(entity), bodies)

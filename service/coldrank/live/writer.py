@@ -15,6 +15,7 @@ from coldrank.features.crosses import Entity
 from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, is_missing
 from coldrank.live import checkpoints
+from coldrank.live.attributes import without_attributes
 from coldrank.live.bodies import MAX_ROW_BYTES, check_times, row_keys
 from coldrank.live.delays import Feed
 from coldrank.live.erasure import Eraser, is_pending
@@ -55,7 +56,8 @@ class Writer:
             self._eraser.start(wait=False)
 
     def put(self, entity: Entity, given: list[dict[str, Any]]) -> None:
-        keys = row_keys(self._latest().snapshot.spec, entity, given)
+        snapshot = self._latest().snapshot
+        keys = row_keys(snapshot.spec, entity, without_attributes(snapshot, given) if entity == "item" else given)
         if not keys:
             return
         with self._store.exclusive():

@@ -80,6 +80,8 @@ class Learner:
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
             )
+        if saved.snapshot.attributes.lacks_writes:  # a checkpoint of format 1 or 2 does not list the ids
+            saved = replace(saved, snapshot=replace(saved.snapshot, attributes=run.snapshot.attributes))
         features = LiveFeatures.of(saved.snapshot, code_digits(run.snapshot.spec, run.sample), store)
         self.features = checkpoints.restore(features, store, with_counts=False)
         note_learner(store, self.features.position)
