@@ -243,8 +243,7 @@ class Ranker:
         sides = self._reader.user(request.user, request.context), self._reader.items(request.items)
         source = self._source(live)
         return {
-            entity: self._encoder.columns(source, entity, given)
-            for entity, given in zip(ENTITIES, sides, strict=True)
+            entity: self._encoder.columns(source, entity, given) for entity, given in zip(ENTITIES, sides, strict=True)
         }
 
     def _source(self, live: LiveCatalog | None) -> FeatureSnapshot:

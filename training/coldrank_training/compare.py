@@ -49,8 +49,7 @@ def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool =
     encoded = {model: recipe.encode(model) for model in models}
     for model, data in encoded.items():
         MODELS[model](data.encoder)  # one that cannot read this spec says so before any training
-    dataset, random = recipe.dataset, np.random.default_rng(0)
-    split, log = ("valid", dataset.valid) if dataset.test is None else ("test", dataset.test)
+    (split, log), random = list(recipe.examples.held.items())[-1], np.random.default_rng(0)
     evaluator = Evaluator.of(log, recipe.spec)
     results: dict[str, Result] = {}
     first: dict[Metric, tuple[float, Array]] = {}

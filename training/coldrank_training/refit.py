@@ -8,29 +8,33 @@ import numpy as np
 import torch
 from scipy.special import expit
 from torch import Tensor
-from torch.nn import functional
 
 from coldrank.bundle.snapshot import FeatureSnapshot
+from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import Columns
 from coldrank_export.staged import Batch
-from coldrank_training.data.dataset import HELD_ROWS
 from coldrank_training.data.log import Dataset, StoredLog
-from coldrank_training.data.timeline import Timeline, replayed
+from coldrank_training.data.timeline import Timeline, replayed, time_span
+from coldrank_training.evaluation.popularity import activity_of
+from coldrank_training.examples.examples import Examples, frozen_requests, is_replayed
 from coldrank_training.fitting.calibrate import matching_shift
-from coldrank_training.fitting.dropout import FeatureDropout
-from coldrank_training.fitting.encoded import EncodedDataset, encode_log, last_time
+from coldrank_training.fitting.dropout import FeatureDropout, new_item_shares
+from coldrank_training.fitting.encoded import EncodedDataset, encode_log, rows_of, snapshot_of
 from coldrank_training.fitting.fit import Job, logits_of
+from coldrank_training.fitting.objectives import logits_by_request, loss_of
 from coldrank_training.fitting.optimizer import without_momentum
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.stream import Step, Stream
+from coldrank_training.fitting.vocabulary import logged
 from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS, Network
 from coldrank_training.online.admission import admit, grown, source_rows, table_sides
 from coldrank_training.run import Refit, Run
 
 _LR_FACTOR = 0.3
+_SAMPLE_ROWS = 200_000  # that the calibration is matched on
 _STALE_SHARE = 0.25  # of a batch, added to it
 _STALE_ROWS = 200_000  # that those are drawn from
 
@@ -41,50 +45,69 @@ def refit(recipe: Recipe, measured: Run) -> Run:
     There is no weight decay: in one pass, it would wear away every id that is not in these rows.
     """
     started, dataset, device, spec = time.monotonic(), recipe.dataset, recipe.device, measured.snapshot.spec
-    rows, snapshot = _replayed(measured.snapshot, dataset)
+    rows, snapshot = _replayed(measured.snapshot, recipe.examples)
     encoder, model, optimizer = _with_new_values(measured, rows)
-    snapshot = replace(snapshot, encoder=encoder)
-    sample = rows.draw(HELD_ROWS, np.random.default_rng(0))
+    snapshot = replace(snapshot, encoder=encoder, activity=activity_of(spec, dataset.every_row))
+    sample = rows.draw(_SAMPLE_ROWS, np.random.default_rng(0))
     stream, x = Stream(encoder, rows, device), encode_log(snapshot, sample, device)
-    data = EncodedDataset(dataset, snapshot, stream, x, Evaluator.of(sample, spec), device)
+    data = EncodedDataset(recipe.examples, snapshot, stream, x, Evaluator.of(sample, spec), device)
     scale, shift = measured.model.calibration.tolist()
     sampling = math.log(spec.data.negative_rate)
+    if is_replayed(spec):  # its rows are as stale as serving's already, and lose their items' ids as often
+        valid = encode_log(measured.snapshot, recipe.examples.held["valid"], device)
+        dropout, stale = FeatureDropout(encoder, device, new_item_shares(encoder, valid)), {}
+    else:
+        dropout, stale = FeatureDropout(encoder, device), _stale(measured.snapshot, dataset.held_out, device)
     job = Job(
         f"{measured.summary.chosen}, refitted",
         data,
         lambda: model,
         l2=0,
         seed=spec.train.seed,
-        objective=_RefitLoss(data, _stale(measured.snapshot, dataset.held_out, device), scale, shift - sampling),
+        objective=_RefitLoss(dropout, stale, scale, shift - sampling),
         epochs=1,
         lr_factor=_LR_FACTOR,
         keep_last=True,
         optimizer=optimizer,
         validated=False,
     )
-    recipe.trainer.console.print(f"Refitting on the {len(rows):,} rows that were held out")
+    recipe.trainer.console.print(f"Refitting on the {len(dataset.held_out):,} rows that were held out")
     [fit] = recipe.trainer.run([job])
     # A scale that was fitted on rows which the model has learned would be too large, so the measured one stays.
-    shift = matching_shift(fit.logits * scale, sample.labels) + sampling
+    offsets = -sampling if sample.chances is None else -np.log(sample.chances)
+    shift = matching_shift(fit.logits * scale + offsets, sample.labels)
     fit.model.calibration.copy_(torch.tensor([scale, shift]))
 
-    quality = {}
+    quality, holdouts = {}, dict(measured.holdouts)
     if spec.data.test and dataset.test:
-        logits = logits_of(fit.model, data.encode(dataset.test)).astype(np.float64)
-        quality["test"] = Evaluator.of(dataset.test, spec)(expit(logits * scale + shift))
+        test = holdouts["test"] = _as_served(snapshot, dataset, dataset.test)
+        logits = logits_of(fit.model, data.encode(test)).astype(np.float64)
+        quality["test"] = Evaluator.of(test, spec)(expit(logits * scale + shift))
     seconds = measured.summary.seconds + time.monotonic() - started
-    record = Refit(rows=len(rows), quality=quality)
+    record = Refit(rows=len(dataset.held_out), quality=quality)
     summary = measured.summary.model_copy(update={"refit": record, "seconds": seconds})
-    return replace(measured, summary=summary, model=fit.model.cpu(), snapshot=snapshot, optimizer=fit.optimizer)
+    return replace(
+        measured, summary=summary, model=fit.model.cpu(), snapshot=snapshot, holdouts=holdouts, optimizer=fit.optimizer
+    )
 
 
-def _replayed(snapshot: FeatureSnapshot, dataset: Dataset) -> tuple[StoredLog, FeatureSnapshot]:
+def _as_served(snapshot: FeatureSnapshot, dataset: Dataset, rows: Events) -> Events:
+    """By a server that gets no feedback."""
+    if not snapshot.spec.data.label:
+        return frozen_requests(snapshot, dataset.every_row, rows)
+    return rows.with_columns(snapshot.completed(rows.columns, times=rows.times)) if is_replayed(snapshot.spec) else rows
+
+
+def _replayed(snapshot: FeatureSnapshot, examples: Examples) -> tuple[StoredLog, FeatureSnapshot]:
     """The held-out rows, each with the counters and histories of its own moment, and the snapshot after them all."""
-    spec, rows, trained_until = snapshot.spec, dataset.held_out, snapshot.origin.last_time
+    spec, dataset, trained_until = snapshot.spec, examples.dataset, snapshot.origin.last_time
+    rows, origin = dataset.held_out, snapshot.origin.model_copy(update={"last_time": time_span(dataset.every_row)[1]})
+    if is_replayed(spec):
+        rows, store = examples.after_held_out()
+        return rows, snapshot_of(snapshot.encoder, store, dataset, origin, None)
     if trained_until is None:  # a log without times has neither counters nor histories
         return rows, snapshot
     rows, snapshot = replayed(rows, snapshot)
-    origin = snapshot.origin.model_copy(update={"last_time": last_time(dataset.every_row)})
     snapshot = replace(snapshot.merged(), origin=origin)
     if spec.histories() and rows.read(0, 1)["time"][0] < trained_until:
         # The file that was given as `valid` overlaps the training rows in time, so its clicks are not all the newest.
@@ -96,7 +119,7 @@ def _with_new_values(run: Run, rows: StoredLog) -> tuple[Encoder, Network, Colum
     """The run's encoder, model and optimizer state, with an embedding for each value that is frequent in `rows`."""
     first = encoder = run.snapshot.encoder
     weights, optimizer, waiting = run.model.arrays(), without_momentum(run.optimizer), Columns()
-    for part in rows:
+    for part in logged(first.spec, rows):
         larger, waiting = admit(encoder, waiting, part.columns)
         sources, encoder = source_rows(encoder, larger, part.columns, len(part)), larger
         weights, optimizer = (grown(arrays, run.model, sources) for arrays in (weights, optimizer))
@@ -120,14 +143,20 @@ class _RefitLoss:
     `stale` rows, encoded as the measured model saw them. Without those, scores drift where items are replaced quickly.
     """
 
-    def __init__(self, data: EncodedDataset, stale: Batch, scale: float, shift: float) -> None:
-        self._dropout, self._stale = FeatureDropout(data.encoder, data.device), stale
+    def __init__(self, dropout: FeatureDropout, stale: Batch, scale: float, shift: float) -> None:
+        self._dropout, self._stale = dropout, stale
         self._scale, self._shift = scale, shift
 
     def __call__(self, model: Network, step: Step) -> Tensor:
         x, count = step.window.take(step.rows), int(len(step.rows) * _STALE_SHARE)
         self._dropout(x, step.generator)
+        loss = self._loss(model, x)
+        if not self._stale or not count:
+            return loss
         drawn = torch.randint(len(self._stale["label"]), (count,), generator=step.generator)
-        x = {name: torch.cat([x[name], tensor[drawn]]) for name, tensor in self._stale.items()}
-        logits = model(x).float() * self._scale + self._shift
-        return functional.binary_cross_entropy_with_logits(logits, x["label"][:, 0])
+        return loss.lerp(
+            self._loss(model, rows_of(self._stale, drawn.to(loss.device))), count / (len(step.rows) + count)
+        )
+
+    def _loss(self, model: Network, x: Batch) -> Tensor:
+        return loss_of(logits_by_request(model, x) * self._scale + self._shift, x["label"][:, 0], x)

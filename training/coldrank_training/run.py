@@ -18,6 +18,7 @@ from coldrank_training.metrics import Evaluator, Point
 from coldrank_training.models import MODELS, Network
 
 RUN = Format("run", 3, "coldrank train")
+_FACTS = ("request", "chance")  # of held-out rows, that their figures need
 
 
 class Trial(Strict):
@@ -81,6 +82,8 @@ class Run:
             for split, log in self.holdouts.items():
                 save_columns(draft, split, log.columns)
                 draft.array(f"{split}/labels", log.labels)
+                for fact in set(_FACTS).intersection(log.table.column_names):
+                    draft.array(f"{split}/{fact}", log[fact])
             for name, text in (extra_files or {}).items():
                 draft.file(name).write_text(text, encoding="utf-8")
 
@@ -92,7 +95,7 @@ class Run:
             model = MODELS[summary.model](snapshot.encoder).eval().restored(load_columns(folder, "weights"))
         except (KeyError, RuntimeError) as error:
             raise StoreError(f"the weights in {path} do not fit a {summary.model} model of its spec") from error
-        holdouts = {s: Events.of(load_columns(folder, s), folder.array(f"{s}/labels")) for s in summary.quality}
+        holdouts = {split: _holdout(folder, split) for split in summary.quality}
         return cls(
             summary, model, snapshot, folder.document("sample", Sample), holdouts, load_columns(folder, "optimizer")
         )
@@ -109,3 +112,8 @@ class Run:
         if self.summary.refit is None or split in self.summary.refit.quality:
             return None
         return self.summary.quality[split].model_copy(update={"before_refit": True})
+
+
+def _holdout(folder: Folder, split: str) -> Events:
+    facts = {fact: folder.array(f"{split}/{fact}") for fact in _FACTS if f"{split}/{fact}.npy" in folder.files}
+    return Events.of(load_columns(folder, split), folder.array(f"{split}/labels"), None, **facts)

@@ -1,11 +1,12 @@
 """All that turns a request into a model's inputs. A run and its bundle store it in the same way."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from pydantic import RootModel
 
+from coldrank.bundle.activity import Activity
 from coldrank.bundle.attributes import Attributes
 from coldrank.bundle.folder import Draft, Folder
 from coldrank.bundle.origin import Origin
@@ -27,6 +28,7 @@ class FeatureSnapshot(FeatureStore):
 
     origin: Origin = field(default_factory=Origin)
     attributes: Attributes = field(default_factory=Attributes)
+    activity: Activity | None = None  # of the training log
 
     def save(self, draft: Draft) -> None:
         draft.document("spec", self.spec, indent=1)
@@ -46,6 +48,8 @@ class FeatureSnapshot(FeatureStore):
         for position, neighbours in enumerate(self.neighbours.values()):
             _save_index(draft, f"neighbours/{position}", neighbours.index)
             draft.array(f"neighbours/{position}.similarities", neighbours.similarities)
+        if self.activity:
+            self.activity.save(draft)
         for entity, layers in self.deletions.items():
             if deletions := layers.whole():
                 _save_table(draft, f"deleted_{entity}s", deletions)
@@ -64,11 +68,21 @@ class FeatureSnapshot(FeatureStore):
         }
         origin = folder.document("origin", Origin).dated(folder.written_at)
         newest = origin.last_time if origin.newest is None else origin.newest
-        snapshot = cls(encoder, users, items, counts, origin, neighbours=_load_neighbours(folder), newest=newest)
+        snapshot = cls(
+            encoder,
+            users,
+            items,
+            counts,
+            origin,
+            Attributes.load(folder, items.index),
+            Activity.load(folder),
+            neighbours=_load_neighbours(folder),
+            newest=newest,
+        )
         for entity in ENTITIES:
             if f"deleted_{entity}s/names.json" in folder.files:
                 snapshot = snapshot.with_deletions(entity, _load_table(folder, f"deleted_{entity}s"))
-        return replace(snapshot, attributes=Attributes.load(folder, items.index))
+        return snapshot
 
 
 _Names = RootModel[list[str]]

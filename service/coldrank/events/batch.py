@@ -16,6 +16,8 @@ FACTS = {
     "label": pa.bool_(),  # whether the item was clicked
     "time": pa.int64(),  # when it was shown, in microseconds since 1970
     "request": pa.int64(),  # a key that the events which were shown together share
+    "chance": pa.float32(),  # of a drawn row: its chance of being kept as a negative, over that as a positive
+    "shown": pa.int64(),  # its own time, while rows are ordered by another
     "teacher": pa.float32(),  # the probability in `train.teacher_column`
     "id": pa.string(),  # the `event_id` of feedback
     "view": pa.bool_(),  # false for a click that came after its impression, whose time and values it repeats
@@ -70,6 +72,10 @@ class Events:
     @property
     def requests(self) -> Array | None:
         return self._optional("request")
+
+    @property
+    def chances(self) -> Array | None:
+        return self._optional("chance")
 
     @property
     def teacher(self) -> Array | None:

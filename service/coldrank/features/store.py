@@ -1,5 +1,6 @@
 """The feature store: the current values of users, items, counters, histories and related items."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self
@@ -225,10 +226,10 @@ class FeatureStore:
     def _history(self, name: str, users: Array) -> Array:
         return with_width(self.stored("user", users, names=[name])[name], self.spec.histories()[name].length)
 
-    def merged_counts(self) -> dict[str, Counts]:
-        counts = dict(self.counts)
-        for name, layers in self.changed_counts.items():
-            table = layers.onto(Table(counts[name].index, {"totals": counts[name].totals[:-1]}))
+    def merged_counts(self, names: Iterable[str] | None = None) -> dict[str, Counts]:
+        counts = {name: self.counts[name] for name in (self.counts if names is None else names)}
+        for name in counts.keys() & self.changed_counts.keys():
+            table = self.changed_counts[name].onto(Table(counts[name].index, {"totals": counts[name].totals[:-1]}))
             counts[name] = Counts.of(table.index, table.columns["totals"])
         return counts
 

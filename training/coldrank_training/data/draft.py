@@ -87,7 +87,7 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
     if not any(features.values()):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in ignored.items())
         raise DataError(f"{root / data.train}: no column is left to be a feature. {reasons}")
-    _add_proposals(features, plan, data, log)
+    _add_proposals(features, plan, data, log, _is_split_by_time(data, root, log))
     formats = {role: format for role, each in profiles.items() if (format := _stated(each, ignored)) != Format()}
     spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features)
     if log.is_short:
@@ -160,14 +160,24 @@ def _set_later_times_aside(plan: _Plan, profiles: dict[Role, Profile]) -> None:
                 plan.add(column, _WRITTEN_LATER)
 
 
-def _add_proposals(features: dict[Section, dict[str, Feature]], plan: _Plan, data: Data, log: Profile) -> None:
+def _is_split_by_time(data: Data, root: Path, log: Profile) -> bool:
+    """Whether most validation rows come after nearly all the training rows, which a split per user breaks."""
+    if log.times is None or not (source := Source.of(data, root, "valid")):
+        return True
+    times = profile(source, data).times
+    return times is not None and bool(np.median(times) > np.quantile(log.times, 0.95))
+
+
+def _add_proposals(
+    features: dict[Section, dict[str, Feature]], plan: _Plan, data: Data, log: Profile, is_split_by_time: bool
+) -> None:
     candidates = [
         CrossableColumn.of(name, section, column.kind.is_list, column.values)
         for name, (section, column) in plan.placed.items()
         if column.kind.keyed
     ]
     taken = {*plan.placed, *plan.ignored, *_roles(data), *(name for each in features.values() for name in each)}
-    for section, name, feature in propose(data, candidates, log):
+    for section, name, feature in propose(data, candidates, log, is_split_by_time):
         if name not in taken:
             features[section][name] = feature
             taken.add(name)

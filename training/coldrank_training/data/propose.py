@@ -6,8 +6,9 @@ from itertools import product
 import numpy as np
 
 from coldrank.features.values import MISSING, Array
-from coldrank.spec import Combine, Counter, Data, Feature, History, Match, Section
+from coldrank.spec import Combine, Counter, Data, History, Match, Section
 from coldrank_training.data.profile import Profile
+from coldrank_training.data.propose_timed import Proposal, timed_proposals
 
 _COMBINES = 3
 _MATCHES = 2
@@ -33,17 +34,21 @@ class CrossableColumn:
         return cls(name, section, is_list, keys, float(-(shares * np.log(shares)).sum()))
 
 
-Proposal = tuple[Section, str, Feature]
-
-
-def propose(data: Data, candidates: list[CrossableColumn], log: Profile) -> list[Proposal]:
+def propose(
+    data: Data, candidates: list[CrossableColumn], log: Profile, is_split_by_time: bool = True
+) -> list[Proposal]:
+    """Timed features need held-out rows that come after the training rows, as a server's requests do."""
     """`log` is a sample of the training log."""
     assert log.labels is not None
     rows = len(log.labels)
     ranked = sorted(candidates, key=lambda column: (not column.is_list, -column.spread))
     asking = [column for column in ranked if column.section != "item"]
     items = [column for column in ranked if column.section == "item"]
-    return [*_matches(asking, items), *_combines(asking, items, rows), *_from_the_past(data, items)]
+    return [
+        *_matches(asking, items),
+        *_combines(asking, items, rows),
+        *_from_the_past(data, items, log, is_split_by_time),
+    ]
 
 
 def _few(columns: list[CrossableColumn]) -> list[CrossableColumn]:
@@ -76,11 +81,12 @@ def _stem(name: str) -> str:
     return name.lower().removesuffix("_ids").removesuffix("_id").rpartition("_")[2].removesuffix("s")
 
 
-def _from_the_past(data: Data, items: list[CrossableColumn]) -> list[Proposal]:
-    """Of the user alone, and so free per candidate. Counters that read the item lowered KuaiRand's validation GAUC."""
-    if not data.time or not data.user_id:
+def _from_the_past(data: Data, items: list[CrossableColumn], log: Profile, is_split_by_time: bool) -> list[Proposal]:
+    if not data.time or log.times is None:
         return []
-    found: list[Proposal] = [("user", f"{data.user_id}_clicks", Counter(counter=(data.user_id,)))]
-    for column in _few(items)[:1]:
-        found.append(("user", f"clicked_{column.name}", History(history=column.name)))
-    return found
+    found: list[Proposal] = []
+    if data.user_id:
+        found += [("user", f"clicked_{column.name}", History(history=column.name)) for column in _few(items)[:1]]
+    if is_split_by_time and (timed := timed_proposals(data, [column.name for column in _few(items)[:1]], log)):
+        return found + timed
+    return [("user", f"{data.user_id}_clicks", Counter(counter=(data.user_id,))), *found] if data.user_id else []

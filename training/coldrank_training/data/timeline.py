@@ -13,7 +13,7 @@ from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.store import FeatureStore
 from coldrank.features.table import Table
 from coldrank.features.values import MISSING
-from coldrank.spec import Counter, Spec
+from coldrank.spec import Counter, Spec, is_timed
 from coldrank_training.data.log import StoredLog
 
 Store = TypeVar("Store", bound=FeatureStore)
@@ -33,6 +33,23 @@ def replayed(log: StoredLog, store: Store) -> tuple[StoredLog, Store]:
     return with_past, store
 
 
+def empty_store(spec: Spec, users: Table, items: Table, prior: float = 0.5) -> FeatureStore:
+    """A store for all the spec's counters, histories and timed features, before any event. It can encode nothing."""
+    names = [name for name, feature in spec.all_features().items() if isinstance(feature, Counter) or is_timed(feature)]
+    widths = dict.fromkeys(spec.inputs("user", "context", "item"), 1)
+    encoder = Encoder(spec, Statistics(features=tuple(names), widths=widths, edges={}, prior=prior), Vocabularies())
+    timed = encoder.timed["user"] | encoder.timed["pair"]
+    counts = {name: Counts.empty(getattr(timed.get(name), "row_width", 2)) for name in encoder.tallied}
+    histories = {name: np.full((len(users), each.length), MISSING) for name, each in spec.histories().items()}
+    return FeatureStore(encoder, Table(users.index, users.columns | histories), items, counts)
+
+
+def time_span(log: StoredLog) -> tuple[int | None, int | None]:
+    """The first and the last time, if the log has times."""
+    spans = [(int(part.times.min()), int(part.times.max())) for part in log.only(()) if part.times is not None]
+    return min((first for first, _ in spans), default=None), max((last for _, last in spans), default=None)
+
+
 @dataclass(frozen=True)
 class Timeline:
     log: StoredLog  # each row with the counters and histories that the events at smaller times had left
@@ -42,17 +59,9 @@ class Timeline:
     @classmethod
     def of(cls, spec: Spec, log: StoredLog, users: Table) -> "Timeline":
         """`users` has every user of the log."""
-        counters = [name for name, feature in spec.all_features().items() if isinstance(feature, Counter)]
-        if not counters and not spec.histories():
+        store = empty_store(spec, users, Table.empty())
+        if not store.counts and not spec.histories():
             return cls(log, users, {})
-        widths = dict.fromkeys(spec.inputs("user", "context", "item"), 1)
-        encoder = Encoder(
-            spec, Statistics(features=tuple(counters), widths=widths, edges={}, prior=0.5), Vocabularies()
-        )
-        histories = {name: np.full((len(users), each.length), MISSING) for name, each in spec.histories().items()}
-        store = FeatureStore(
-            encoder, Table(users.index, histories), Table.empty(), dict.fromkeys(counters, Counts.empty())
-        )
         with_past, store = replayed(log, store)
-        latest = store.stored("user", users.index.keys, names=list(histories))
+        latest = store.stored("user", users.index.keys, names=list(spec.histories()))
         return cls(with_past, Table(users.index, users.columns | latest), store.merged_counts())

@@ -1,7 +1,5 @@
 """Turning logits into probabilities that match held-out rows."""
 
-import math
-
 import numpy as np
 from scipy.optimize import brentq, minimize
 from scipy.special import expit
@@ -11,13 +9,13 @@ from coldrank.features.values import Array
 _PRIOR_WEIGHT = 2.0  # of a penalty that keeps the scale near 1. It matters only where there are few rows
 
 
-def platt(logits: Array, labels: Array) -> tuple[float, float]:
+def platt(logits: Array, labels: Array, offsets: Array | float = 0.0) -> tuple[float, float]:
     """The scale and shift of the logits with the least logloss. The scale stays positive, so no order changes."""
     logits, prior = logits.astype(np.float64), _PRIOR_WEIGHT / len(logits)
 
     def loss(fitted: Array) -> tuple[float, list[float]]:
         scale, shift = fitted
-        z = logits * scale + shift
+        z = logits * scale + shift + offsets
         errors = expit(z) - labels
         value = (np.logaddexp(0, z) - labels * z).mean() + prior * (scale - 1) ** 2 / 2
         return value, [(errors * logits).mean() + prior * (scale - 1), errors.mean()]
@@ -33,7 +31,8 @@ def matching_shift(logits: Array, labels: Array) -> float:
     return float(brentq(lambda shift: expit(logits + shift).mean() - rate, -reach, reach))
 
 
-def calibration(logits: Array, labels: Array, negative_rate: float) -> tuple[float, float]:
-    """Keeping a share w of the negatives multiplies the odds by 1 / w, which ln w in the shift undoes."""
-    scale, shift = platt(logits, labels)
-    return scale, shift + math.log(negative_rate)
+def calibration(logits: Array, labels: Array, negative_rate: Array | float) -> tuple[float, float]:
+    """Keeping a negative with the chance w multiplies a row's odds by 1 / w, which the result undoes."""
+    offsets = -np.log(negative_rate, dtype=np.float64)
+    scale, shift = platt(logits, labels, offsets - offsets.mean())
+    return scale, shift - float(offsets.mean())

@@ -11,7 +11,7 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.values import Array, Columns, take
-from coldrank.spec import Spec
+from coldrank.spec import Spec, operands
 from coldrank_export.staged import Batch, Staged, to_torch
 from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.encoded import rows_of
@@ -34,13 +34,16 @@ def catalog_rows(spec: Spec, dataset: Dataset, random: np.random.Generator, most
 
 
 def query_rows(snapshot: FeatureSnapshot, log: Events, random: np.random.Generator, most: int = POOL) -> Columns:
-    """Up to `most` of a log's rows, for their users and contexts, with the histories that the server has."""
+    """Up to `most` of a log's rows, for their users and contexts, with their own features or else the server's."""
     rows = random.permutation(len(log))[:most]
     return snapshot.completed(take(log.columns, rows))
 
 
 class Pairs:
-    """Any of some users with any of some items, for the models that share one encoder."""
+    """Any of some users with any of some items, for the models that share one encoder.
+
+    Timed features are read from the snapshot, unless the items bring values of their own.
+    """
 
     def __init__(self, snapshot: FeatureSnapshot, users: Columns, items: Columns, device: torch.device) -> None:
         self._snapshot, self._device = snapshot, device
@@ -54,7 +57,9 @@ class Pairs:
             for entity, size in self.sizes.items()
         }
         self._crossed = {name for entity in ENTITIES for name in encoder.crosses.encode(entity, encoder.blank())}
-        counted = {name for operands in encoder.counters["pair"].values() for name in operands}
+        counted = {source for name in encoder.crosses.dense for source in operands(encoder.features[name])}
+        counted |= {source for sources in encoder.tallied.values() for source in sources}
+        self._timed = {name: items[name] for name in encoder.timed["pair"] if name in items}
         self._counted = {
             entity: {n: raw[entity][n] for n in encoder.inputs[entity] if n in counted} for entity in ENTITIES
         }
@@ -64,7 +69,8 @@ class Pairs:
         columns = take(self._counted["user"], users[user_at].numpy()) | take(
             self._counted["item"], items[item_at].numpy()
         )
-        values = self._snapshot.encoder.crosses.values(self._snapshot.counted("pair", columns))
+        timed = take(self._timed, items[item_at].numpy()) or self._snapshot.timed("pair", columns)
+        values = self._snapshot.encoder.crosses.values(self._snapshot.counted("pair", columns) | timed)
         user, item = (
             rows_of(self._encoded[entity], rows.to(self._device))
             for entity, rows in zip(ENTITIES, (users, items), strict=True)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from coldrank.bundle.card import Quality
-from coldrank.features.values import Array, Columns, stack
+from coldrank.features.values import Array, Columns, stack, take
+from coldrank_training.examples.examples import is_replayed
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.candidates import POOL, POOL_PARTS, Pairs, catalog_rows, query_rows
 from coldrank_training.fitting.dropout import FeatureDropout
@@ -69,8 +70,12 @@ class DistillationLoss:
             self._pools.clear()
             data, teacher_data = self._data, self._teacher.data
             random = np.random.default_rng([self._seed, distributed.rank(), number])
-            users = query_rows(teacher_data.snapshot, data.dataset.train.draw(POOL, random, POOL_PARTS), random)
+            log = data.examples.train if is_replayed(data.spec) else data.dataset.train
+            users = query_rows(teacher_data.snapshot, log.draw(POOL, random, POOL_PARTS), random)
             catalog, other = catalog_rows(data.spec, data.dataset, random), next(iter(users.values()))
+            # An item keeps the timed values of its row, whoever it is paired with, so that they come from all moments.
+            askers = take(users, random.integers(len(other), size=len(next(iter(catalog.values())))))
+            catalog |= data.examples.store.timed("pair", askers | catalog)
             items = {name: stack([users.get(name, other), column]) for name, column in catalog.items()}
             own = Pairs(data.snapshot, users, items, data.device)
             self._pools[number] = (

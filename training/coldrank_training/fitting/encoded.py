@@ -3,20 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
+from coldrank.bundle.activity import Activity
 from coldrank.bundle.origin import Origin
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import DataError, DeviceError, SpecError
 from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder, Tensors
+from coldrank.features.store import FeatureStore
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch, to_torch
-from coldrank_training.data.log import Dataset, StoredLog
-from coldrank_training.data.timeline import Timeline
+from coldrank_training.data.log import Dataset
+from coldrank_training.examples.examples import Examples, is_replayed
 from coldrank_training.fitting import distributed
+from coldrank_training.fitting.dropout import new_item_shares
 from coldrank_training.fitting.stream import Stream
 from coldrank_training.fitting.vocabulary import fit_encoder
 from coldrank_training.metrics import Evaluator
@@ -45,23 +49,40 @@ def rows_of(x: Batch, rows: torch.Tensor | slice) -> Batch:
     return {name: tensor.index_select(0, rows) for name, tensor in x.items()}
 
 
-def last_time(log: StoredLog) -> int | None:
-    return max((int(part.times.max()) for part in log.only(()) if part.times is not None), default=None)
+def snapshot_of(
+    encoder: Encoder, store: FeatureStore, dataset: Dataset, origin: Origin, activity: Activity | None
+) -> FeatureSnapshot:
+    """What one encoder reads of a merged store that has every feature of the spec."""
+    counts = {name: table for name, table in store.counts.items() if name in encoder.features}
+    neighbours = {name: table for name, table in store.neighbours.items() if name in encoder.features}
+    return FeatureSnapshot(
+        encoder,
+        store.users,
+        dataset.items,
+        counts,
+        origin,
+        dataset.attributes,
+        activity,
+        neighbours=neighbours,
+        newest=store.newest,
+    )
 
 
 def encode_log(snapshot: FeatureSnapshot, log: Events, device: torch.device) -> Batch:
-    """Held-out rows as the server would see them, with the histories and counters of the end of training."""
+    """Held-out rows as the server would see them, with the snapshot's features unless they carry their own."""
     whole: Tensors = {}
     for start in range(0, len(log), _CHUNK):
         part = log.take(slice(start, start + _CHUNK))
-        for name, array in snapshot.encoder.encode(snapshot.completed(part.columns), len(part)).items():
+        for name, array in snapshot.encoder.encode(
+            snapshot.completed(part.columns, times=part.times), len(part)
+        ).items():
             whole.setdefault(name, np.empty((len(log), array.shape[1]), array.dtype))[start : start + _CHUNK] = array
     return to_torch(whole, device)
 
 
 @dataclass(frozen=True)
 class EncodedDataset:
-    dataset: Dataset
+    examples: Examples
     snapshot: FeatureSnapshot
     train: Stream  # each row with the histories and counters of its own moment
     valid: Batch
@@ -69,20 +90,22 @@ class EncodedDataset:
     device: torch.device
 
     @classmethod
-    def of(
-        cls, spec: Spec, dataset: Dataset, timeline: Timeline, features: Sequence[str], device: torch.device
-    ) -> "EncodedDataset":
-        if (rows := min(len(dataset.train), len(dataset.valid))) < distributed.count():
+    def of(cls, spec: Spec, examples: Examples, features: Sequence[str], device: torch.device) -> "EncodedDataset":
+        store, valid = examples.store, examples.held["valid"]
+        if (rows := min(len(examples.train), len(valid))) < distributed.count():
             raise DataError(
                 f"a split of {rows} rows is too short for {distributed.count()} ranks; run it without torchrun"
             )
-        encoder = fit_encoder(spec, timeline.log, features)
-        counts = {name: c for name, c in timeline.counts.items() if name in features}
-        some = timeline.log.draw(20_000, np.random.default_rng(0))
-        origin = Origin.of(encoder, some.columns, last_time(timeline.log))
-        snapshot = FeatureSnapshot(encoder, timeline.users, dataset.items, counts, origin, dataset.attributes)
-        train, valid = Stream(encoder, timeline.log, device), encode_log(snapshot, dataset.valid, device)
-        return cls(dataset, snapshot, train, valid, Evaluator.of(dataset.valid, spec), device)
+        encoder = fit_encoder(spec, examples, features)
+        some = examples.train.draw(20_000, np.random.default_rng(0))
+        origin = Origin.of(encoder, some.columns, store.newest)
+        snapshot = snapshot_of(encoder, store, examples.dataset, origin, examples.activity)
+        train, x = Stream(encoder, examples.train, device), encode_log(snapshot, valid, device)
+        return cls(examples, snapshot, train, x, Evaluator.of(valid, spec), device)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.examples.dataset
 
     @property
     def spec(self) -> Spec:
@@ -92,10 +115,14 @@ class EncodedDataset:
     def encoder(self) -> Encoder:
         return self.snapshot.encoder
 
+    @cached_property
+    def new_item_shares(self) -> torch.Tensor | None:
+        return new_item_shares(self.encoder, self.valid) if is_replayed(self.spec) else None
+
     @property
     def steps_per_epoch(self) -> int:
         """The batch is that of all ranks together; by default, a power of two that is about 1/200 of the log."""
-        rows = len(self.dataset.train)
+        rows = len(self.examples.train)
         size = self.spec.train.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
         return math.ceil(self.train.total / max(size, 2 * distributed.count()))
 

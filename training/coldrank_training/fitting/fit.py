@@ -87,7 +87,15 @@ def calibrated_quality(logits: Array, data: EncodedDataset) -> tuple[Quality, tu
 
 
 def validation_score(quality: Quality) -> float:
-    """The validation score that fits are compared by. GAUC is the aim, and AUC, which is less noisy, steadies it."""
+    """The validation score that fits are compared by. It follows the metric that fits the log.
+
+    That is recall and NDCG for a log of positives, and otherwise the AUC within a request or within a user, which the
+    overall AUC steadies because it is less noisy.
+    """
+    if quality.recall_at_100 is not None and quality.ndcg_at_10 is not None:
+        return (quality.recall_at_100 + quality.ndcg_at_10) / 2
+    if quality.request_auc is not None:
+        return 0.8 * quality.request_auc + 0.2 * quality.auc
     return (quality.gauc + quality.auc) / 2
 
 

@@ -14,7 +14,7 @@ from coldrank.bundle.card import Quality
 from coldrank.errors import SpecError
 from coldrank.spec import Spec
 from coldrank_training.data.log import Dataset
-from coldrank_training.data.timeline import Timeline
+from coldrank_training.examples.examples import Examples
 from coldrank_training.fitting.distill import DistillationLoss, Teacher, recall
 from coldrank_training.fitting.encoded import EncodedDataset, features_for
 from coldrank_training.fitting.fit import Fit, Job, logits_of, validation_score
@@ -55,12 +55,12 @@ class Recipe:
     last_teacher: Teacher | None = None  # made by the first `train` that needs one, and used by the later ones
 
     @cached_property
-    def _timeline(self) -> Timeline:
-        return Timeline.of(self.spec, self.dataset.train, self.dataset.users)
+    def examples(self) -> Examples:
+        return Examples.of(self.spec, self.dataset)
 
     def encode(self, model: str, features: Sequence[str] | None = None, spec: Spec | None = None) -> EncodedDataset:
         spec = spec or self.spec
-        return EncodedDataset.of(spec, self.dataset, self._timeline, features_for(model, spec, features), self.device)
+        return EncodedDataset.of(spec, self.examples, features_for(model, spec, features), self.device)
 
     def job(self, data: EncodedDataset, model: str, setting: Setting, seed: int = 0) -> Job:
         name = f"{model}, l2 {setting.l2:.3g}{', slow' if setting.lr_factor < 1 else ''}"
@@ -150,7 +150,7 @@ class Recipe:
                 and single.valid.logloss < student.valid.logloss
             )
             best = single if beaten else student
-        held = {"valid": self.dataset.valid} | ({"test": self.dataset.test} if self.dataset.test else {})
+        held = self.examples.held
         summary = Summary(
             model=model,
             train_rows=len(self.dataset.train),
@@ -158,7 +158,7 @@ class Recipe:
             chosen=best.name,
             trials=self.trials[earlier:],
             quality=self.quality(data, [best.model]),
-            popularity={split: popularity(self.spec, self.dataset.train, log) for split, log in held.items()},
+            popularity={split: popularity(self.spec, self.examples.activity, log) for split, log in held.items()},
             teacher=teacher and teacher.name,
             teacher_quality=self.quality(teacher.data, teacher.members) if teacher else {},
             undistilled=self.quality(data, [single.model]) if teacher else {},
@@ -172,13 +172,10 @@ class Recipe:
     def quality(self, data: EncodedDataset, models: Sequence[Network]) -> dict[str, Quality]:
         """Of the mean of the models' calibrated logits, by split. Test labels are read only to report."""
         figures = {}
-        for split, log in (("valid", self.dataset.valid), ("test", self.dataset.test)):
-            if log is not None:
-                x = data.encode(log)
-                logits = [
-                    logits_of(each, x) * float(each.calibration[0]) + float(each.calibration[1]) for each in models
-                ]
-                figures[split] = Evaluator.of(log, self.spec)(expit(np.mean(logits, axis=0, dtype=np.float64)))
+        for split, log in self.examples.held.items():
+            x = data.encode(log)
+            logits = [logits_of(each, x) * float(each.calibration[0]) + float(each.calibration[1]) for each in models]
+            figures[split] = Evaluator.of(log, self.spec)(expit(np.mean(logits, axis=0, dtype=np.float64)))
         return figures
 
 

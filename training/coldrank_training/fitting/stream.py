@@ -2,6 +2,7 @@
 
 A time-ordered log is shuffled on two levels. Random *blocks* of consecutive rows are read into a *window*, and the
 window's rows are shuffled. A log that fits one window stays in memory, or on the GPU, and is shuffled exactly.
+The rows of a request are shuffled as one, and reach a batch together.
 """
 
 import math
@@ -23,6 +24,7 @@ from coldrank_training.fitting import distributed
 WINDOW_BYTES = 256 << 20
 BLOCK_ROWS = 1024
 _CHUNK = 32768
+_LONGEST_REQUEST = 128  # rows. A longer one is learned in pieces
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,24 @@ class Window:
         return self.matrix[:, columns].view(dtype)
 
     def take(self, rows: Tensor) -> Batch:
-        """The encoder's tensors, then `label`, a row's own `uniform` draw, and `teacher` if the log has one."""
+        """The encoder's tensors, then `label`, a row's own `uniform` draw, and `teacher` if the log has one.
+
+        A log with requests adds `new_request`, and `new_user` for where the user's tensors differ from the row before.
+        Drawn rows add `offset`, which turns the logit of a true probability into that of a drawn row being a positive.
+        """
         batch = Window(self.matrix.index_select(0, rows.to(self.matrix.device)), self.layout)
         return {name: batch.column(name).contiguous() for name in self.layout}
+
+    def batches(self, count: int, random: np.random.Generator) -> list[Array]:
+        """All its rows, shuffled and divided. If it has fewer requests than that, some are used again."""
+        if "new_request" not in self.layout:
+            return np.array_split(random.permutation(len(self.matrix)), count)
+        firsts = self.column("new_request")[:, 0].nonzero()[:, 0].cpu().numpy()
+        order = np.resize(random.permutation(len(firsts)), max(len(firsts), count))
+        sizes = np.diff(firsts, append=len(self.matrix))[order]
+        starts = np.cumsum(sizes) - sizes
+        rows = np.repeat(firsts[order] - starts, sizes) + np.arange(sizes.sum())
+        return np.split(rows, starts[np.arange(1, count) * len(order) // count])
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,8 @@ class Stream:
 
     def __init__(self, encoder: Encoder, log: StoredLog, device: torch.device) -> None:
         self.total, self._device = len(log), device
+        chances = log.draw(_CHUNK, np.random.default_rng(0), 1).chances if log.read(0, 1).chances is not None else None
+        self.mean_offset = 0.0 if chances is None else float(-np.log(chances).mean())
         self._layout: dict[str, tuple[slice, torch.dtype]] = {}
         self._width, self._bounds = 0, [0]  # where each block starts, and where the last one ends
         self._shard = StoredLog.of(map(self._packed, _encoded_shard(encoder, log)))
@@ -73,15 +92,19 @@ class Stream:
             self._width += array.shape[1]
         matrix = np.concatenate([array.view(np.int32) for array in tensors.values()], axis=1)
         start, stop = self._bounds[-1], self._bounds[-1] + len(matrix)
-        self._bounds += [*range(start + BLOCK_ROWS, stop, BLOCK_ROWS), stop]
+        ends = np.arange(BLOCK_ROWS, len(matrix), BLOCK_ROWS)
+        if "new_request" in tensors:
+            firsts = np.flatnonzero(tensors["new_request"])
+            ends = firsts[np.searchsorted(firsts, ends, "right") - 1]
+        self._bounds += [*(start + ends).tolist(), stop]
         return Events.of({"matrix": matrix}, tensors["label"][:, 0])
 
     def _read(self, blocks: Array) -> Window:
-        matrix, end = np.empty((len(blocks) * BLOCK_ROWS, self._width), np.int32), 0
+        matrix, end = np.empty((np.diff(self._bounds)[blocks].sum(), self._width), np.int32), 0
         for number in np.sort(blocks):
             block = self._shard.read(*self._bounds[number : number + 2])
             matrix[end : (end := end + len(block))] = block.columns["matrix"]
-        return Window(torch.from_numpy(matrix[:end]).to(self._device), self._layout)
+        return Window(torch.from_numpy(matrix).to(self._device), self._layout)
 
     def steps(self, per_epoch: int, seed: int, done: int = 0) -> Iterator[Step]:
         """Without end, from step `done + 1`. Every rank takes `per_epoch` steps over its shard, so that none waits for
@@ -96,7 +119,7 @@ class Stream:
                 if own[-1] <= done:
                     continue
                 window = self._resident or self._read(blocks)
-                batches = np.array_split(shuffler.permutation(len(window.matrix)), len(own))
+                batches = window.batches(len(own), shuffler)
                 seeds = shuffler.integers(2**32, size=len(own)).tolist()
                 for number, rows, drawn in zip(own.tolist(), batches, seeds, strict=True):
                     if number > done:
@@ -107,9 +130,29 @@ def _encoded_shard(encoder: Encoder, log: StoredLog) -> Iterator[Tensors]:
     size = max(min(log.part_rows, len(log) // distributed.count()), 1)
     for start in range(distributed.rank() * size, len(log), distributed.count() * size):
         part = log.read(start, start + size)
+        if part.requests is not None:
+            _, firsts, owners = np.unique(part.requests, return_index=True, return_inverse=True)
+            part = part.take(np.argsort(firsts[owners], kind="stable"))
         extra = {"label": part.labels, "uniform": np.random.default_rng(start).random(len(part), np.float32)}
         extra |= {} if part.teacher is None else {"teacher": part.teacher}
+        extra |= {} if part.chances is None else {"offset": -np.log(part.chances)}
         for at in range(0, len(part), _CHUNK):
             rows = slice(at, min(at + _CHUNK, len(part)))
-            tensors = encoder.encode(take(part.columns, rows), rows.stop - at)
-            yield tensors | {name: values[rows, None] for name, values in extra.items()}
+            sides = encoder.encode_sides(take(part.columns, rows), rows.stop - at)
+            tensors = {name: array for side in sides.values() for name, array in side.items()}
+            tensors |= {name: values[rows, None] for name, values in extra.items()}
+            if part.requests is not None:
+                tensors |= _request_marks(part.requests[rows], sides["user"], tensors["uniform"])
+            yield tensors
+
+
+def _request_marks(requests: Array, user: Tensors, uniform: Array) -> Tensors:
+    """A request's rows also share one `uniform` draw, so that whatever is held out by it is held out whole."""
+    places, starts = np.arange(len(requests)), np.r_[True, requests[1:] != requests[:-1]]
+    starts = (places - np.maximum.accumulate(places * starts)) % _LONGEST_REQUEST == 0
+    other_user = starts.copy()
+    for tensor in user.values():
+        other_user[1:] |= (tensor[1:] != tensor[:-1]).any(axis=1)
+    marks = {"new_request": starts, "new_user": other_user}
+    shared = {"uniform": uniform[np.maximum.accumulate(places * starts)]}
+    return {name: mark[:, None].astype(np.int32) for name, mark in marks.items()} | shared

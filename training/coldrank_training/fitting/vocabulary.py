@@ -4,15 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
+from coldrank.features.stamps import SECOND
 from coldrank.features.state import Statistics, Vocabularies
+from coldrank.features.timed import Range
 from coldrank.features.values import Array
 from coldrank.kinds import kind_of
-from coldrank.spec import Spec
+from coldrank.spec import Spec, is_timed
 from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
+from coldrank_training.examples.examples import Examples
+
+_RANGE_ROWS = 500_000
 
 
 def _frequent(counter: KeyCounts, least: int) -> Array:
@@ -26,14 +32,26 @@ def _batches(train: StoredLog, name: str) -> Iterator[Array]:
         yield part.columns[name]
 
 
-def fit_encoder(spec: Spec, train: StoredLog, features: Sequence[str]) -> Encoder:
-    inputs = spec.inputs("user", "context", "item")
+def logged(spec: Spec, rows: StoredLog) -> Iterator[Events]:
+    """The rows whose values count towards an embedding, which a drawn negative's do not."""
+    return (part if spec.data.label else part.take(part["label"]) for part in rows)
+
+
+def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Encoder:
+    inputs, train = spec.inputs("user", "context", "item"), examples.train
     fitted = {name: kind_of(column).fit(_batches(train, name), len(train)) for name, column in inputs.items()}
-    widths = {name: each.width for name, each in fitted.items()}
-    edges = {name: each.scale for name, each in fitted.items() if each.scale}
-    statistics = Statistics(features=tuple(features), widths=widths, edges=edges, prior=train.clicks / len(train))
+    timed = [name for name in features if is_timed(spec.all_features()[name])]
+    some = train.only(timed).draw(_RANGE_ROWS, np.random.default_rng(0)).columns if timed else {}
+    statistics = Statistics(
+        features=tuple(features),
+        widths={name: each.width for name, each in fitted.items()},
+        edges={name: each.scale for name, each in fitted.items() if each.scale},
+        prior=examples.store.encoder.statistics.prior,
+        ranges={name: Range.of(values) for name, values in some.items()},
+        horizon=examples.horizon and examples.horizon / SECOND,
+    )
     empty, counters = Encoder(spec, statistics, Vocabularies()), {side: KeyCounts(1) for side in (*ENTITIES, "pair")}
-    for part in train:
+    for part in logged(spec, train):
         for entity in ENTITIES:
             counters[entity].count(empty.bags[entity].words(part.columns))
         counters["pair"].count(empty.crosses.pairs(part.columns))

@@ -1,5 +1,7 @@
 """The usual pre-ranker, and the baseline that COLD has to beat."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -9,12 +11,17 @@ from coldrank_training.models.embeddings import Fields
 from coldrank_training.models.layers import dot, perceptron
 from coldrank_training.models.network import Network
 
+_TIMED_HIDDEN, _TIMED_WIDTH = 64, 64
+
 
 class TwoTower(Network):
     """logit = MLP(user fields) . MLP(item fields) + a user bias + an item bias.
 
     It gets COLD's embeddings, `linear_log` and widths, and every feature but those that read both sides. Each tower has
     a linear shortcut, so that matrix factorisation is a special case. The biases ride in the vectors' first two places.
+
+    The item's timed features change too often to be cached, so they have a small tower of their own, which runs in the
+    pair stage and reads nothing of the user. Its output lengthens the item's vector.
     """
 
     reads_crosses = False
@@ -23,15 +30,35 @@ class TwoTower(Network):
         super().__init__(encoder)
         self.fields = Fields(encoder, self.size, squash=True)
         self.user_tower, self.item_tower = (_Tower(self.fields.sizes[at], self.hidden, at) for at in (0, 1))
+        self.timed_tower = _TimedTower(self.fields.sizes) if self.fields.sizes[2] else None
 
     def user(self, x: Batch) -> Batch:
-        return {"user_vector": self.user_tower(self.fields.user(x))}
+        fields = self.fields.user(x)
+        timed = {"user_timed": self.timed_tower.user(fields.flatten(1))} if self.timed_tower else {}
+        return {"user_vector": self.user_tower(fields)} | timed
 
     def item(self, x: Batch) -> Batch:
-        return {"item_vector": self.item_tower(self.fields.item(x))}
+        fields = self.fields.item(x)
+        timed = {"item_timed": self.timed_tower.item(fields.flatten(1))} if self.timed_tower else {}
+        return {"item_vector": self.item_tower(fields)} | timed
 
     def pair(self, x: Batch) -> Tensor:
-        return dot(x["user_vector"], x["item_vector"])
+        logits, timed = dot(x["user_vector"], x["item_vector"]), self.fields.cross(x)
+        if self.timed_tower is None or timed is None:
+            return logits
+        return logits + dot(x["user_timed"], self.timed_tower(x["item_timed"], timed))
+
+
+class _TimedTower(nn.Module):
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.user = nn.Sequential(nn.Linear(sizes[0], _TIMED_HIDDEN), nn.ReLU(), nn.Linear(_TIMED_HIDDEN, _TIMED_WIDTH))
+        self.item, self.timed = nn.Linear(sizes[1], _TIMED_HIDDEN), nn.Linear(sizes[2], _TIMED_HIDDEN, bias=False)
+        self.rest = perceptron([_TIMED_HIDDEN, _TIMED_WIDTH])
+
+    def forward(self, cached: Tensor, timed: Tensor) -> Tensor:
+        vector: Tensor = self.rest(cached + self.timed(timed.flatten(1)))
+        return vector
 
 
 class _Tower(nn.Module):

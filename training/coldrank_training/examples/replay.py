@@ -1,0 +1,99 @@
+"""A feature store that is fed a log's events up to one moment after another, as a server is fed its feedback."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from coldrank.events.batch import Events
+from coldrank.features.related import Recents
+from coldrank.features.store import FeatureStore
+from coldrank.features.values import Array, stack
+from coldrank_training.data.log import StoredLog
+from coldrank_training.examples.neighbours import neighbours_of
+
+Store = TypeVar("Store", bound=FeatureStore)
+Delays = Callable[[Array], Array | int]  # from the times of some rows, how late the feedback is for each
+END = np.iinfo(np.int64).max
+_STEP_ROWS, _MOST_STEPS = 300, 3000
+
+
+class Replay(Generic[Store]):
+    """`events` come in order of time.
+
+    A server keeps the neighbours of related items that it was trained with. Training finds them anew whenever the
+    events have gone on by `refresh` microseconds, so that each row sees neighbours which knew nothing of it.
+    """
+
+    def __init__(self, store: Store, events: Iterable[Events], refresh: float | None = None) -> None:
+        self._store, self._events, self._refresh = store, iter(events), refresh
+        self._waiting = next(self._events, None)
+        self._refreshed = store.newest
+
+    def before(self, moment: int) -> Store:
+        """The store with every event of a smaller time. It never goes back."""
+        while self._waiting is not None:
+            count = int(np.searchsorted(self._waiting["time"], moment))
+            if count:
+                self._feed(self._waiting.take(slice(count)))
+            if count < len(self._waiting):
+                self._waiting = self._waiting.take(slice(count, None))
+                break
+            self._waiting = next(self._events, None)
+        newest, since = self._store.newest, self._refreshed
+        if self._refresh and newest is not None and (since is None or newest - since >= self._refresh):
+            self._store, self._refreshed = with_neighbours(self._store), newest
+        return self._store
+
+    def _feed(self, events: Events) -> None:
+        times, clicks = events["time"], events["label"]
+        _, store = self._store.replay_counters(events.columns, times, clicks, events.views)
+        if clicks.any():
+            clicked = events.take(clicks)
+            _, store = store.replay_histories(clicked.columns, clicked["time"], clicked["label"])
+        self._store = replace(store, ties={})
+
+
+def with_neighbours(store: Store) -> Store:
+    """With those that the users' latest values give now."""
+    found = {
+        name: neighbours_of(*each.split(store.merged_counts([name])[name].totals))
+        for name, each in store.encoder.timed["pair"].items()
+        if isinstance(each, Recents)
+    }
+    return replace(store, neighbours=found)
+
+
+def as_seen(replay: Replay[Store], rows: Iterable[Events], count: int, delays: Delays, steps: int = 0) -> StoredLog:
+    """The `count` rows, each with the features of its own time, from the events that had arrived by then.
+
+    They come back in the order of that arrival. The store moves on in `steps`, by default once in some hundred rows.
+    """
+    size = max(count // steps, 1) if steps else max(count // _MOST_STEPS, _STEP_ROWS)
+    waiting = StoredLog.of(_by_arrival(part, delays) for part in rows)
+
+    def parts() -> Iterator[Events]:
+        for part in waiting.in_time_order():
+            cuts = part["time"]
+            starts = np.unique(np.searchsorted(cuts, cuts[::size]))
+            pieces = []
+            for start, stop in zip(starts.tolist(), [*starts[1:].tolist(), len(part)], strict=True):
+                piece = part.take(slice(start, stop))
+                store = replay.before(int(cuts[start]))
+                pieces.append(store.completed(piece.columns, times=piece["shown"]))
+            columns = {name: stack([piece[name] for piece in pieces]) for name in pieces[0]}
+            yield part.with_columns(columns).with_facts(time=part["shown"])
+
+    return StoredLog.of(parts())
+
+
+def _by_arrival(events: Events, delays: Delays) -> Events:
+    """With, as their time, the one before which events had arrived. All of a request see what its first row saw."""
+    asked = events["time"]
+    if events.requests is not None:
+        _, owners = np.unique(events.requests, return_inverse=True)
+        firsts = np.full(owners.max() + 1, END)
+        np.minimum.at(firsts, owners, asked)
+        asked = firsts[owners]
+    return events.with_facts(shown=events["time"], time=asked - delays(asked))
