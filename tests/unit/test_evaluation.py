@@ -8,10 +8,10 @@ from coldrank.events.batch import Events
 from coldrank.features.index import KeyIndex
 from coldrank.features.values import MISSING
 from coldrank.spec import Spec
-from coldrank_training.auc import request_auc
 from coldrank_training.data.log import StoredLog
 from coldrank_training.evaluation.catalog import CatalogEvaluator
-from coldrank_training.evaluation.popularity import activity_of, click_rates, recent_clicks, recent_clicks_after
+from coldrank_training.evaluation.popularity import activity_of, click_rates, recent_clicks, recent_clicks_before
+from coldrank_training.metrics import Evaluator
 
 DATA = {"train": "log.csv", "label": "click", "user_id": "user", "item_id": "item", "time": "time"}
 SPEC = Spec.model_validate({"data": DATA, "features": {"item": {"item": "category"}}})
@@ -27,6 +27,10 @@ def random_log(seed, start=0, rows=1500):
     random = np.random.default_rng(seed)
     items, times = (ITEMS * random.random(rows) ** 3).astype(int), start + random.integers(30_000, size=rows)
     return events(random.integers(USERS, size=rows), items, random.random(rows) < 0.3, times)
+
+
+def request_auc(labels, scores, requests):
+    return Evaluator(labels, None, requests=requests)(scores / 1000).request_auc
 
 
 def test_request_auc_is_the_mean_over_the_requests_with_both_classes():
@@ -102,5 +106,6 @@ def test_the_baselines_count_the_training_log_and_what_was_fed_in_time(monkeypat
     assert click_rates(SPEC, activity, later, fed, 500) == pytest.approx([rate(item, at - 500) for item, at in rows])
     assert activity.period.half_life == pytest.approx(1000, rel=0.1)
     assert recent_clicks(activity, CATALOG) == pytest.approx(faded(slice(len(trained))), abs=1e-6)
-    *_, last = recent_clicks_after(SPEC, activity, CATALOG, map(fed.take, map(slice, (0, 9, 9), (9, 9, None))))
-    assert last == pytest.approx(faded(slice(None)), abs=1e-6)
+    moments = np.array([30_000, 41_000, 41_000, 60_000])
+    for moment, recent in zip(moments, recent_clicks_before(SPEC, activity, CATALOG, fed, moments), strict=True):
+        assert recent == pytest.approx(faded(times < moment), abs=1e-6)

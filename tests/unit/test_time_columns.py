@@ -120,13 +120,14 @@ def test_a_logs_own_times_go_to_their_side_unless_they_came_later(tmp_path):
     [
         (list(map(serial, MADE)), "serial date"),
         ([f"{1 + at % 9:02}/{1 + at % 7:02}/2020" for at in range(ITEMS)], "day or the month first"),
-        (["0000-00-00", *map(written("%Y-%m-%d"), MADE[1:] // (9 * DAY) * 9 * DAY)], "data.csv.missing"),
+        (["0000-00-00", *map(written("%Y-%m-%d"), MADE[1:])], "data.csv.missing"),
     ],
 )
 def test_times_that_cannot_be_read_are_named(values, cause, tmp_path):
     draft = draft_with_items(tmp_path, {"release_date": values})
-    assert cause in draft.notes["release_date"]
-    spec = Spec(data=draft.spec.data, features={"item": {"age": {"since": "release_date"}}})
+    assert cause in (draft.notes | draft.ignored)["release_date"]
+    data = draft.spec.data.model_copy(update={"ignore": ()})
+    spec = Spec(data=data, features={"item": {"age": {"since": "release_date"}}})
     with pytest.raises(DataError, match=cause):
         load_dataset(spec, tmp_path)
 

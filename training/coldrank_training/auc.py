@@ -35,11 +35,3 @@ class Auc:
         """For scores without groups. It is NaN if a class has no weight."""
         aucs, _ = self.per_group(weights)
         return float(aucs[0]) if len(aucs) else np.nan
-
-
-def request_auc(labels: Array, scores: Array, requests: Array | None) -> float | None:
-    """The mean AUC of the requests that have both classes, or None if there is no such request."""
-    if requests is None:
-        return None
-    aucs, _ = Auc(labels, scores, requests).per_group()
-    return float(aucs.mean()) if len(aucs) else None

@@ -43,7 +43,8 @@ class _Plan:
 
     def add(self, column: Profiled, place: Section | Aside) -> None:
         if isinstance(place, Aside):
-            self.ignored[column.name] = place.reason
+            unreadable = column.guess.note if column.is_time else ""
+            self.ignored[column.name] = unreadable or place.reason
             return
         self.placed[column.name] = (place, column)
         if column.guess.note:

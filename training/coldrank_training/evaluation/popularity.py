@@ -1,6 +1,7 @@
 """The baselines that need no model: an item's click rate for the rows of a log, and its recent clicks for a catalog."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -79,13 +80,13 @@ def recent_clicks(activity: Activity, catalog: KeyIndex) -> Array:
     return _totals(activity, catalog.keys)[:, 2]
 
 
-def recent_clicks_after(
-    spec: Spec, activity: Activity, catalog: KeyIndex, batches: Iterator[Events]
+def recent_clicks_before(
+    spec: Spec, activity: Activity, catalog: KeyIndex, fed: Events, moments: Array
 ) -> Iterator[Array]:
-    """`recent_clicks` after each of some further batches of events."""
+    """`recent_clicks` with the events of `fed` that precede each of the `moments`. Both are in order of time."""
     recent, period = recent_clicks(activity, catalog), activity.period
-    for events in batches:
-        if len(events):
+    for start, stop in pairwise([0, *np.searchsorted(fed["time"], moments).tolist()]):
+        if events := fed.take(slice(start, stop)):
             later = period.model_copy(update={"newest": max(int(events["time"].max()), period.newest or 0)})
             rows, added = catalog.find(_items(spec, events)), events["label"] * _fading(later, events["time"])
             faded = recent * _fading(later, np.array(period.newest))
