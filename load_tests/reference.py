@@ -4,11 +4,12 @@ The values are simulated and the weights are random, so these bundles are good f
 """
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from timed_workload import with_timed_features
 from workload import Workload
 
 from coldrank.bundle.card import Precision
@@ -25,6 +26,7 @@ class Variant:
     hidden: tuple[int, ...] = (256, 128, 64)
     precision: Precision = "fp16"
     catalog: int = 200_000
+    timed: bool = False  # with the features of `timed_workload`
 
 
 VARIANTS = {
@@ -36,6 +38,11 @@ VARIANTS = {
     "two-tower": Variant(model="two-tower"),
     "cold-2m": Variant(catalog=2_000_000),
     "cold-2k": Variant(catalog=2000),  # next to no catalog, to tell a worker's own memory from the catalog's
+    "cold-10k": Variant(catalog=10_000),
+    "cold-100k": Variant(catalog=100_000),
+}
+VARIANTS |= {
+    f"{name}-timed": replace(VARIANTS[name], timed=True) for name in ("cold", "cold-64-32", "cold-10k", "cold-100k")
 }
 
 
@@ -47,6 +54,7 @@ def network(variant: Variant) -> tuple["Network", Workload]:
 
     kind = MODELS[variant.model]
     workload = Workload.draw(variant.hidden, variant.catalog, kind.reads_crosses)
+    workload = with_timed_features(workload) if variant.timed else workload
     torch.manual_seed(0)
     model = kind(workload.snapshot.encoder).eval().requires_grad_(False)
     for table in (pooled.table for pooled in model.pooled()):

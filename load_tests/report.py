@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import costs
+import live_costs
 import onnxruntime
 import peer_servers
 import throughput
@@ -30,6 +31,8 @@ SECTIONS = {
         throughput.models,
         costs.scale,
         costs.rewritten,
+        live_costs.timed,
+        live_costs.catalog,
         costs.memory,
         costs.ablation,
         throughput.locust,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from coldrank.bundle.attributes import Attributes
 from coldrank.bundle.sample import Row, Sample
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.features.encoder import Encoder
@@ -15,7 +16,7 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.table import Table
 from coldrank.features.values import Array, Columns, to_keys
-from coldrank.spec import Spec
+from coldrank.spec import Column, Spec
 
 USERS = 50_000
 # Distinct values per category. Those in `_TEXT` are sent as text, and the others as integers.
@@ -131,4 +132,9 @@ class Workload:
         pairs = [empty.crosses.pairs(empty.blank(len(next(iter(grid.values())))) | grid) for grid in grids]
         encoder = Encoder(spec, statistics, Vocabularies(next(words), next(words), np.unique(np.concatenate(pairs))))
         sample = Sample(users=users.rows, contexts=[], items=items.rows, item_ids=items.ids.tolist())
-        return cls(users, items, FeatureSnapshot(encoder, users.table(), items.table(), {}), sample)
+        in_stock = (np.arange(catalog) % 10 > 0).astype(np.int64)[:, None]  # no feature, but `where` reads it
+        attributes = Attributes.of_ids(sample.item_ids).with_columns(
+            {"in_stock": Column(kind="category")}, {"in_stock": in_stock}
+        )
+        snapshot = FeatureSnapshot(encoder, users.table(), items.table(), {}, attributes=attributes)
+        return cls(users, items, snapshot, sample)

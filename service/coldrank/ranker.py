@@ -152,7 +152,7 @@ class Ranker:
         """
         watch, source = _Stopwatch(), self._source(live)
         moment = self._moment(request)
-        user = self._encoder.columns(source, "user", self._reader.user(request.user, request.context))
+        user = self._encoder.columns(source, "user", self._reader.user(request.user, request.context), time=moment)
         job = _Job(request, live, source, user, self._encoder.user(user), moment, deadline, most_encoded, watch)
         if request.is_for_all:
             (ids, scores, count), unknown = self._rank_all(job), 0
@@ -241,9 +241,10 @@ class Ranker:
     def inputs(self, request: ScoreRequest, live: LiveCatalog | None = None) -> dict[Entity, Columns]:
         """What the encoder reads for a request: one row for the user, and one per item."""
         sides = self._reader.user(request.user, request.context), self._reader.items(request.items)
-        source = self._source(live)
+        source, moment = self._source(live), self._moment(request)
         return {
-            entity: self._encoder.columns(source, entity, given) for entity, given in zip(ENTITIES, sides, strict=True)
+            entity: self._encoder.columns(source, entity, given, time=moment)
+            for entity, given in zip(ENTITIES, sides, strict=True)
         }
 
     def _source(self, live: LiveCatalog | None) -> FeatureSnapshot:
@@ -285,7 +286,7 @@ class Ranker:
         """In order, with -1 for a candidate that is deleted, or that the engine has ruled out of the top k."""
         if job.most_encoded is not None and np.count_nonzero(standing.fresh) > job.most_encoded:
             raise TooManyToEncode
-        pair = self._encoder.pair(job.source, job.user_columns, items, rows)
+        pair = self._encoder.pair(job.source, job.user_columns, items, rows, job.moment)
         top_k, count = job.request.top_k, len(rows)
         queries = [
             (at, Query(job.user, places, tensors, pair and take(pair, at), top_k, _some(bids, at), job.deadline))
