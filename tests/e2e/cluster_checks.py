@@ -128,6 +128,10 @@ def test_the_answer_is_that_of_one_process(many, one, form):
         assert_same(many, one, items=items, **options)
 
 
+def test_the_whole_catalog_is_ranked_as_by_one_process(many, one):
+    assert_same(many, one, items="all", top_k=20, where={"price": {"max": 40}}, exclude=[1, 2])
+
+
 def test_ties_keep_the_requests_order_across_parts(many, one):
     reply = assert_same(many, one, items=[9, "8", 7, "9", 5, 4], bids=[0, 0, 0, 0, 1, 0], top_k=5)
     assert reply["items"] == [5, 9, "8", 7, "9"]
