@@ -29,6 +29,7 @@ def write_shop(folder):
         "in_stock": [True] * SIZE,
         "title": [None if at % 50 == 7 else f"Mug, no. {at % 40}" for at in numbers],
         "released": [datetime(2025, 1, 1) + timedelta(days=at) for at in numbers],
+        "listed": [datetime(2025, 12, 1) + timedelta(hours=at) for at in numbers],
         "shops": [["north", "south", "east"][: at % 4] for at in numbers],
         "rating": np.array([at % 50 / 10 for at in numbers], np.float32),
         "size": [{"width": at} for at in numbers],
@@ -39,6 +40,9 @@ def write_shop(folder):
     spec = yaml.safe_load(spec_path.read_text())
     spec["data"]["ignore"] += ["in_stock", "title", "on_sale"]
     spec["features"]["item"]["item_rate"] = {"counter": ["item_id"]}
+    spec["features"]["item"] |= {"trend": {"counter": ["item_id"], "half_lives": ["1h"]}, "days": {"since": "listed"}}
+    spec["features"]["context"]["hour"] = {"clock": "hour"}
+    spec["features"]["cross"]["goes_with"] = {"related": "item_id"}
     spec["train"]["epochs"] = 1
     spec_path.write_text(yaml.safe_dump(spec, sort_keys=False))
     run = train_quickly(spec_path)

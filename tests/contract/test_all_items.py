@@ -56,6 +56,24 @@ def test_all_is_the_whole_catalog_sent_as_a_list(shop, engine):
             assert (len(ranking.items), ranking.unknown_items) == (min(top_k, SIZE), 0)
 
 
+def test_time_is_the_moment_to_score_for_and_by_default_that_of_the_newest_event(ranker):
+    def scores(time, items=IDS):
+        return ranker.score(user=USER, items=items, top_k=SIZE, time=time).scores.tolist()
+
+    assert scores(None) == scores(ranker.bundle.snapshot.origin.last_time)
+    later = scores("2026-01-03T00:30:00Z")
+    assert later != scores(None)
+    for spelling in (
+        "2026-01-03T01:30:00+01:00",
+        1767400200,
+        1767400200000.0,
+        "1767400200",
+        datetime(2026, 1, 3, 0, 30),
+    ):
+        assert scores(spelling) == later
+    assert scores(1767400200, "all") == pytest.approx(later, abs=1e-6)
+
+
 def test_integer_ids_come_back_as_integers(bundle_path):
     with Ranker(bundle_path, device="cpu") as ranker:
         assert sorted(ranker.score(items="all", top_k=5000).items) == list(range(1200))
