@@ -10,17 +10,19 @@ import numpy as np
 import orjson
 import pyarrow as pa
 from pydantic import Field
+from xxhash import xxh3_64_intdigest
 
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import RequestError, shown, suggest
 from coldrank.events.batch import Events
 from coldrank.events.labels import parse_labels
+from coldrank.events.requests import request_keys
 from coldrank.events.times import parse_times
 from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import Entity
 from coldrank.features.respell import Respeller
 from coldrank.features.store import id_column_of
-from coldrank.features.values import Array, BadValue, Columns
+from coldrank.features.values import Array, BadValue, Columns, to_keys
 from coldrank.request import Body, Reader, read_column
 from coldrank.spec import Spec
 
@@ -68,7 +70,7 @@ def read_events(
     """Their raw values are kept as text, spelt as they would be in the training log."""
     _check_count(rows, "events")
     data, inputs = spec.data, spec.inputs("user", "context", "item")
-    accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, spec.train.teacher_column}
+    accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, data.request_id, spec.train.teacher_column}
     respell, columns, values = Respeller(data, bags), Columns(), {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
         if name not in accepted:
@@ -82,8 +84,18 @@ def read_events(
             values[name] = _as_text(raw, digits.get(name, 0))
     with _naming("event_id"):
         ids = [_event_id(row.get("event_id"), at) for at, row in enumerate(rows)]
-    with _naming(data.label):
-        labels = parse_labels(values.get(data.label, pa.nulls(len(rows), pa.string())))
+    labels = np.ones(len(rows), bool)
+    if data.label:
+        with _naming(data.label):
+            labels = parse_labels(values.get(data.label, pa.nulls(len(rows), pa.string())))
+    requests = None
+    if data.request_id:
+        with _naming(data.request_id):
+            named = to_keys(respell(data.request_id, [row.get(data.request_id) for row in rows]))
+        users = columns[data.user_id][:, 0] if data.user_id in columns else None
+        requests = request_keys(
+            named, users, np.array([xxh3_64_intdigest(name.encode()) >> 1 for name in ids], np.int64)
+        )
     times = np.full(len(rows), time.time_ns() // 1000)
     if data.time in values:
         csv, as_trained = data.csv, data.formats.get("train")
@@ -93,7 +105,7 @@ def read_events(
         with _naming(data.time, timed):
             times[timed] = parse_times(values[data.time].drop_null(), csv)
     raw_values = pa.table({name: text for name, text in values.items() if name != "event_id"})
-    return Events.of(columns, labels, raw_values, id=ids, time=times)
+    return Events.of(columns, labels, raw_values, id=ids, time=times, request=requests)
 
 
 def check_times(events: Events, snapshot: FeatureSnapshot) -> None:

@@ -2,9 +2,12 @@
 
 Rows and histories need none, since the store keeps just the latest of each. Counters start from a training log's
 totals, so a checkpoint serves the models that share those: a run's bundle, and every version learned from it.
+The recent items of a `related` feature are kept as a counter's rows are.
 """
 
+import json
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +21,14 @@ from coldrank.features.values import MISSING, Array
 from coldrank.live.event_log import from_bytes, last_deletion, to_bytes
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import Store
-from coldrank.spec import Strict
+from coldrank.spec import Strict, is_timed
 
 LEAST_WORK = 50_000  # between two checkpoints, in events
 _KEPT = 8  # lineages
 _INDEX = "checkpoints"
 # The columns of a row. The owner is the user whom the key is about, if any, as the counters know them.
-_KEY, _OWNER, _IS_ALIAS, _TOTALS, _WIDTH = 0, 1, 2, slice(3, 5), 5
+_KEY, _OWNER, _IS_ALIAS, _TOTALS = 0, 1, 2, slice(3, None)
+_PLAIN_WIDTH = 5  # of a plain counter's row, and so of any whose checkpoint does not say
 
 
 class _Entry(Strict):
@@ -36,10 +40,21 @@ class _Entry(Strict):
 _Index = RootModel[dict[str, _Entry]]
 
 
+class _Checkpoint(NamedTuple):
+    position: int
+    newest: int | None  # the feature store's
+    rows: dict[str, Array]  # per counter: one for each key that feedback has touched
+
+
 def _lineage(snapshot: FeatureSnapshot, store: Store) -> str:
-    origin = snapshot.origin
+    origin, encoder = snapshot.origin, snapshot.encoder
     elsewhere = (origin.store, origin.position) if origin.store not in (None, store.id) else None
-    facts = origin.last_time, snapshot.encoder.statistics.prior, snapshot.encoder.counters, elsewhere
+    facts: tuple[object, ...] = origin.last_time, encoder.statistics.prior, encoder.counters, elsewhere
+    features = {name: encoder.features[name] for name in encoder.tallied}
+    if timed := {
+        name: each.model_dump_json(exclude_defaults=True) for name, each in features.items() if is_timed(each)
+    }:
+        facts += (timed,)
     return f"counters {xxh3_64_hexdigest(repr(facts).encode())}"
 
 
@@ -53,30 +68,41 @@ def position_of(snapshot: FeatureSnapshot, store: Store) -> int | None:
     return entry.position if entry else None
 
 
-def _load(store: Store, name: str) -> tuple[int, dict[str, Array]]:
-    """A checkpoint's position, and per counter a row for each key that feedback has touched."""
+def _load(store: Store, name: str) -> _Checkpoint:
     if not (body := store.record(name)):
-        return 0, {}
+        return _Checkpoint(0, None, {})
     table = from_bytes(body)
-    rows = {counter: table[counter][0].values.to_numpy().reshape(-1, _WIDTH) for counter in table.column_names}
-    return int(table.schema.metadata[b"position"]), rows
+    notes = {key.decode(): json.loads(value) for key, value in table.schema.metadata.items()}
+    rows = {
+        counter: table[counter][0].values.to_numpy().reshape(-1, notes.get("widths", {}).get(counter, _PLAIN_WIDTH))
+        for counter in table.column_names
+    }
+    return _Checkpoint(notes["position"], notes.get("newest"), rows)
 
 
-def _body(position: int, rows: dict[str, Array], snapshot: FeatureSnapshot) -> bytes:
+def owners(snapshot: FeatureSnapshot, store: Store) -> dict[str, Array]:
+    """Per counter, int64 [n, 2]: each key in this model's checkpoint that is about a user, and that user."""
+    saved = _load(store, _lineage(snapshot, store)).rows
+    return {counter: rows[rows[:, _OWNER] != MISSING][:, [_KEY, _OWNER]] for counter, rows in saved.items()}
+
+
+def _body(checkpoint: _Checkpoint, snapshot: FeatureSnapshot) -> bytes:
     """Without the rows of deleted users."""
     lists, aliases = {}, snapshot.aliases(snapshot.deleted_users())
-    for counter, each in rows.items():
-        owners = each[:, _OWNER]
-        values = each[np.where(each[:, _IS_ALIAS], np.isin(owners, aliases), snapshot.deleted_at(owners) == 0)].ravel()
+    for counter, each in checkpoint.rows.items():
+        users = each[:, _OWNER]
+        values = each[np.where(each[:, _IS_ALIAS], np.isin(users, aliases), snapshot.deleted_at(users) == 0)].ravel()
         lists[counter] = pa.LargeListArray.from_arrays([0, len(values)], values)
-    return to_bytes(pa.table(lists, metadata={"position": str(position)}))
+    widths = {counter: each.shape[1] for counter, each in checkpoint.rows.items()}
+    notes = {"position": checkpoint.position, "newest": checkpoint.newest, "widths": widths}
+    return to_bytes(pa.table(lists, metadata={key: json.dumps(value) for key, value in notes.items()}))
 
 
 def _touched(live: LiveFeatures, events: Events, operands: tuple[str, ...]) -> Array:
-    """Rows with no counts yet, for the keys of one counter that these events have."""
+    """Rows without their totals, for the keys of one counter that these events have."""
     snapshot, user_id = live.snapshot, live.snapshot.spec.data.user_id
     keys = tuples([events.columns[operand] for operand in operands])
-    rows = np.zeros((keys.size, _WIDTH), np.int64)
+    rows = np.zeros((keys.size, _TOTALS.start), np.int64)
     rows[:, _KEY] = keys.ravel()
     rows[:, _OWNER] = events.columns[user_id][:, 0].repeat(keys.shape[1]) if user_id in operands else MISSING
     rows[:, _IS_ALIAS] = np.isin(rows[:, _OWNER], snapshot.aliases(snapshot.deleted_users()))
@@ -90,16 +116,15 @@ def _distinct(rows: Array) -> Array:
 def save(live: LiveFeatures, store: Store, *, with_counts: bool = True) -> bool:
     """Without the counts, it only records when the model was trained. False if a user was deleted meanwhile."""
     snapshot, name = live.snapshot, _lineage(live.snapshot, store)
-    position, (after, earlier) = max(live.position, live.counted_to) if with_counts else 0, _load(store, name)
-    counters = {counter: each for side in snapshot.encoder.counters.values() for counter, each in side.items()}
-    parts = {counter: [earlier.get(counter, np.empty((0, _WIDTH), np.int64))] for counter in counters}
-    for events in live.news_between(store, after, position):
+    position, earlier = max(live.position, live.counted_to) if with_counts else 0, _load(store, name)
+    counters, no_rows = snapshot.encoder.tallied, np.empty((0, _TOTALS.start), np.int64)
+    parts = {counter: [earlier.rows.get(counter, no_rows)[:, : _TOTALS.start]] for counter in counters}
+    for events in live.news_between(store, earlier.position, position):
         for counter, operands in counters.items():
             parts[counter].append(_touched(live, events, operands))
     rows = {counter: _distinct(np.concatenate(each)) for counter, each in parts.items()}
-    for counter, each in rows.items():
-        each[:, _TOTALS] = snapshot.totals(counter, each[:, _KEY])
-    body = _body(position, rows, snapshot)
+    rows = {counter: np.c_[each, snapshot.totals(counter, each[:, _KEY])] for counter, each in rows.items()}
+    body = _body(_Checkpoint(position, snapshot.newest if with_counts else None, rows), snapshot)
     with store.exclusive():
         entries = _entries(store)
         if name in entries and entries[name].position >= position:
@@ -118,7 +143,7 @@ def forget_users(snapshot: FeatureSnapshot, store: Store) -> None:
     """Take the users that this snapshot knows as deleted out of every checkpoint."""
     for name in _entries(store):
         with store.exclusive():
-            store.keep({name: _body(*_load(store, name), snapshot)})
+            store.keep({name: _body(_load(store, name), snapshot)})
 
 
 def restore(live: LiveFeatures, store: Store, *, with_counts: bool = True) -> LiveFeatures:
@@ -129,7 +154,9 @@ def restore(live: LiveFeatures, store: Store, *, with_counts: bool = True) -> Li
     snapshot = replace(live.snapshot, origin=live.snapshot.origin.model_copy(update={"trained_at": entry.trained_at}))
     if not with_counts or entry.position <= max(live.position, live.counted_to):
         return replace(live, snapshot=snapshot)
-    position, saved = _load(store, name)
+    position, newest, saved = _load(store, name)
+    if newest is not None and (snapshot.newest is None or snapshot.newest < newest):
+        snapshot = replace(snapshot, newest=newest)
     for counter, rows in saved.items():
         rows = rows[(snapshot.totals(counter, rows[:, _KEY]) != rows[:, _TOTALS]).any(axis=1)]
         snapshot = snapshot.with_totals(counter, rows[:, _KEY], rows[:, _TOTALS])

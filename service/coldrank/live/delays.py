@@ -18,6 +18,7 @@ _COVERED = 0.97  # of the late clicks, by the window
 _LEAST_LATE = 20  # clicks, before their delays say anything
 _LATE_SHARE = 0.02  # of all clicks, below which the late ones are not worth waiting for
 _RECENT_CLICKS = 200  # that are expected in the span of the recent counts
+_NEARLY_ALL, _ENOUGH_CLICKS = 0.9, 100  # of the expected clicks, and how many must be expected for that to tell
 _HALF_LIFE = 7 * 24 * 3600.0  # of the other counts
 
 
@@ -30,6 +31,8 @@ class Feed(Strict):
 
     clock: float = 0
     wall: float = 0  # the wall clock at that moment
+    started: float = 0  # the clock at the first write
+    was_complete: bool = False  # whether its prompt clicks were ever nearly all that the training log leads to expect
     impressions: float = 0
     prompt_clicks: float = 0  # that came together with their impression
     late_clicks: tuple[float, ...] = (0,) * len(_EDGES)  # by delay, up to each edge
@@ -62,6 +65,7 @@ class Feed(Strict):
             update={
                 "clock": clock,
                 "wall": now,
+                "started": self.started if self.wall else clock,
                 "impressions": kept * self.impressions,
                 "prompt_clicks": kept * self.prompt_clicks,
                 "late_clicks": tuple(kept * count for count in self.late_clicks),
@@ -101,6 +105,17 @@ class Feed(Strict):
         elif len(new):
             changes["last_unheld"] = self.clock
         return self.model_copy(update=changes)
+
+    def checked(self, click_rate: float) -> Self:
+        is_complete = click_rate * self.impressions >= _ENOUGH_CLICKS and not self._lacks_clicks(click_rate)
+        return self.model_copy(update={"was_complete": True}) if is_complete else self
+
+    def _lacks_clicks(self, click_rate: float) -> bool:
+        return self.prompt_clicks < _NEARLY_ALL * click_rate * self.impressions
+
+    def is_short(self, click_rate: float) -> bool:
+        """Whether it has always had too few clicks, and is too young to show whether they are late or just rarer."""
+        return not self.was_complete and self.clock - self.started < LONGEST_WINDOW and self._lacks_clicks(click_rate)
 
     def window(self, click_rate: float) -> float:
         """How long an impression waits. It is zero if labels come with their impressions.

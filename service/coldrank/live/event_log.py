@@ -9,6 +9,8 @@ import pyarrow as pa
 from coldrank.bundle.origin import Origin
 from coldrank.errors import StoreError, shown
 from coldrank.events.batch import Events
+from coldrank.features.values import Array
+from coldrank.live.rows import migrated_at
 from coldrank.live.store import Batch, Store
 from coldrank.migrations.events import is_version_1, read_version_1
 from coldrank.spec import Spec
@@ -16,15 +18,36 @@ from coldrank.spec import Spec
 _GATHERED = 20_000  # events
 LABEL = "label"  # the record with the name of the label that the events are about
 DELETED = "deleted"  # and the one with the position of the last deletion of a user
+NEWEST = "newest"  # and the one with the time of the newest event, in microseconds
+_POSITIVES = b"\xff"  # in place of a label's name, which it cannot be since it is not UTF-8
+
+
+def label_record(spec: Spec) -> bytes:
+    return spec.data.label.encode() if spec.data.label else _POSITIVES
 
 
 def check_label(store: Store, spec: Spec) -> None:
     """Counters, histories and events all count one outcome, and would mislead a model of another."""
-    if (stored := store.record(LABEL)) and stored.decode() != spec.data.label:
-        raise StoreError(
-            f"--state holds feedback about the label {shown(stored.decode())}, and this model predicts "
-            f"{shown(spec.data.label)}. Give it a state of its own or, if the two are one outcome, use one name"
-        )
+    if not spec.data.label and migrated_at(store) and not store.record(LABEL) and next(store.batches(0), None):
+        raise StoreError("--state holds feedback about a label, and this model has none. Give it a state of its own")
+    if not (stored := store.record(LABEL)) or stored == label_record(spec):
+        return
+    held = "in which every event is a positive" if stored == _POSITIVES else f"about the label {shown(stored.decode())}"
+    wanted = f"predicts {shown(spec.data.label)}" if spec.data.label else "has no label"
+    advice = " or, if the two are one outcome, use one name" if spec.data.label and stored != _POSITIVES else ""
+    raise StoreError(f"--state holds feedback {held}, and this model {wanted}. Give it a state of its own{advice}")
+
+
+def newest_time(store: Store, *others: int | None) -> int | None:
+    """The latest of these times and that of the newest event that the store ever took."""
+    times = (int(stored) if (stored := store.record(NEWEST)) else None, *others)
+    return max((time for time in times if time is not None), default=None)
+
+
+def counted_times(events: Events) -> Array:
+    """No impression was shown after it arrived, so a client whose clock is ahead cannot move the server's."""
+    arrivals = np.rint((events["arrived"] - events["delay"]) * 1e6).astype(np.int64)
+    return np.asarray(np.minimum(events["time"], arrivals))
 
 
 def arrival_at(store: Store, position: int) -> float | None:

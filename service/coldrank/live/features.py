@@ -7,14 +7,15 @@ import numpy as np
 
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
+from coldrank.events.requests import request_keys
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.hashing import tuples
 from coldrank.features.store import id_column_of
 from coldrank.features.table import Table
-from coldrank.features.values import Array, Columns, choose, missing_column
+from coldrank.features.values import MISSING, Array, Columns, choose, missing_column
 from coldrank.live.attributes import with_earlier_writes, written_attributes
 from coldrank.live.conversion import Converter
-from coldrank.live.event_log import arrival_at, check_label, events_between
+from coldrank.live.event_log import arrival_at, check_label, counted_times, events_between, newest_time
 from coldrank.live.rows import migrated_at
 from coldrank.live.store import Rows, Store
 
@@ -33,6 +34,8 @@ class LiveFeatures:
     counted_to: int = 0  # its counters include the events up to here, if that is further
     work: int = 0  # that it has taken to get here, in events
     changed_items: tuple[Array, ...] = ()  # keys whose row or own counters changed, since someone last cleared this
+    # The time of the newest event that is known. While impressions are held, it is ahead of the snapshot's `newest`.
+    clock: int | None = None
 
     @classmethod
     def of(cls, snapshot: FeatureSnapshot, digits: dict[str, int], store: Store) -> "LiveFeatures":
@@ -41,7 +44,7 @@ class LiveFeatures:
         snapshot = with_earlier_writes(replace(snapshot, users=users, items=items), store)
         check_label(store, snapshot.spec)
         converter = Converter(snapshot, digits, migrated_at(store))
-        live = cls(snapshot, converter, snapshot.origin.position_in(store.id))
+        live = cls(snapshot, converter, snapshot.origin.position_in(store.id))._with_clock(store)
         return live.with_rows(*store.changed(0)) if live.position and not snapshot.origin.keeps_deletions else live
 
     def caught_up(self, store: Store) -> "LiveFeatures":
@@ -52,7 +55,12 @@ class LiveFeatures:
         for news in live.news_between(store, max(self.position, self.counted_to), head):
             writes = len(np.unique(news["arrived"]))
             live = replace(live.with_events(news)[1], work=live.work + len(news) + writes * _COST_OF_A_WRITE)
-        return replace(live, position=head)
+        return replace(live, position=head)._with_clock(store)
+
+    def _with_clock(self, store: Store) -> "LiveFeatures":
+        """A model that counts nothing reads no events, so this is all that moves its `newest`."""
+        snapshot, clock = self.snapshot, newest_time(store, self.snapshot.newest)
+        return replace(self, snapshot=snapshot if snapshot.counts else replace(snapshot, newest=clock), clock=clock)
 
     def news_between(self, store: Store, after: int, until: int) -> Iterator[Events]:
         """As `news`, in chunks, and nothing for a model that has no counters."""
@@ -84,7 +92,8 @@ class LiveFeatures:
     def read(self, events: Events) -> Events:
         """Stored events with this model's columns. One that they lack is looked up as it is now.
 
-        Those of a deleted user lose the user, the context and the raw values. They keep the item, for its counters.
+        Those of a deleted user lose the user, the context, the request and the raw values. They keep the item, for its
+        counters.
         """
         columns = self.converter.columns(events)
         if self.converter.lacks(columns):
@@ -93,6 +102,9 @@ class LiveFeatures:
             for name, column in self.snapshot.spec.inputs("user", "context").items():
                 columns[name] = choose(erased, missing_column(column, len(events)), columns[name])
             events = events.without_values(erased)
+        if (requests := events.requests) is not None or self.snapshot.spec.data.request_id:
+            alone = request_keys(np.full(len(events), MISSING), None, events["position"])
+            events = events.with_facts(request=alone if requests is None else np.where(erased, alone, requests))
         return events.with_columns(columns)
 
     def news(self, parts: Iterable[Events]) -> Events:
@@ -100,10 +112,10 @@ class LiveFeatures:
         events = Events.stack([self.read(part).without_values() for part in parts])
         skipped = events["held"] | self.snapshot.origin.covers(events["time"], events["arrived"])
         events = events.take(~skipped) if skipped.any() else events
-        return events.with_columns(self.snapshot.with_aliases(events.columns))
+        return events.with_facts(time=counted_times(events)).with_columns(self.snapshot.with_aliases(events.columns))
 
     def with_events(self, news: Events) -> tuple[Columns, "LiveFeatures"]:
-        """The counters that each event saw, and the features after them all. Histories come with the users' rows."""
+        """The plain counters that each event saw, and the features after them all. Histories are in the users' rows."""
         clicks, views, rate = news["label"], news.views, self.snapshot.spec.data.negative_rate
         if rate < 1:  # the model knows counters that saw only this share of the views without a click
             sampled = news.draws(seed=1) < rate

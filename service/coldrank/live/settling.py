@@ -20,9 +20,21 @@ from coldrank.live.store import Store
 _MOST = 20_000  # events in one write
 
 
-def window_of(feed: Feed, snapshot: FeatureSnapshot) -> float:
+def click_rate_of(snapshot: FeatureSnapshot) -> float:
+    """That of the training log, before any of its negatives were sampled away."""
     prior = snapshot.encoder.statistics.prior
-    return feed.window(prior / (prior + (1 - prior) / snapshot.spec.data.negative_rate))
+    return prior / (prior + (1 - prior) / snapshot.spec.data.negative_rate)
+
+
+def window_of(feed: Feed, snapshot: FeatureSnapshot) -> float:
+    """Without a label, every event is complete when it arrives."""
+    return feed.window(click_rate_of(snapshot)) if snapshot.spec.data.label else 0.0
+
+
+def may_owe_clicks(feed: Feed, snapshot: FeatureSnapshot) -> bool:
+    """Whether labels are being taken at their word, though the feed's first late clicks may be yet to come."""
+    feed = feed.at(time.time())
+    return bool(snapshot.spec.data.label) and not window_of(feed, snapshot) and feed.is_short(click_rate_of(snapshot))
 
 
 def is_unripe(feed: Feed, snapshot: FeatureSnapshot) -> bool:

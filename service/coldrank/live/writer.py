@@ -19,12 +19,22 @@ from coldrank.live.attributes import without_attributes
 from coldrank.live.bodies import MAX_ROW_BYTES, check_times, row_keys
 from coldrank.live.delays import Feed
 from coldrank.live.erasure import Eraser, is_pending
-from coldrank.live.event_log import DELETED, LABEL, batch_of, check_label, events_at
+from coldrank.live.event_log import (
+    DELETED,
+    LABEL,
+    NEWEST,
+    batch_of,
+    check_label,
+    counted_times,
+    events_at,
+    label_record,
+    newest_time,
+)
 from coldrank.live.features import LiveFeatures
 from coldrank.live.histories import with_histories
 from coldrank.live.retention import excess, make_room
 from coldrank.live.rows import deleted_row, migrated_at, stored_rows
-from coldrank.live.settling import settle, window_of
+from coldrank.live.settling import click_rate_of, settle, window_of
 from coldrank.live.store import SeenEvent, Store
 
 log = logging.getLogger("coldrank")
@@ -51,7 +61,7 @@ class Writer:
         self._checkpointer, self._eraser = checkpoints.Checkpointer(store), Eraser(store, latest)
         if migrated_at(store) and store.record(LABEL) is None:  # format 1 did not name its label
             with store.exclusive():
-                store.keep({LABEL: store.record(LABEL) or latest().snapshot.spec.data.label.encode()})
+                store.keep({LABEL: store.record(LABEL) or label_record(latest().snapshot.spec)})
         if is_pending(store):  # a process died in the middle of erasing
             self._eraser.start(wait=False)
 
@@ -146,8 +156,9 @@ class Writer:
         }
         batch = batch_of(live.converter.stamped(events), now)
         store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, seen)
-        feed_record = {} if final else feed.with_impressions(new, batch, held).record()
-        store.keep({LABEL: live.snapshot.spec.data.label.encode()} | feed_record)
+        feed = feed.with_impressions(new, batch, held).checked(click_rate_of(live.snapshot))
+        newest = b"%d" % (newest_time(store, int(counted_times(events).max())) or 0)
+        store.keep({LABEL: label_record(live.snapshot.spec), NEWEST: newest} | ({} if final else feed.record()))
         within = int((new["label"] & ~sent["label"][rows]).sum())
         return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
 
@@ -160,8 +171,8 @@ class Writer:
 
 def _counts_by_users_values(snapshot: FeatureSnapshot) -> bool:
     """Whether a counter that users share reads one of their columns or the context, as one by region does."""
-    spec, counters = snapshot.spec, snapshot.encoder.counters["user"] | snapshot.encoder.counters["pair"]
-    return any(spec.data.user_id not in operands for operands in counters.values())
+    user_id, theirs = snapshot.spec.data.user_id, snapshot.spec.columns("user", "context").keys()
+    return any(user_id not in operands and theirs & set(operands) for operands in snapshot.encoder.tallied.values())
 
 
 def _joined(sent: Events, rows: Array, live: LiveFeatures) -> Events:
