@@ -182,5 +182,8 @@ def test_the_gate_refuses_a_worse_order_within_requests(bundle_path, tmp_path):
     facts = {"time": 2**60 + requests, "arrived": 2.0**40, "position": 1}
     held = Events.of(columns, random.random(count) < chances, **facts)
     backwards = np.where(eager, 0.75, 0.12) - 0.01 * current
-    assert gate.compare(snapshot.spec, held, chances, live.bundle, live.store).objection is None
-    assert "within a request" in gate.compare(snapshot.spec, held, backwards, live.bundle, live.store).objection
+    assert gate.compare(snapshot.spec, held, chances, live.bundle, live.store, gate.Evidence()).objection is None
+    assert (
+        "within a request"
+        in gate.compare(snapshot.spec, held, backwards, live.bundle, live.store, gate.Evidence()).objection
+    )

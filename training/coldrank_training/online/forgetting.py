@@ -1,5 +1,6 @@
 """Taking deleted users and items out of what the learner keeps and publishes."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
 
@@ -9,13 +10,15 @@ from coldrank.bundle.sample import Sample
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.features.counts import Counts
 from coldrank.features.encoder import Encoder
-from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
-from coldrank.features.values import Array, Columns, to_keys
-from coldrank_training.models import Network
-from coldrank_training.online.admission import table_sides
-
-_CHUNK = 1 << 22  # keys looked up at a time
+from coldrank.features.state import Vocabularies
+from coldrank.features.values import Array, to_keys
+from coldrank.spec import Side
+from coldrank_training.checkpoint import Parts
+from coldrank_training.online.admission import grown
+from coldrank_training.online.online_model import OnlineModel
+from coldrank_training.online.ownership import Owners, keys_of, personal_counters, personal_embeddings, without_users
+from coldrank_training.run import Run
 
 
 def without_deleted_items(sample: Sample, snapshot: FeatureSnapshot) -> Sample:
@@ -27,37 +30,42 @@ def without_deleted_items(sample: Sample, snapshot: FeatureSnapshot) -> Sample:
     return sample.model_copy(update=kept)
 
 
-def without_counts(snapshot: FeatureSnapshot, users: Array) -> FeatureSnapshot:
-    """For a merged snapshot. A key of a user and an item's value is a hash, so every value in the catalog is tried."""
-    counts, user_id, item_columns = dict(snapshot.counts), snapshot.spec.data.user_id, snapshot.spec.columns("item")
-    for name, operands in (snapshot.encoder.counters["user"] | snapshot.encoder.counters["pair"]).items():
-        others = [operand for operand in operands if operand != user_id]
-        if user_id not in operands or not set(others) <= item_columns.keys():
-            continue
-        columns = snapshot.stored("item", snapshot.items.index.keys, names=others)
-        rows = (
-            np.unique(np.concatenate(list(columns.values()), axis=1), axis=0, return_index=True)[1] if others else [0]
-        )
-        kept = np.ones(len(counts[name].index) + 1, bool)  # the last place takes the keys that are not found
-        for some in np.array_split(users, len(users) * len(rows) // _CHUNK + 1):
-            values = {other: np.tile(columns[other][rows], (len(some), 1)) for other in others}
-            values[user_id or ""] = some.repeat(len(rows))[:, None]
-            kept[counts[name].index.find(tuples([values[operand] for operand in operands]))] = False
-        counts[name] = Counts.of(KeyIndex(counts[name].index.keys[kept[:-1]]), counts[name].totals[:-1][kept[:-1]])
+def without_counts(snapshot: FeatureSnapshot, users: Array, owners: Owners, run: Run) -> FeatureSnapshot:
+    """For a merged snapshot."""
+    counts = dict(snapshot.counts)
+    for name in personal_counters(snapshot.encoder):
+        index = counts[name].index
+        kept = ~_among(index, keys_of(users, name, owners, run))
+        counts[name] = Counts.of(KeyIndex(index.keys[kept]), counts[name].totals[:-1][kept])
     return replace(snapshot, counts=counts, ties={})
 
 
-def without_embeddings(state: dict[str, Columns], model: Network, encoder: Encoder, users: Array) -> dict[str, Columns]:
-    """A model's state in which these users' own rows are copies of a stranger's."""
-    bag, user_id = encoder.bags["user"], encoder.spec.data.user_id or ""
-    if not bag.has_vocabulary(user_id):
-        return state
-    ids = np.r_[users[bag.knows(user_id, users)], np.iinfo(np.int64).max]
-    rows = bag.encode(encoder.blank(len(ids)) | {user_id: ids[:, None]}, len(ids))[0]
-    rows, state = rows[:, bag.owners == bag.names.index(user_id)][:, 0], {part: dict(state[part]) for part in state}
-    for table in (name for name, side in table_sides(model).items() if side == "user"):
-        for part in state.values():
-            for name in {table, f"{table}:exp_avg", f"{table}:exp_avg_sq"} & part.keys():
-                part[name] = part[name].copy()
-                part[name][rows[:-1]] = part[name][rows[-1]]
-    return state
+def without_embeddings(model: OnlineModel, users: Array, run: Run) -> tuple[Encoder, Parts]:
+    """A model's encoder and state without these users' own embeddings, or their values that are waiting for one."""
+    encoder, state = model.encoder, model.state()
+    old, waiting = encoder.vocabularies, dict(state["waiting"])
+    kept = {}
+    for vocabulary, side, known in (("user", "user", old.user.keys), ("pairs", "pair", old.pairs)):
+        names = [name for name in personal_embeddings(encoder) if encoder.spec.side(name) == side]
+        rare = waiting.get(vocabulary, np.empty((0, 2), np.int64))
+        theirs = (keys for name in names for keys in keys_of(users, name, state["owners"], run))
+        stays = ~_among(KeyIndex(np.r_[known, rare[:, 0]]), theirs)
+        kept[side], waiting[vocabulary] = np.flatnonzero(stays[: len(known)]), rare[stays[len(known) :]]
+    reserved = encoder.bags["user"].reserved
+    rows: dict[Side, Array] = {
+        "user": np.r_[np.arange(reserved), reserved + kept["user"]],
+        "item": np.arange(encoder.bags["item"].rows),
+        "pair": np.r_[kept["pair"], len(old.pairs)],
+    }
+    vocabularies = Vocabularies(KeyIndex(old.user.keys[kept["user"]]), old.item, old.pairs[kept["pair"]])
+    state = {part: grown(arrays, model.average, rows) for part, arrays in state.items()}
+    state |= {"waiting": waiting, "owners": without_users(state["owners"], users)}
+    return Encoder(encoder.spec, encoder.statistics, vocabularies), state
+
+
+def _among(index: KeyIndex, chunks: Iterable[Array]) -> Array:
+    """bool [keys]: those of an index that are in any of the chunks."""
+    found = np.zeros(len(index) + 1, bool)  # the last place takes the keys that the index lacks
+    for keys in chunks:
+        found[index.find(keys)] = True
+    return found[:-1]

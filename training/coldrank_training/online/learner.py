@@ -22,11 +22,11 @@ from coldrank.live.delays import Feed
 from coldrank.live.event_log import events_between, follows, last_deletion
 from coldrank.live.features import LiveFeatures
 from coldrank.live.retention import HEARTBEAT_SECONDS, dropped, note_learner
-from coldrank.live.settling import is_unripe, settle
+from coldrank.live.settling import is_unripe, may_owe_clicks, settle
 from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
 from coldrank_training.metrics import Evaluator
-from coldrank_training.online import gate, influence
+from coldrank_training.online import gate, influence, ownership
 from coldrank_training.online.examples import divide
 from coldrank_training.online.forgetting import without_counts, without_deleted_items, without_embeddings
 from coldrank_training.online.online_model import OnlineModel
@@ -67,7 +67,7 @@ class Learner:
     def __init__(self, path: Path, store: Store, registry: ModelRegistry, settings: Settings) -> None:
         self.store, self.registry, self.settings = store, registry, settings
         run, folder = Run.load(path), Folder(path, RUN, verify=False)
-        self._run, self._sample = path, run.sample
+        self._run = run
         self._home, self._name = registry.path / ".learner", f"{folder.id}-{store.id}"
         self._published = PublishedWeights(registry, self._name)
         saved, rate = LearnerState.latest(self._home, self._name), settings.learning_rate
@@ -76,6 +76,7 @@ class Learner:
         else:
             self.online_model = OnlineModel(run.summary.model, saved.snapshot.encoder, saved.model, rate)
         self._record, self._recent_users, self._is_waiting = saved.record, saved.recent_users, False
+        self._owners = saved.counter_owners
         if self._record.seen > store.head() or not follows(saved.snapshot.origin, store):
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
@@ -91,8 +92,8 @@ class Learner:
 
     def _save(self, **changes: object) -> None:
         self._record = self._record.model_copy(update=changes)
-        state = LearnerState(self.features.snapshot, self.online_model.state(), self._record, self._recent_users)
-        state.save(self._home, self._name)
+        snapshot, model = self.features.snapshot, self.online_model.state()
+        LearnerState(snapshot, model, self._record, self._recent_users, self._owners).save(self._home, self._name)
 
     def _with_new_rows(self) -> LiveFeatures:
         return self.features.with_rows(*self.store.changed(max(self.features.position, self.features.rows_to)))
@@ -122,16 +123,18 @@ class Learner:
             self._save(erased=position)
         if (position := dropped(self.store)) > self.features.position:
             features = checkpoints.restore(self._with_new_rows(), self.store)
+            self._owners = ownership.united(self._owners, checkpoints.owners(features.snapshot, self.store))
             position = max(position, features.counted_to)
             self._use(self.online_model, features, position)
             self._save(seen=max(position, self._record.seen))
             log.warning("Events were dropped while no learner was running; going on from position %d", position)
 
     def _forget(self, users: Array) -> None:
-        model, recent = self.online_model, self._recent_users
-        state = without_embeddings(model.state(), model.average, model.encoder, users)
-        self.online_model = OnlineModel(model.kind, model.encoder, state, self.settings.learning_rate)
-        self.features = replace(self.features, snapshot=without_counts(self.features.snapshot, users))
+        recent, (encoder, state) = self._recent_users, without_embeddings(self.online_model, users, self._run)
+        self.online_model = OnlineModel(self.online_model.kind, encoder, state, self.settings.learning_rate)
+        snapshot = without_counts(self.features.snapshot, users, self._owners, self._run)
+        self.features = replace(self.features, snapshot=replace(snapshot, encoder=encoder))
+        self._owners = ownership.without_users(self._owners, users)
         self._recent_users = take(recent, ~np.isin(recent["users"], users)) if recent else recent
 
     def _ripe(self, after: int, before: float) -> Iterator[Batch]:
@@ -158,7 +161,7 @@ class Learner:
                 log.warning("The feed seems to owe clicks, so learning waits until they have come, or for 24 hours")
             return False
         end, fresh = self._record.seen, 0
-        for batch in self._ripe(end, now - settings.label_window):
+        for batch in self._ripe(end, now - (settings.label_window if self.features.snapshot.spec.data.label else 0)):
             end, fresh = batch.end, fresh + batch.size
             if fresh >= settings.max_events:
                 break
@@ -184,6 +187,9 @@ class Learner:
 
         position = int(events["position"][cut]) - 1 if cut < len(events) else end
         self._use(self.online_model, features.with_events(events.take(slice(cut)))[1], position)
+        encoder = self.online_model.encoder
+        counted = ownership.owners_in(encoder, ownership.personal_counters(encoder), take(events.columns, slice(cut)))
+        self._owners = ownership.united(self._owners, counted)
         losses = Evaluator(examples.labels, None).losses(scores)[examples.views]
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
@@ -198,14 +204,17 @@ class Learner:
         return influence.admitted(self._recent_users, events, users)
 
     def _offer(self, held: Events) -> None:
-        online_model, snapshot, verdict = self.online_model, self.features.snapshot, gate.Verdict(None)
+        online_model, snapshot = self.online_model, self.features.snapshot
+        verdict = gate.Verdict(None, self._record.evidence)
         if current := self.registry.current():
+            level = gate.frozen_level(self._run, held) if may_owe_clicks(Feed.of(self.store), snapshot) else 0
             scores = online_model.score(held)
-            verdict = gate.compare(snapshot.spec, held, scores, current[1], self.store)
+            verdict = gate.compare(snapshot.spec, held, scores, current[1], self.store, verdict.evidence, level)
+            self._record = self._record.model_copy(update={"evidence": verdict.evidence})
         sides = (("candidate", verdict.candidate), ("current", verdict.current))
         fields = {name: quality.model_dump() for name, quality in sides if quality}
         if verdict.objection:
-            log.warning("Not published: %s", verdict.objection, extra={"fields": fields})
+            log.info("Not published: %s", verdict.objection, extra={"fields": fields})
             return
         holdouts = (
             {"valid": Holdout(held.columns, len(held), gate.evaluator_of(snapshot.spec, held))} if current else {}
@@ -215,9 +224,9 @@ class Learner:
             bundle = write_bundle(
                 path,
                 online_model.kind,
-                online_model.average,
+                online_model.lifted(verdict.lift),
                 snapshot,
-                without_deleted_items(self._sample, snapshot),
+                without_deleted_items(self._run.sample, snapshot),
                 holdouts,
                 precision,
             )

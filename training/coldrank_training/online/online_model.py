@@ -1,5 +1,7 @@
 """A network that goes on learning, with its optimizer and the running average of its weights that is published."""
 
+import copy
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -14,6 +16,7 @@ from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
 from coldrank_training.fitting.optimizer import TableSettings, without_momentum
 from coldrank_training.models import MODELS, Network
 from coldrank_training.online.admission import admit, grown, source_rows, table_sides
+from coldrank_training.online.ownership import owners_in, personal_embeddings, united
 from coldrank_training.run import Run
 
 BATCH = 256
@@ -26,7 +29,7 @@ _TABLES = {side: TableSettings(factor, epsilon=1e-3) for side, factor in {"user"
 
 
 class OnlineModel:
-    """`state` has the parts `weights`, `average`, `optimizer` and `waiting`, as plain arrays."""
+    """`state` has the parts `weights`, `average`, `optimizer`, `waiting` and `owners`, as plain arrays."""
 
     def __init__(self, kind: str, encoder: Encoder, state: Parts, learning_rate: float) -> None:
         self.kind, self._learning_rate = kind, learning_rate
@@ -42,21 +45,30 @@ class OnlineModel:
     def average(self) -> Network:
         return self._loop.average
 
+    def lifted(self, lift: float) -> Network:
+        """A copy of the average, with this added to every logit."""
+        network = copy.deepcopy(self.average)
+        network.calibration[1] += lift
+        return network
+
     def state(self) -> dict[str, Columns]:
-        return self._loop.state() | {"waiting": self._waiting}
+        return self._loop.state() | {"waiting": self._waiting, "owners": self._owners}
 
     def _restore(self, encoder: Encoder, state: Parts) -> None:
-        self.encoder, self._waiting = encoder, state["waiting"]
+        self.encoder, self._waiting, self._owners = encoder, state["waiting"], state.get("owners", {})
         sides = table_sides(model := MODELS[self.kind](encoder))
         self._loop = TrainingLoop(model, self._learning_rate, lambda name: _TABLES[sides[name]])
         self._loop.restore(state)
 
     def _grow(self, examples: Events) -> None:
         columns, count = take(examples.columns, examples.views), int(examples.views.sum())
-        encoder, self._waiting = admit(self.encoder, self._waiting, columns)
+        encoder, waiting = admit(self.encoder, self._waiting, columns)
+        owners = united(self._owners, owners_in(encoder, personal_embeddings(encoder), columns))
+        kept = [encoder.vocabularies.user.keys, encoder.vocabularies.pairs, *(each[:, 0] for each in waiting.values())]
+        owners = {name: rows[np.isin(rows[:, 0], np.concatenate(kept))] for name, rows in owners.items()}
         sources = source_rows(self.encoder, encoder, columns, count)
         state = {part: grown(arrays, self.average, sources) for part, arrays in self._loop.state().items()}
-        self._restore(encoder, state | {"waiting": self._waiting})
+        self._restore(encoder, state | {"waiting": waiting, "owners": owners})
 
     @torch.no_grad()
     def score(self, examples: Events) -> Array:

@@ -31,13 +31,12 @@ class PublishedWeights:
         for path in set(self._home.iterdir()) - set(map(self._path, self._registry.numbers())):
             shutil.rmtree(path, ignore_errors=True)
 
-    def model_at(self, number: int, run: Path, learning_rate: float) -> OnlineModel:
+    def model_at(self, number: int, run: Run, learning_rate: float) -> OnlineModel:
         """That of the last version up to this one that this learner made, or else the run's."""
-        trained = Run.load(run)
         for earlier in reversed(self._registry.numbers()):
             if earlier <= number and self._path(earlier).exists():
                 saved, bundle = Checkpoint(self._path(earlier)), Bundle(self._registry.folder(earlier))
                 if saved.record(_Record) == _Record(learner=self._learner, model=bundle.version):
                     parts = saved.parts(*MODEL_PARTS)
-                    return OnlineModel(trained.summary.model, bundle.snapshot.encoder, parts, learning_rate)
-        return OnlineModel.of(trained, learning_rate)
+                    return OnlineModel(run.summary.model, bundle.snapshot.encoder, parts, learning_rate)
+        return OnlineModel.of(run, learning_rate)

@@ -13,14 +13,17 @@ from coldrank.features.values import Columns
 from coldrank.migrations.events import ties_of_version_1
 from coldrank.spec import Strict
 from coldrank_training.checkpoint import Checkpoint
+from coldrank_training.online.gate import Evidence
+from coldrank_training.online.ownership import Owners
 
-MODEL_PARTS = ("weights", "average", "optimizer", "waiting")
+MODEL_PARTS = ("weights", "average", "optimizer", "waiting", "owners")
 
 
 class Record(Strict):
     seen: int = 0  # the last position that a round has read, those that it held out included
     erased: int = 0  # the position up to which deleted users have been forgotten
     rollback: str = ""  # the last one that has been followed
+    evidence: Evidence = Evidence()
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,13 @@ class LearnerState:
     model: dict[str, Columns]
     record: Record
     recent_users: Columns = field(default_factory=dict)
+    counter_owners: Owners = field(default_factory=dict)
 
     def save(self, home: Path, name: str) -> None:
         """Under a new name, and only then is the old one removed: there is a whole one at every moment."""
         path, parts = (
             home / f"{name}-{self.record.seen:020}-{time.time_ns()}",
-            self.model | {"recent_users": self.recent_users},
+            self.model | {"recent_users": self.recent_users, "counter_owners": self.counter_owners},
         )
         for at, counter in enumerate(self.snapshot.counts):
             if ties := self.snapshot.ties.get(counter, Layers()).whole():
@@ -60,5 +64,5 @@ class LearnerState:
         for at, counter in enumerate(snapshot.counts):
             for columns in checkpoint.parts(f"ties/{at}").values():
                 ties[counter] = Layers().plus(Table(KeyIndex(columns.pop("keys")), columns))
-        recent = checkpoint.parts("recent_users").get("recent_users", {})
-        return cls(replace(snapshot, ties=ties), checkpoint.parts(*MODEL_PARTS), record, recent)
+        recent, owners = (checkpoint.parts(name).get(name, {}) for name in ("recent_users", "counter_owners"))
+        return cls(replace(snapshot, ties=ties), checkpoint.parts(*MODEL_PARTS), record, recent, owners)
