@@ -34,8 +34,8 @@ class Recents:
 
     def __init__(self, feature: Related) -> None:
         self._length = feature.length
-        self._half_lives = np.array([seconds_of(each) * SECOND for each in feature.half_lives])
-        self.row_width, self.width = 2 * feature.length, len(self._half_lives) + 1
+        self.half_lives = np.array([seconds_of(each) * SECOND for each in feature.half_lives])
+        self.row_width, self.width = 2 * feature.length, len(self.half_lives) + 1
 
     def split(self, rows: Array) -> tuple[Array, Array]:
         """Keys and stamps, both [users, length]. A place whose stamp is 0 is empty."""
@@ -68,7 +68,7 @@ class Recents:
             firsts = np.flatnonzero(_starts(users, moments))
             users, moments, bounds = users[firsts], moments[firsts], np.r_[firsts, len(keys)]
         own, times = self.split(tallies.read(users))
-        weights = np.exp2(np.maximum(moments[:, None] - times, 0)[:, :, None] / -self._half_lives)
+        weights = np.exp2(np.maximum(moments[:, None] - times, 0)[:, :, None] / -self.half_lives)
         weights *= _SCALE / np.sqrt(weights.sum(axis=1, keepdims=True) + 1)
         recent, candidates = np.where(times > 0, neighbours.index.find(own), -1), neighbours.index.find(keys)
         sums = np.zeros((len(keys), self.width), np.float32)

@@ -7,23 +7,30 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.related import Neighbours
 from coldrank.features.values import Array
 
-KEPT = 50  # neighbours of a value
+KEPT = 40  # neighbours of a value
 _SHRINKAGE = 3.0  # so that two rare values which met once are not called alike
+_HALF_LIVES = 2  # of the feature's longest, in which an event's weight halves
 _MOST_PAIRS = 100_000_000  # that are counted. Beyond that, only the users who were active last
 _BLOCK_PAIRS = 5_000_000  # counted at a time
 
 
-def neighbours_of(keys: Array, stamps: Array) -> Neighbours:
-    """From users' latest values, both [users, L]. The similarity is the cosine of two values' sets of users, shrunk."""
+def neighbours_of(keys: Array, stamps: Array, half_life: float) -> Neighbours:
+    """From users' latest values, both [users, L]. The similarity is the cosine of two values' users, shrunk.
+
+    A user who takes many values says less about each pair of them, and so do events from long ago.
+    """
     latest_first = np.argsort(-stamps[:, 0], kind="stable")
     sizes = np.count_nonzero(stamps, axis=1)[latest_first]
     chosen = latest_first[(np.cumsum(sizes**2) <= _MOST_PAIRS) & (sizes > 0)]
     users, places = stamps[chosen].nonzero()
     if not len(users):
         return Neighbours()
-    values, columns, counts = np.unique(keys[chosen[users], places], return_inverse=True, return_counts=True)
-    weights = (1 / (np.sqrt(counts) + _SHRINKAGE)).astype(np.float32)
-    by_user = scipy.sparse.csr_array((weights[columns], (users, columns)))
+    values, columns = np.unique(keys[chosen[users], places], return_inverse=True)
+    fading = np.exp2(np.maximum((stamps[chosen[users], places] - stamps.max()) / (_HALF_LIVES * half_life), -20))
+    weights = fading / np.sqrt(np.bincount(users)[users])
+    weights /= np.sqrt(np.mean(weights**2))
+    weights /= np.sqrt(np.bincount(columns, weights**2))[columns] + _SHRINKAGE
+    by_user = scipy.sparse.csr_array((weights.astype(np.float32), (users, columns)))
     by_value = by_user.T.tocsr()
     others, similarities = np.full((len(values), KEPT), -1, np.int32), np.zeros((len(values), KEPT), np.float32)
     pairs = np.cumsum(np.bincount(columns, np.bincount(users)[users])) // _BLOCK_PAIRS

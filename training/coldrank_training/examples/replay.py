@@ -58,7 +58,7 @@ class Replay(Generic[Store]):
 def with_neighbours(store: Store) -> Store:
     """With those that the users' latest values give now."""
     found = {
-        name: neighbours_of(*each.split(store.merged_counts([name])[name].totals))
+        name: neighbours_of(*each.split(store.merged_counts([name])[name].totals), each.half_lives.max())
         for name, each in store.encoder.timed["pair"].items()
         if isinstance(each, Recents)
     }
