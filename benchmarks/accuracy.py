@@ -1,91 +1,102 @@
-"""The figures of docs/accuracy.md: python benchmarks/accuracy.py DATA OUT [--seeds 0 1 2]
+"""The figures of docs/accuracy.md: python benchmarks/accuracy.py DATA OUT [--seeds 0 1 2] [--models cold two-tower]
 
-DATA holds train, valid, test, users and items as Parquet. The spec is `coldrank init`'s, unedited. Finished runs in OUT
-are kept, so the script can be interrupted.
+DATA is one prepared data set of docs/data.md. Each model is trained from the unedited spec of `coldrank init` by the
+real commands, and scored on the test rows over HTTP. The peers `lightgbm` and `als` need the extra `benchmarks`.
+
+Finished steps are kept in OUT, so the script can be interrupted, and several processes may each run other models or
+seeds into one OUT. The tables cover all that has finished there; `--models` with no name only prints them.
 """
 
 import argparse
+import os
 import subprocess
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from statistics import mean
 
-import torch
+from filelock import FileLock
 
 from coldrank.bench.server import COLDRANK
-from coldrank.bench.tables import markdown
-from coldrank.bundle.folder import Folder
-from coldrank.spec import Spec, load_spec
-from coldrank_training.data.dataset import load_dataset
-from coldrank_training.fitting.fit import validation_score
-from coldrank_training.fitting.recipe import SLOW, Recipe
-from coldrank_training.fitting.trainer import Trainer
-from coldrank_training.run import RUN, Summary
+from quality.logs import Log
+from quality.results import Result, tables
+from quality.served import served_figures
 
 
-def draft(data: Path, out: Path) -> Path:
-    spec = out / "spec.yaml"
-    if not spec.exists():
-        files = [f"--{name}={data / name}.parquet" for name in ("train", "valid", "test", "users", "items")]
-        roles = ["--label=label", "--user-id=user_id", "--item-id=item_id", "--time=time"]
-        subprocess.run([*COLDRANK, "init", *files, *roles, "-o", spec], check=True)
-    return spec
+def coldrank(output: Path, *arguments: object) -> None:
+    """Runs a command, and adds what it prints to the file `output`."""
+    with output.open("a") as file:
+        if subprocess.run([*COLDRANK, *map(str, arguments)], stdout=file, stderr=file).returncode:
+            raise SystemExit(f"coldrank {arguments[0]} failed; see {output}")
 
 
-def settings(spec: Spec, model: str, earlier: list[Summary]) -> dict[str, object]:
-    """DeepFM has no teacher, like the peer it is compared with. A baseline keeps what its first seed's search found."""
-    changes: dict[str, object] = {"teacher": "none"} if model == "deepfm" else {}
-    if model != "cold" and earlier:
-        searched = [trial for trial in earlier[0].trials if trial.name.startswith(f"{model}, l2")]
-        best = max(searched, key=lambda trial: validation_score(trial.valid))
-        changes |= {"l2": best.l2, "learning_rate": spec.train.learning_rate * (SLOW if "slow" in best.name else 1)}
-    return changes
+class Trial:
+    """One model and seed."""
 
+    def __init__(self, log: Log, spec: Path, model: str, seed: int) -> None:
+        self._log, self._spec, self._folder = log, spec, spec.parent / f"{model}-{seed}"
+        self._folder.mkdir(exist_ok=True)
+        self._result = Result.load(self._folder, model, seed)
 
-def line(name: str, summaries: list[Summary], part: str, recall: str | None = None) -> list[str]:
-    valid, test = ([getattr(each, part)[split] for each in summaries] for split in ("valid", "test"))
-    return [
-        name,
-        f"{mean(each.gauc for each in valid):.4f}",
-        f"{mean(each.gauc for each in test):.4f} ({' '.join(f'{each.gauc:.4f}' for each in test)})",
-        *(f"{mean(getattr(each, figure) for each in test):.4f}" for figure in ("auc", "logloss", "calibration")),
-        f"{mean(getattr(each, recall) for each in summaries):.1%}" if recall else "",
-    ]
+    @contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        """Adds up the CPU seconds of this process and its children, also over attempts that were interrupted."""
+        result, before = self._result, sum(os.times()[:4])
+        print(f"{self._folder.name}: {name}", flush=True)
+        try:
+            yield
+        finally:
+            result.cpu_seconds[name] = result.cpu_seconds.get(name, 0) + sum(os.times()[:4]) - before
+            result.save(self._folder)
+
+    def run(self, quick: bool) -> None:
+        result = self._result
+        if result.figures:
+            return
+        if result.model == "als":
+            from quality.als import als_figures
+
+            with self._step("all"):
+                result.figures, result.settings = als_figures(self._log, result.seed)
+        elif result.model == "lightgbm":
+            from quality.trees import lightgbm_figures
+
+            with self._step("all"):
+                result.figures, result.settings = lightgbm_figures(self._log, self._spec, result.seed, quick)
+        else:
+            self._train_and_serve(quick)
+
+    def _train_and_serve(self, quick: bool) -> None:
+        run, bundle, output = (self._folder / name for name in ("run", "bundle", "output.txt"))
+        options = [f"--model={self._result.model}", f"--seed={self._result.seed}", *["--quick"] * quick]
+        if not run.exists():
+            with self._step("train"):
+                coldrank(output, "train", self._spec, *options, "-o", run)
+        if not bundle.exists():
+            with self._step("export"):
+                coldrank(output, "export", run, "-o", bundle)
+        with self._step("score"):
+            self._result.figures, self._result.settings = served_figures(self._log, bundle), "--quick" * quick
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--models", nargs="+", default=["cold", "two-tower", "deepfm"])
+    parser.add_argument("--models", nargs="*", default=["cold", "two-tower"], help="Models of `train`, or peers")
+    parser.add_argument("--quick", action="store_true", help="Train with no search and no teacher")
     options = parser.parse_args()
+    log, spec = Log(options.data), options.out / "spec.yaml"
+    if log.has_label and "als" in options.models:
+        parser.error("als is a peer for logs of positives, and this log has a label")
     options.out.mkdir(parents=True, exist_ok=True)
-    spec = load_spec(draft(options.data.resolve(), options.out))
-    dataset = load_dataset(spec, options.out)
-    results: dict[str, list[Summary]] = {model: [] for model in options.models}
-    with Trainer() as trainer:
-        for seed in options.seeds:
-            teacher = None  # COLD's, which the two-tower learns from too
-            for model, summaries in results.items():
-                path = options.out / f"{model}-{seed}"
-                if not path.exists():
-                    own = spec.with_settings("train", seed=seed, **settings(spec, model, summaries))
-                    recipe, started = Recipe(own, dataset, torch.device("cpu"), trainer), time.process_time()
-                    recipe.train(model, teacher=teacher if own.train.teacher != "none" else None).save(path)
-                    teacher = teacher or recipe.last_teacher
-                    print(f"{path.name}: {time.process_time() - started:.0f} CPU seconds", flush=True)
-                summaries.append(Folder(path, RUN).document("summary", Summary))
-
-    first = next(iter(results.values()))
-    rows = [line("Item popularity", first, "popularity")]
-    for model, summaries in results.items():
-        if summaries[0].teacher:
-            rows.append(line(f"{model}, not distilled", summaries, "undistilled", "undistilled_recall"))
-        rows.append(line(model, summaries, "quality", "recall" if summaries[0].teacher else None))
-    if first[0].teacher:
-        rows.append(line("Teacher", first, "teacher_quality"))
-    print(markdown(("", "Validation GAUC", "Test GAUC (by seed)", "AUC", "Logloss", "Calibration", "Recall"), rows))
+    with FileLock(options.out / "spec.lock"):
+        if not spec.exists():
+            coldrank(options.out / "init.txt", "init", *log.init_options(), "-o", spec)
+    for seed in options.seeds:
+        for model in options.models:
+            Trial(log, spec, model, seed).run(options.quick)
+    print(tables(options.out))
 
 
 if __name__ == "__main__":
