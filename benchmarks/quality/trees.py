@@ -16,6 +16,7 @@ from coldrank.spec import load_spec
 from coldrank_training.data.dataset import load_dataset, load_log
 from coldrank_training.examples.examples import Examples
 from coldrank_training.examples.replay import Replay
+from coldrank_training.fitting.calibrate import matching_shift
 from coldrank_training.fitting.fit import validation_score
 from coldrank_training.metrics import Evaluator
 from quality import figures
@@ -69,11 +70,11 @@ class Trees:
 
     @classmethod
     def fit(cls, matrix: Matrix, options: dict[str, object], train: Events, valid: Events | None, most: int) -> "Trees":
-        """With `valid`, it stops once the logloss there has stopped falling."""
+        """With `valid`, it stops once the logloss there has stopped falling. Sampling is undone as in coldrank."""
+        shift = 0 if train.chances is None else matching_shift(-np.log(train.chances), train.labels)
 
         def dataset(rows: Events, **more: object) -> lightgbm.Dataset:
-            # The sampling of negatives is undone as in coldrank's own loss.
-            offsets = None if rows.chances is None else -np.log(rows.chances)
+            offsets = None if rows.chances is None else shift - np.log(rows.chances)
             return lightgbm.Dataset(matrix(rows.columns), rows.labels, init_score=offsets, **more)
 
         rows = dataset(train, categorical_feature=list(range(len(matrix.categories))))
