@@ -89,6 +89,7 @@ class Trees:
 def _tuned(examples: Examples, seed: int, quick: bool) -> tuple[Trees, FeatureStore, str]:
     """The setting that is best on the validation rows, fitted again with them; the store after them; its name."""
     train, valid, store = examples.train.read(), examples.held["valid"], examples.store
+    valid = valid.with_columns(store.completed(valid.columns, times=valid.times))
     evaluator, trials = Evaluator.of(valid, store.spec), []
     for with_ids, leaves in [(False, 15)] if quick else product((False, True), (15, 63)):
         options = {"objective": "binary", "learning_rate": 0.07, "num_leaves": leaves, "min_data_in_leaf": 100}

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import ndcg_score, roc_auc_score
 
+from coldrank.bundle.bundle import Bundle
 from support import coldrank, serving
 
 pytestmark = pytest.mark.slow
@@ -116,8 +117,8 @@ def test_recall_and_ndcg_over_the_catalog(built, tmp_path):
 
 def test_a_model_that_does_not_fit_the_log_gets_a_warning(built, tmp_path):
     log, bundle, _ = benchmarked(built, "shop-benchmark", write_shop)
-    table = pq.read_table(log)
-    bestsellers = pa.array(np.arange(len(table)) % 3)
+    table, activity = pq.read_table(log), Bundle(bundle).snapshot.activity
+    bestsellers = pa.array(np.resize(activity.items[np.argsort(-activity.totals[:, 2])[:3]], len(table)))
     pq.write_table(table.set_column(1, "item_id", bestsellers), tmp_path / "log.parquet")
     done = coldrank("evaluate", bundle, "--log", tmp_path / "log.parquet")
     assert "Warning: the model ranks the whole catalog worse than popularity" in done.stderr
