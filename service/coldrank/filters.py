@@ -16,7 +16,7 @@ from coldrank.request import Given, Reader, ScoreRequest, values_sent
 from coldrank.spec import Column, Spec
 
 MAX_VALUES = 10_000  # of one column's list
-_FEW_VALUES = 8  # up to here, comparing with each is quicker than a hash table
+_FEW_VALUES = 32  # up to here, comparing with each is quicker than a hash table
 _EXACT = 2**53  # a larger key is all but surely the hash of a text
 _CATEGORY, _NUMBER = Column(kind="category"), Column(kind="number")
 

@@ -145,25 +145,29 @@ class Ranker:
         live: LiveCatalog | None = None,
         deadline: float | None = None,
         most_encoded: int | None = None,
+        selection: Selection | None = None,
     ) -> Ranking:
-        """`live` holds the changes to this bundle's tables and counters.
+        """`live` holds the changes to this bundle's tables and counters. `selection` is what `select` gave, if it has
+        been called with this request and this `live` already.
 
         Raises `TooManyToEncode` if more than `most_encoded` ids would have to go through the item stage.
         """
         watch, source = _Stopwatch(), self._source(live)
-        moment = self._moment(request)
+        moment = self._moment(request, live)
         user = self._encoder.columns(source, "user", self._reader.user(request.user, request.context), time=moment)
         job = _Job(request, live, source, user, self._encoder.user(user), moment, deadline, most_encoded, watch)
         if request.is_for_all:
-            (ids, scores, count), unknown = self._rank_all(job), 0
+            selection = selection or self.select(request, live)
+            (ids, scores), unknown, count = self._rank_all(job, selection), 0, len(selection.places)
         else:
             (ids, scores, unknown), count = self._rank_listed(job), request.size()
         watch.lap("top_k")
         return Ranking(self.version, ids, scores, unknown, watch.seconds, count)
 
-    def _moment(self, request: ScoreRequest) -> int | None:
+    def _moment(self, request: ScoreRequest, live: LiveCatalog | None) -> int | None:
+        """In microseconds. None stands for the time of the bundle's newest event."""
         if request.time is None:
-            return None
+            return None if live is None else live.features.clock
         return read_time(request.time, self.bundle.spec.data.csv, self._snapshot.origin.last_time)
 
     def _rank_listed(self, job: _Job) -> tuple[Sequence[Any], Array, int]:
@@ -195,12 +199,12 @@ class Ranker:
         order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), top_k)
         return _ids_at(ids, order), scores[order], unknown
 
-    def _rank_all(self, job: _Job) -> tuple[Sequence[Any], Array, int]:
-        """The ids and scores of the reply, and the number of candidates.
+    def _rank_all(self, job: _Job, selection: Selection) -> tuple[Sequence[Any], Array]:
+        """The ids and scores of the reply.
 
         It scores a chunk at a time, and keeps only the best so far. Among equal scores, the earlier place wins.
         """
-        selection, top_k = self._select(job.request, job.live)
+        top_k = min(job.request.top_k or 0, len(selection.places))
         best, scores = np.empty(0, np.int64), np.empty(0, np.float32)
         for places in selection.chunks():
             if len(best) and job.deadline and time.perf_counter() > job.deadline:
@@ -214,10 +218,10 @@ class Ranker:
             order = best_first(found, top_k)
             best, scores = places[order], found[order]
             job.watch.lap("top_k")
-        return job.source.attributes.ids(*selection.items(best)), scores, len(selection.places)
+        return job.source.attributes.ids(*selection.items(best)), scores
 
-    def _select(self, request: ScoreRequest, live: LiveCatalog | None) -> tuple[Selection, int]:
-        """The candidates of a request for all items, and how many of them it gets back."""
+    def select(self, request: ScoreRequest, live: LiveCatalog | None = None) -> Selection:
+        """The candidates of a request for all items. Raises `RequestError`."""
         if not self.bundle.spec.data.item_id:
             raise RequestError("items", 'the spec has no item id, so there is no catalog for "all" to rank')
         if request.top_k is None:
@@ -226,22 +230,18 @@ class Ranker:
             raise RequestError("bids", 'needs a list of items, one for each bid, and not "all"')
         source = self._source(live)
         selection = self._all.select(source, live, self._filters.read(request, source))
-        if (top_k := min(request.top_k, len(selection.places))) > self._max_candidates:
+        if min(request.top_k, len(selection.places)) > self._max_candidates:
             raise RequestError("top_k", f"{request.top_k:,} is past the limit of {self._max_candidates:,}")
-        return selection, top_k
+        return selection
 
     def catalog_size(self, live: LiveCatalog | None = None) -> int:
         """The most candidates that "all" can have. An item that has been written may count twice."""
         return self._all.most(self._source(live))
 
-    def count_selected(self, request: ScoreRequest, live: LiveCatalog | None = None) -> int:
-        """The candidates that a request for all items would score. Raises `RequestError`."""
-        return len(self._select(request, live)[0].places)
-
     def inputs(self, request: ScoreRequest, live: LiveCatalog | None = None) -> dict[Entity, Columns]:
         """What the encoder reads for a request: one row for the user, and one per item."""
         sides = self._reader.user(request.user, request.context), self._reader.items(request.items)
-        source, moment = self._source(live), self._moment(request)
+        source, moment = self._source(live), self._moment(request, live)
         return {
             entity: self._encoder.columns(source, entity, given, time=moment)
             for entity, given in zip(ENTITIES, sides, strict=True)

@@ -23,6 +23,7 @@ from coldrank.version import Version
 log = logging.getLogger("coldrank")
 _WAIT_SECONDS = 0.2
 _RETRY_SECONDS = 60  # before a refused version is tried again unchanged
+Rank = Callable[[ScoreRequest, float | None, int | None], Ranking]  # as `Serving.rank`
 
 
 class Served(Strict):
@@ -105,11 +106,17 @@ class Serving:
         version = self.version
         return version.ranker.catalog_size(version.live)
 
-    def count_selected(self, request: ScoreRequest) -> int:
+    def select(self, request: ScoreRequest) -> tuple[int, Rank]:
+        """The number of candidates of a request for all items, and a `rank` for them as they are at this moment."""
         if self._siblings:
             self._siblings.catch_up_if_overdue()
         version = self.version
-        return version.ranker.count_selected(request, version.live)
+        selection = version.ranker.select(request, live := version.live)
+
+        def rank(request: ScoreRequest, deadline: float | None, most_encoded: int | None) -> Ranking:
+            return version.ranker.rank(request, live, deadline, most_encoded, selection)  # `version` stays open
+
+        return len(selection.places), rank
 
     def join(self, folder: Path) -> None:
         """Become one of the workers that meet in this folder."""

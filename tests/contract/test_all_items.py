@@ -74,6 +74,14 @@ def test_time_is_the_moment_to_score_for_and_by_default_that_of_the_newest_event
     assert scores(1767400200, "all") == pytest.approx(later, abs=1e-6)
 
 
+def test_feedback_moves_the_default_time(shop, tmp_path):
+    live = Live(shop / "bundle", tmp_path)
+    first, second = "2026-01-02T00:30:00Z", "2026-01-02T01:30:00Z"  # the two hours of the day that the log has
+    live.send(event("first", time=first), event("second", time=second))
+    assert_same(ask(live), ask(live, time=second))
+    assert ask(live).scores.tolist() != ask(live, time=first).scores.tolist()
+
+
 def test_integer_ids_come_back_as_integers(bundle_path):
     with Ranker(bundle_path, device="cpu") as ranker:
         assert sorted(ranker.score(items="all", top_k=5000).items) == list(range(1200))

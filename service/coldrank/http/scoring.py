@@ -17,7 +17,7 @@ from coldrank.http.wire import read_body, refusal, require_token, send_json, to_
 from coldrank.ids import Ids
 from coldrank.ranker import Ranking, TooManyToEncode
 from coldrank.request import ScoreRequest
-from coldrank.serving import Serving
+from coldrank.serving import Rank, Serving
 
 # The seconds of work for which a request may hold up the event loop: always, on one thread, and if no other request is
 # under way, when a second core shares the work.
@@ -67,20 +67,21 @@ class ScoreEndpoint:
         )
         return candidates * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
 
-    async def _size_of_all(self, request: ScoreRequest, body: bytes, claim: Claim, deadline: float) -> int:
-        """The candidates of a request for all items, whose memory it claims.
+    async def _sized(self, request: ScoreRequest, body: bytes, claim: Claim, deadline: float) -> tuple[int, Rank]:
+        """The number of a request's candidates, and what ranks them. A request for all items also claims their memory.
 
-        `where` may leave a few of a million, and the queue must know that. So the filter is a job of its own first.
+        `where` may leave a few of a million, and the queue must know that. So such a filter is a job of its own.
         """
+        if not request.is_for_all:
+            return request.size(), self._serving.rank
         size = self._serving.catalog_size()
-        claim.add_arrays(
-            _PER_ITEM * size + _PER_CANDIDATE * min(size, CHUNK) + _PER_RESULT * min(size, request.top_k or 0)
-        )
+        results = min(size, request.top_k or 0)
+        claim.add_arrays(_PER_ITEM * size + _PER_CANDIDATE * min(size, CHUNK) + _PER_RESULT * results)
         if not request.where or self._is_brief(request, size, body):
-            return size
+            return size, self._serving.rank
         cost = size * len(request.where) // _FILTERED_PER_CANDIDATE
-        count = partial(self._serving.count_selected, request)
-        return cost + await self.scheduler.run(count, cost, deadline, self._is_brief(request, cost, body))
+        select = partial(self._serving.select, request)
+        return await self.scheduler.run(select, cost, deadline, self._is_brief(request, cost, body))
 
     async def _answer(self, body: bytes, claim: Claim) -> bytes:
         arrived = time.perf_counter()
@@ -90,10 +91,11 @@ class ScoreEndpoint:
             request = ScoreRequest.parse(body)
             claim.add_objects(_short_footprint(body, request))
         parsed, deadline = time.perf_counter(), arrived + (request.timeout_ms or self._settings.timeout_ms) / 1000
+        size, rank = await self._sized(request, body, claim, deadline)
 
         def work(most_encoded: int | None = None) -> tuple[bytes, Ranking]:
             started = time.perf_counter()
-            ranking = self._serving.rank(request, deadline, most_encoded)
+            ranking = rank(request, deadline, most_encoded)
             ranked = time.perf_counter()
             reply = to_json(ranking.reply())
             ranking.seconds |= {
@@ -105,7 +107,6 @@ class ScoreEndpoint:
                 self._metrics.skew.measure(request)
             return reply, ranking
 
-        size = await self._size_of_all(request, body, claim, deadline) if request.is_for_all else request.size()
         brief = self._is_brief(request, size, body)
         try:
             first_try = partial(work, _MOST_ENCODED_ON_THE_LOOP) if brief else work
