@@ -1,5 +1,6 @@
 """`"items": "all"`, `where` and `exclude`. The independent answer is a filter in Python, and its ids sent as a list."""
 
+import shutil
 import tarfile
 import time
 from datetime import datetime
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 from coldrank import Ranker
+from coldrank.bundle.bundle import BUNDLE
+from coldrank.bundle.folder import Draft
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import OverloadError, RequestError
 from coldrank.request import ScoreRequest
@@ -258,6 +261,15 @@ def test_a_published_version_keeps_the_ids_and_attributes(shop, tmp_path):
         assert_changed(lambda **keys: alone.score(user=USER, top_k=1000, **keys), ids)
     swapped = Live(registry.folder(number), tmp_path / "state")
     assert_changed(lambda **keys: ask(swapped, **keys), ids)
+
+    # A version of an earlier format has no attributes. Its sample has the table's ids, and the state has the rest.
+    earlier = shutil.copytree(
+        registry.folder(number), tmp_path / "earlier", ignore=shutil.ignore_patterns("attributes")
+    )
+    Draft(earlier, BUNDLE).seal()
+    live = Live(earlier, tmp_path / "state")
+    assert set(ask(live).items) == set(ids)
+    assert ask(live, where={"in_stock": False}).items == ["1"]
 
 
 @pytest.mark.parametrize("name", ["v1", "v2"])
