@@ -43,15 +43,15 @@ def rounds(bundle_path, tmp_path, monkeypatch):
 
 def test_a_slightly_worse_candidate_hardly_ever_passes(rounds):
     """It has the lower logloss in about a third of these rounds."""
-    assert sum(rounds(40, lambda served, _: served, lambda served, noise: served + 0.1 * noise)) <= 1
+    assert sum(rounds(40, lambda served, _: served, lambda served, noise: served + 0.1 * noise)) == 0
 
 
 def test_a_small_gain_adds_up_over_rounds(rounds):
     def truth(served, noise):
         return served + 0.15 * noise
 
-    assert sum(rounds(20, truth, truth, remember=False)) <= 5
-    assert sum(rounds(30, truth, truth)[20:]) >= 5
+    assert sum(rounds(20, truth, truth, remember=False)) <= 2
+    assert sum(rounds(40, truth, truth)[20:]) >= 10
 
 
 def test_a_feed_is_short_until_it_has_been_complete_or_is_a_day_old():

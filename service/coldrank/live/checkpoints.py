@@ -55,6 +55,8 @@ def _lineage(snapshot: FeatureSnapshot, store: Store) -> str:
         name: each.model_dump_json(exclude_defaults=True) for name, each in features.items() if is_timed(each)
     }:
         facts += (timed,)
+    if snapshot.activity:  # it tells apart two logs of positives that end together, since those have one prior
+        facts += (len(snapshot.activity.items), float(snapshot.activity.totals[:, :2].sum()))
     return f"counters {xxh3_64_hexdigest(repr(facts).encode())}"
 
 

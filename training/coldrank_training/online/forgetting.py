@@ -37,7 +37,10 @@ def without_counts(snapshot: FeatureSnapshot, users: Array, owners: Owners, run:
         index = counts[name].index
         kept = ~_among(index, keys_of(users, name, owners, run))
         counts[name] = Counts.of(KeyIndex(index.keys[kept]), counts[name].totals[:-1][kept])
-    return replace(snapshot, counts=counts, ties={})
+    activity = snapshot.activity
+    if activity:
+        activity = replace(activity, users=np.setdiff1d(activity.users, users))
+    return replace(snapshot, counts=counts, ties={}, activity=activity)
 
 
 def without_embeddings(model: OnlineModel, users: Array, run: Run) -> tuple[Encoder, Parts]:

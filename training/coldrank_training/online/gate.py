@@ -1,6 +1,7 @@
 """Whether a candidate may replace the current version."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,7 +22,9 @@ from coldrank_export.staged import to_torch
 from coldrank_training.metrics import Evaluator
 from coldrank_training.run import Run
 
-_DOUBT = 2  # standard errors
+# In standard errors. A gain needs more than a loss, since every round is another try at passing by luck.
+_SURE_GAIN, _SURE_LOSS = 3, 2
+_OF_THE_CATALOG = {"ndcg_at_10": "NDCG at 10", "recall_at_100": "recall at 100"}
 
 
 class Gain(Strict):
@@ -41,8 +44,9 @@ class Gain(Strict):
     def __add__(self, other: Self) -> Self:
         return type(self)(total=self.total + other.total, variance=self.variance + other.variance)
 
-    def is_beyond_chance(self) -> bool:
-        return abs(self.total) > _DOUBT * math.sqrt(self.variance)
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.variance)
 
 
 class Evidence(Strict):
@@ -69,7 +73,7 @@ class Verdict(NamedTuple):
 def evaluator_of(spec: Spec, events: Events) -> Evaluator:
     """Feedback keeps every negative, whatever the training log did."""
     evaluator = Evaluator.of(events, spec)
-    return Evaluator(evaluator.labels, evaluator.users)
+    return evaluator if evaluator.is_drawn else replace(evaluator, negative_rate=1.0)
 
 
 @torch.no_grad()
@@ -104,42 +108,57 @@ def compare(
         return Verdict("the events that neither model has learned lack clicks, or lack views without one", evidence)
     if not np.isfinite(scores).all():
         return Verdict("its scores are not numbers", evidence)
-    rival = _scores_of(current, theirs, spec, held)
-    lift = _lift_to(level, scores)
-    if level:  # the two are compared at one level, so that the lower scores win the candidate nothing
-        rival = expit(logit(rival) + _lift_to(level, rival) - lift)
-
-    by_user = evaluator_of(spec, held)
-    gains = {"logloss": _logloss_gain(by_user, scores, rival), "GAUC": _auc_gain(by_user, scores, rival)}
-    gains["AUC within a request"] = _auc_gain(Evaluator(by_user.labels, _requests(held, by_user.users)), scores, rival)
-    deciding = ["logloss", "AUC within a request"] if spec.data.request_id else ["logloss"]
+    rival, evaluator = _scores_of(current, theirs, spec, held), evaluator_of(spec, held)
+    if evaluator.is_drawn:  # learning within requests leaves the level free, so the current version's is kept
+        lift = _lift_to(np.average(rival, weights=evaluator.weights), scores, evaluator.weights)
+        scores = expit(_logits(scores) + lift)
+        mine, other = evaluator.per_request(scores), evaluator.per_request(rival)
+        gains = {
+            name: Gain.of(mine[key] - other[key], np.ones(len(mine[key]))) for key, name in _OF_THE_CATALOG.items()
+        }
+        deciding = list(gains)
+    else:
+        lift = max(_lift_to(level, scores), 0) if level else 0
+        if level:  # the two are compared at one level, so that the lower scores win the candidate nothing
+            rival = expit(_logits(rival) + max(_lift_to(level, rival), 0) - lift)
+        by_request = Evaluator(evaluator.labels, _requests(held, evaluator.users))
+        gains = {"logloss": _logloss_gain(evaluator, scores, rival), "GAUC": _auc_gain(evaluator, scores, rival)}
+        gains["AUC within a request"] = _auc_gain(by_request, scores, rival)
+        deciding = ["logloss", "AUC within a request"] if spec.data.request_id else ["logloss"]
     evidence = evidence.after(current.version, {metric: gains[metric] for metric in deciding})
-    return Verdict(_objection(gains, evidence), evidence, by_user(scores), by_user(rival), lift)
+    return Verdict(_objection(gains, evidence), evidence, evaluator(scores), evaluator(rival), lift)
 
 
 def _objection(gains: dict[str, Gain], evidence: Evidence) -> str | None:
-    for metric, gain in gains.items():
-        if gain.total < 0 and (metric == "logloss" or gain.is_beyond_chance()):
+    """The first metric may not be worse at all, and the others not beyond chance."""
+    for at, (metric, gain) in enumerate(gains.items()):
+        if gain.total < (-_SURE_LOSS * gain.error if at else 0):
             return f"its {metric} is worse"
-    if not any(gain.is_beyond_chance() for gain in evidence.gains.values()):
+    if not any(gain.total > _SURE_GAIN * gain.error for gain in evidence.gains.values()):
         return "its gain could be chance"
     return None
 
 
 def _scores_of(current: Bundle, theirs: LiveFeatures, spec: Spec, held: Events) -> Array:
-    ours = spec.all_features()
+    ours, snapshot = spec.all_features(), theirs.snapshot
     alike: Columns = {
         name: held.columns[name]
         for name, feature in current.spec.all_features().items()
-        if name in current.snapshot.counts and name in held.columns and ours.get(name) == feature
+        if name in snapshot.counts and name in held.columns and ours.get(name) == feature
     }
-    return score_rows(current, theirs.snapshot.joined(theirs.converter.columns(held), len(held)) | alike, len(held))
+    return score_rows(
+        current, snapshot.completed(theirs.converter.columns(held) | alike, times=held["time"]), len(held)
+    )
 
 
-def _lift_to(rate: float, scores: Array) -> float:
-    """What must be added to the logits for the scores to have at least this mean."""
-    logits = logit(scores.astype(np.float64).clip(1e-7, 1 - 1e-7))
-    return 0.0 if expit(logits).mean() >= rate else brentq(lambda lift: expit(logits + lift).mean() - rate, 0, 60)
+def _logits(scores: Array) -> Array:
+    return np.asarray(logit(scores.astype(np.float64).clip(1e-12, 1 - 1e-7)))
+
+
+def _lift_to(mean: float, scores: Array, weights: Array | None = None) -> float:
+    """What must be added to the logits for the scores to have this mean."""
+    logits, mean = _logits(scores), min(max(mean, 1e-12), 1 - 1e-7)
+    return float(brentq(lambda lift: np.average(expit(logits + lift), weights=weights) - mean, -60, 60))
 
 
 def _requests(held: Events, users: Array | None) -> Array | None:

@@ -22,16 +22,17 @@ from coldrank.live.delays import Feed
 from coldrank.live.event_log import events_between, follows, last_deletion
 from coldrank.live.features import LiveFeatures
 from coldrank.live.retention import HEARTBEAT_SECONDS, dropped, note_learner
-from coldrank.live.settling import is_unripe, may_owe_clicks, settle
+from coldrank.live.settling import is_unripe, may_owe_clicks, settle, window_of
 from coldrank.live.store import Batch, Store
 from coldrank_export.writer import Holdout, code_digits, write_bundle
 from coldrank_training.metrics import Evaluator
 from coldrank_training.online import gate, influence, ownership
-from coldrank_training.online.examples import divide
+from coldrank_training.online.examples import Division, divide, divide_lagging, lags
 from coldrank_training.online.forgetting import without_counts, without_deleted_items, without_embeddings
 from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.online.published import PublishedWeights
 from coldrank_training.online.settings import Settings
+from coldrank_training.online.staleness import LaggingStore
 from coldrank_training.online.state import LearnerState, Record
 from coldrank_training.run import RUN, Run
 
@@ -77,6 +78,7 @@ class Learner:
             self.online_model = OnlineModel(run.summary.model, saved.snapshot.encoder, saved.model, rate)
         self._record, self._recent_users, self._is_waiting = saved.record, saved.recent_users, False
         self._owners = saved.counter_owners
+        self._lagging: LaggingStore | None = None
         if self._record.seen > store.head() or not follows(saved.snapshot.origin, store):
             raise StoreError(
                 f"{self._home} is ahead of --state, which must be an earlier copy; use a new MODELS folder"
@@ -124,7 +126,7 @@ class Learner:
         if (position := dropped(self.store)) > self.features.position:
             features = checkpoints.restore(self._with_new_rows(), self.store)
             self._owners = ownership.united(self._owners, checkpoints.owners(features.snapshot, self.store))
-            position = max(position, features.counted_to)
+            position, self._lagging = max(position, features.counted_to), None
             self._use(self.online_model, features, position)
             self._save(seen=max(position, self._record.seen))
             log.warning("Events were dropped while no learner was running; going on from position %d", position)
@@ -179,8 +181,7 @@ class Learner:
         return True
 
     def _learn(self, features: LiveFeatures, events: Events, end: int) -> None:
-        events = events.with_columns(events.columns | features.with_events(events)[0])
-        cut, examples, held_out = divide(events, self._admitted(events), self.store, self.settings.label_window)
+        cut, examples, held_out = self._divided(features, events)
         scores = self.online_model.learn(examples, features.position)
         if not np.isfinite(scores).all():
             raise DataError("online learning diverged; start it again with a smaller --learning-rate")
@@ -190,11 +191,19 @@ class Learner:
         encoder = self.online_model.encoder
         counted = ownership.owners_in(encoder, ownership.personal_counters(encoder), take(events.columns, slice(cut)))
         self._owners = ownership.united(self._owners, counted)
-        losses = Evaluator(examples.labels, None).losses(scores)[examples.views]
+        losses = Evaluator(examples.labels, None).losses(scores)[examples.views & (examples.chances is None)]
         fields = {"position": position, "events": cut, "logloss": float(losses.mean()) if len(losses) else None}
         log.info("Learned", extra={"fields": fields})
         if len(held_out):
             self._offer(held_out)
+
+    def _divided(self, features: LiveFeatures, events: Events) -> Division:
+        admitted = self._admitted(events)
+        if not lags(features.snapshot.encoder):
+            return divide(features, events, admitted, self.store, self.settings.label_window)
+        lagging, window = self._lagging or LaggingStore(features), window_of(Feed.of(self.store), features.snapshot)
+        division, self._lagging = divide_lagging(features, events, admitted, self.store, lagging, window)
+        return division
 
     def _admitted(self, events: Events) -> Array:
         if not (user_id := self.features.snapshot.spec.data.user_id):

@@ -4,22 +4,24 @@ import copy
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder
-from coldrank.features.values import Array, Columns, take
+from coldrank.features.values import Array, Columns
 from coldrank_export.staged import to_torch
 from coldrank_training.checkpoint import Parts
 from coldrank_training.fitting.dropout import FeatureDropout
 from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
+from coldrank_training.fitting.objectives import loss_of, loss_within_requests
 from coldrank_training.fitting.optimizer import TableSettings, without_momentum
 from coldrank_training.models import MODELS, Network
 from coldrank_training.online.admission import admit, grown, source_rows, table_sides
 from coldrank_training.online.ownership import owners_in, personal_embeddings, united
 from coldrank_training.run import Run
 
-BATCH = 256
+BATCH, _DRAWN_BATCH = 256, 1024  # rows. With drawn negatives, a request has about 40
 _AVERAGE_STEPS = 10
 # A user's embedding must move slowly: if each click lifted all that user's later scores, they would rank worse against
 # the earlier ones. Pairs are frequent by admission, so they can follow a shift quickly. The large epsilon keeps a
@@ -60,8 +62,8 @@ class OnlineModel:
         self._loop = TrainingLoop(model, self._learning_rate, lambda name: _TABLES[sides[name]])
         self._loop.restore(state)
 
-    def _grow(self, examples: Events) -> None:
-        columns, count = take(examples.columns, examples.views), int(examples.views.sum())
+    def _grow(self, events: Events) -> None:
+        columns, count = events.columns, len(events)
         encoder, waiting = admit(self.encoder, self._waiting, columns)
         owners = united(self._owners, owners_in(encoder, personal_embeddings(encoder), columns))
         kept = [encoder.vocabularies.user.keys, encoder.vocabularies.pairs, *(each[:, 0] for each in waiting.values())]
@@ -80,22 +82,50 @@ class OnlineModel:
         """One pass, in order, over events that have the histories and counters of their own moment.
 
         Returns each row's score from just before its batch was learned."""
-        if examples.views.any():
-            self._grow(examples)
+        if not len(examples):
+            return np.empty(0, np.float32)
+        if (real := examples.views if examples.chances is None else examples["label"]).any():
+            self._grow(examples.take(real))
         dropout, generator = FeatureDropout(self.encoder, torch.device("cpu")), torch.Generator().manual_seed(seed)
         scale, shift = self._loop.model.calibration.tolist()
         scores = np.empty(len(examples), np.float32)
-        for start in range(0, len(examples), BATCH):
-            batch = examples.take(slice(start, start + BATCH))
+        for rows in _batches(examples):
+            batch = examples.take(rows)
             x = to_torch(self.encoder.encode(batch.columns, len(batch)))
             with torch.no_grad():
-                scores[start : start + BATCH] = self.average.probabilities(x).numpy()
+                scores[rows] = self.average.probabilities(x).numpy()
             dropout(x, generator)
             # Feedback is not sampled, so the loss is on the served logit, the correction for sampling included.
-            logits = self._loop.model(x) * scale + shift
-            # Logloss is softplus(z) - click * z. A late click's impression was already learned as a non-click, so
-            # the click's row adds only the correction, -z.
-            losses = functional.softplus(logits) * torch.tensor(batch.views) - logits * torch.tensor(batch.labels)
-            self._loop.step(losses.sum() / BATCH)
+            self._loop.step(_loss(self._loop.model(x) * scale + shift, batch))
             self._loop.update_average(1 / _AVERAGE_STEPS)
         return scores
+
+
+def _batches(examples: Events) -> list[Array]:
+    """The places of each step's rows. A request's rows stay together, where its first one is."""
+    order, size = np.arange(len(examples)), BATCH if examples.chances is None else _DRAWN_BATCH
+    firsts = order
+    if examples.requests is not None:
+        _, starts, owners = np.unique(examples.requests, return_index=True, return_inverse=True)
+        order = np.argsort(starts[owners], kind="stable")
+        firsts = starts[owners][order]
+    return np.split(order, np.unique(np.searchsorted(firsts, firsts[::size]))[1:])
+
+
+def _loss(logits: Tensor, batch: Events) -> Tensor:
+    """A sum over the rows, divided by those of a full batch."""
+    labels, views = torch.tensor(batch.labels), torch.tensor(batch.views)
+    if batch.requests is None:
+        losses = functional.binary_cross_entropy_with_logits(logits[views], labels[views], reduction="sum")
+    elif batch.chances is not None:
+        # A round is far shorter than the horizon that scores are about, so its labels say only which items lead.
+        requests = torch.tensor(np.unique(batch.requests, return_inverse=True)[1])
+        drawn = logits - torch.tensor(batch.chances).log()
+        return loss_within_requests(drawn, labels, requests) * len(batch) / _DRAWN_BATCH
+    else:
+        shown = batch.requests[batch.views]
+        starts = {"new_request": torch.tensor(np.r_[True, shown[1:] != shown[:-1]])[:, None]}
+        losses = loss_of(logits[views], labels[views], starts) * len(shown) if len(shown) else torch.zeros(())
+    # Logloss is softplus(z) - click * z. A late click's impression was already learned as a non-click, so the click's
+    # row adds only the correction, -z.
+    return (losses - logits[~views].sum()) / BATCH
