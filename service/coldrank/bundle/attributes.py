@@ -53,6 +53,14 @@ class Attributes:
         changed = Layers(tuple(wider(table, {}) for table in self.changed.tables))
         return replace(self, kinds=self.kinds | kinds, table=wider(self.table, columns or {}), changed=changed)
 
+    def with_texts(self, texts: dict[int, str]) -> Self:
+        """With these as the ids of the table's items that have these keys."""
+        if not texts:
+            return self
+        places = KeyIndex(np.fromiter(texts, np.int64)).find(self.table.index.keys)
+        given = pa.array(texts.values(), _TEXT).take(pa.array(places, mask=places < 0))
+        return replace(self, texts=pc.coalesce(given, self.texts))
+
     def stored(self, keys: Array, rows: Array, names: Sequence[str]) -> Columns:
         """Some columns for these items. `rows` are theirs in the table, or -1."""
         return self.changed.over(keys, {name: self.table.read(name, rows) for name in names})

@@ -63,7 +63,11 @@ def with_earlier_writes(snapshot: FeatureSnapshot, store: Store) -> FeatureSnaps
     if not snapshot.attributes.lacks_writes:
         return snapshot
     items = store.changed(0)[1].get("item", {}) if snapshot.origin.position_in(store.id) else {}
-    return replace(snapshot, attributes=replace(written_attributes(snapshot, items), lacks_writes=False))
+    item_id = snapshot.spec.data.item_id or ""
+    texts = {key: _id_text(orjson.loads(body)["values"].get(item_id), key) for key, body in items.items()}
+    hashed = {key: text for key, text in texts.items() if text and text != str(key)}
+    attributes = written_attributes(snapshot, items).with_texts(hashed)
+    return replace(snapshot, attributes=replace(attributes, lacks_writes=False))
 
 
 def _id_text(value: Any, key: int) -> str:
