@@ -50,6 +50,9 @@ class Trial:
 
     def run(self, quick: bool) -> None:
         result = self._result
+        if result.quick not in (None, quick):
+            raise SystemExit(f"{self._folder} was run {'without' if quick else 'with'} --quick; choose another OUT")
+        result.quick = quick
         if result.figures:
             return
         if result.model == "als":
@@ -75,7 +78,7 @@ class Trial:
             with self._step("export"):
                 coldrank(output, "export", run, "-o", bundle)
         with self._step("score"):
-            self._result.figures, self._result.settings = served_figures(self._log, bundle), "--quick" * quick
+            self._result.figures = served_figures(self._log, bundle)
 
 
 def main() -> None:
@@ -84,7 +87,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--models", nargs="*", default=["cold", "two-tower"], help="Models of `train`, or peers")
-    parser.add_argument("--quick", action="store_true", help="Train with no search and no teacher")
+    parser.add_argument("--quick", action="store_true", help="Only a trial: no search, no teacher and few trees")
     options = parser.parse_args()
     log, spec = Log(options.data), options.out / "spec.yaml"
     if log.has_label and "als" in options.models:

@@ -16,6 +16,7 @@ _FILE = "result.json"
 class Result(BaseModel):
     model: str
     seed: int
+    quick: bool | None = None  # None until a step has started
     cpu_seconds: dict[str, float] = {}  # by step
     settings: str = ""  # what a peer's search chose
     figures: dict[str, Figure] = {}  # empty until the model has been scored
@@ -57,7 +58,13 @@ def _line(results: list[Result], metrics: list[str]) -> list[str]:
 
     first, seeds = results[0], " ".join(str(result.seed) for result in results)
     costs = (f"{step} {mean(result.cpu_seconds[step] for result in results):.0f}" for step in first.cpu_seconds)
-    return [first.model, seeds, *map(cell, metrics), ", ".join(costs), first.settings]
+    return [
+        first.model,
+        seeds,
+        *map(cell, metrics),
+        ", ".join(costs),
+        " ".join([first.settings, *["(--quick)"] * any(result.quick for result in results)]),
+    ]
 
 
 def _gap(ours: list[Result], theirs: list[Result], metric: str) -> str:

@@ -37,9 +37,9 @@ class CatalogQuality:
         if len(self.recalls) < _LEAST_USERS or (ours[0] >= theirs[0] and ours[1] >= theirs[1]):
             return None
         return (
-            f"the model ranks the whole catalog worse than popularity does: its recall at {RECALL_AT} is {ours[0]:.4f} "
-            f"against {theirs[0]:.4f}, and its NDCG at {NDCG_AT} is {ours[1]:.4f} against {theirs[1]:.4f}. "
-            'Send it candidates from a retrieval stage, and not "items": "all"'
+            "the model ranks the whole catalog worse than popularity does, by one figure or both: its recall at "
+            f"{RECALL_AT} is {ours[0]:.4f} against {theirs[0]:.4f}, and its NDCG at {NDCG_AT} is {ours[1]:.4f} against "
+            f'{theirs[1]:.4f}. Send it candidates from a retrieval stage, and not "items": "all"'
         )
 
 
