@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from coldrank.engines.base import Device
 from coldrank.errors import DataError
+from coldrank.spec import Spec
+from coldrank_training import stages
 from coldrank_training.commands.common import (
     DataFolder,
     DeviceOption,
@@ -16,6 +19,8 @@ from coldrank_training.commands.common import (
     resumable,
     seeded_spec,
 )
+from coldrank_training.progress_bar import ProgressBar
+from coldrank_training.ranking_metrics import described
 
 if TYPE_CHECKING:
     from coldrank_training.run import Summary
@@ -32,6 +37,20 @@ def train(
 ) -> None:
     """Train a model on exactly the spec's features. Run it again to resume, or under torchrun for several ranks."""
     spec = seeded_spec(spec_file, seed)
+    plan = [stages.READING, *stages.of_recipe(spec, quick=quick), stages.REFITTING, stages.WRITING]
+    with ProgressBar(plan) as bar:
+        summary = _train(spec, data or spec_file.parent, output, model, quick, device, bar)
+    if summary:
+        from coldrank_training.report.page import REPORT
+
+        print_summary(summary)
+        typer.echo(f"Wrote {output}; see {output / REPORT}")
+
+
+def _train(
+    spec: Spec, folder: Path, output: Path, model: str, quick: bool, device: Device, bar: ProgressBar
+) -> "Summary | None":
+    """Only the first rank writes the run, and returns its summary."""
     from coldrank.bundle.folder import check_replaceable
     from coldrank_training.data.dataset import load_dataset
     from coldrank_training.fitting import distributed
@@ -45,29 +64,30 @@ def train(
 
     features, chosen = features_for(model, spec), pick_device(device)
     check_replaceable(output, RUN)
-    dataset = load_dataset(spec, data or spec_file.parent)
+    dataset = load_dataset(spec, folder)
     with distributed.joining(chosen):
         keys = distributed.from_all(f"{fingerprint(spec, dataset, chosen.type)} {model}")
         if len(set(keys)) > 1:
             raise DataError("the ranks read different rows or settings; give every machine the same files and command")
         progress = distributed.from_first(lambda: Progress(output, keys[0]))
-        with resumable(), Trainer(progress) as trainer:
+        with resumable(), Trainer(progress, bar) as trainer:
             where = f"{chosen}, {distributed.count()} ranks" if distributed.count() > 1 else chosen
             plan = f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {where}"
             trainer.console.print(plan, *dataset.notes, str(progress), sep="\n")
             try:
                 recipe = Recipe(spec, dataset, chosen, trainer)
                 measured = recipe.train(model, quick=quick)
+                bar.begin(stages.REFITTING)
                 run = refit(recipe, measured)
             finally:
                 if not distributed.rank():
                     progress.tidy()
         if distributed.rank():
-            return
+            return None
+    bar.begin(stages.WRITING)
     run.save(output, {REPORT: render(measured, refit=run.summary.refit)})
     progress.remove()
-    print_summary(run.summary)
-    typer.echo(f"Wrote {output}; see {output / REPORT}")
+    return run.summary
 
 
 def print_summary(summary: "Summary") -> None:
@@ -79,7 +99,7 @@ def print_summary(summary: "Summary") -> None:
             "item popularity": summary.popularity,
         }
     )
-    typer.echo(f"Best model: {summary.chosen} (validation GAUC {summary.quality['valid'].gauc:.4f})")
+    typer.echo(f"Best model: {summary.chosen} (validation {described(summary.quality['valid'])})")
     if summary.recall is not None:
         typer.echo(f"Recall of the teacher's top 10 in the top 100 of 1,000: {summary.recall:.1%}")
     print_refit(summary)

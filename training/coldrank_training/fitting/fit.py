@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,7 +21,7 @@ from coldrank.features.values import Array, Columns
 from coldrank.spec import Strict
 from coldrank_export.staged import Batch
 from coldrank_training.checkpoint import Checkpoint, Parts
-from coldrank_training.fitting import distributed
+from coldrank_training.fitting import distributed, stopping
 from coldrank_training.fitting.calibrate import calibration
 from coldrank_training.fitting.encoded import EncodedDataset, rows_of
 from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
@@ -32,9 +32,7 @@ from coldrank_training.metrics import Point
 from coldrank_training.models import Network
 
 CHECKPOINT_SECONDS = 30.0
-_PATIENCE = 4  # checks without a gain
 _AVERAGES = 50  # the most updates of the running average in an epoch, since each one reads all the weights
-_LEAST_STEPS = 60  # between checks
 _PARTS = ("weights", "average", "optimizer", "best", "logits")
 
 
@@ -46,6 +44,10 @@ class Fit:
     curve: list[Point]
     optimizer: Columns = field(default_factory=dict)  # Adam's state after the last step
     name: str = ""
+
+    @property
+    def score(self) -> float:
+        return validation_score(self.valid)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Job:
     resumable: bool = True  # false if the objective has weights of its own, which a checkpoint would miss
     optimizer: Columns = field(default_factory=dict)  # the state that Adam starts from
     validated: bool = True  # false if it also learns the rows that it is checked on, so that its figures mean nothing
+    rival: Sequence[Point] = ()  # the curve of the best fit so far. This fit ends once it has no hope of matching that
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[Any]:
@@ -102,7 +105,6 @@ def validation_score(quality: Quality) -> float:
 class _Record(Strict):
     step: int
     finished: bool
-    checks_without_gain: int
     losses: list[float]
     curve: list[Point]
     best: Quality | None
@@ -118,7 +120,8 @@ class Fitting:
         rate = job.lr_factor * data.spec.train.learning_rate
         self._loop = TrainingLoop(job.build().to(data.device), rate, lambda name: tables)
         self._loop.optimizer.restore(job.optimizer)
-        self._step, self._checks_without_gain, self.finished = 0, 0, False
+        self._step, self.finished = 0, False
+        self._interval = stopping.check_interval(data.steps_per_epoch)
         self._losses: list[Tensor] = []
         self._curve: list[Point] = []
         self._best: Fit | None = None
@@ -129,13 +132,20 @@ class Fitting:
     def epoch(self) -> float:
         return self._step / self.job.data.steps_per_epoch
 
+    @property
+    def is_hopeless(self) -> bool:
+        return stopping.is_hopeless(self._scores(self._curve), self._scores(self.job.rival), self._interval)
+
+    def _scores(self, curve: Sequence[Point]) -> stopping.Curve:
+        return [(round(point.epoch * self.job.data.steps_per_epoch), validation_score(point.valid)) for point in curve]
+
     @flushing_denormals()
     @torch.enable_grad()
     def run(self, report: Callable[[float], None] = lambda epoch: None) -> Fit:
         """Returns the average of the recent weights at the best check."""
         job, data, per_epoch = self.job, self.job.data, self.job.data.steps_per_epoch
-        last = math.ceil(per_epoch * (job.epochs or data.spec.train.epochs))
-        average_every, check_every = max(per_epoch // _AVERAGES, 4), max(per_epoch // 2, _LEAST_STEPS)
+        last = math.ceil(round(per_epoch * (job.epochs or data.spec.train.epochs), 6))
+        average_every = max(per_epoch // _AVERAGES, 4)
         objective, steps = job.objective or LabelLoss(data), data.train.steps(per_epoch, job.seed, self._step)
         shared, due = distributed.averaging(self._loop.optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
         while not self.finished:
@@ -147,9 +157,13 @@ class Fitting:
             if self._step % average_every == 0 or self._step == last:
                 self._loop.update_average(4 * average_every / self._step)  # over about the last quarter of the steps
                 report(self.epoch)
-            if self._step % check_every == 0 or self._step == last:
+            if job.keep_last:  # no check decides anything, but one halfway gives the report a curve
+                if self._step == last or (job.validated and self._step == last // 2):
+                    self._check()
+            elif self._step == last or stopping.check_is_due(self._step, self._interval):
                 self._check()
-                self.finished = self._step == last or self._checks_without_gain == _PATIENCE
+                self.finished = self.is_hopeless or stopping.has_stalled(self._scores(self._curve), self._interval)
+            self.finished |= self._step == last
             if (now := time.monotonic()) >= due or self.finished:
                 self.save()
                 due = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - now))
@@ -171,7 +185,6 @@ class Fitting:
         if gain > 0 or self.job.keep_last:
             self._best = Fit(copy.deepcopy(self._loop.average), quality, logits, self._curve, name=self.job.name)
             self._best.model.calibration.copy_(torch.tensor(scale_and_shift))
-        self._checks_without_gain = 0 if gain > 1e-4 or self.job.keep_last else self._checks_without_gain + 1
 
     def save(self) -> None:
         if self._checkpoint is None or distributed.rank():
@@ -182,7 +195,6 @@ class Fitting:
         record = _Record(
             step=self._step,
             finished=self.finished,
-            checks_without_gain=self._checks_without_gain,
             losses=losses,
             curve=self._curve,
             best=best and best.valid,
@@ -191,7 +203,6 @@ class Fitting:
 
     def _restore(self, record: _Record, parts: Parts) -> None:
         self._step, self.finished, self._curve = record.step, record.finished, record.curve
-        self._checks_without_gain = record.checks_without_gain
         self._losses = [torch.tensor(loss, device=self.job.data.device) for loss in record.losses]
         if record.best:
             model = copy.deepcopy(self._loop.average).restored(parts["best"])

@@ -1,20 +1,22 @@
-"""Running several fits at once, with progress bars."""
+"""Running several fits at once."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import torch
-from rich import progress as bars
-from rich.console import Console
 
 from coldrank.engines.base import usable_cores
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.fit import Fit, Fitting, Job
 from coldrank_training.fitting.progress import Progress
+from coldrank_training.progress_bar import ProgressBar
+from coldrank_training.ranking_metrics import described
 
 _AT_ONCE = 4
+_USUAL_EPOCHS = 6  # of a fit, for the first estimate of the time left
 
 
 class Trainer:
@@ -23,28 +25,22 @@ class Trainer:
     With a `progress` folder it does no step twice. A recipe is a repeatable sequence of jobs, so it is then resumable.
     """
 
-    def __init__(self, progress: Progress | None = None, *, quiet: bool = False) -> None:
-        self._progress = progress
-        self.console = Console(
-            stderr=True, quiet=quiet or distributed.rank() > 0, markup=False, highlight=False, soft_wrap=True
-        )
-        name, epoch = bars.TextColumn("{task.description}", markup=False), bars.TextColumn("epoch {task.completed:.1f}")
-        columns = name, bars.BarColumn(), epoch, bars.TimeElapsedColumn()
-        self._bars = bars.Progress(*columns, console=self.console, transient=True)
+    def __init__(
+        self, progress: Progress | None = None, bar: ProgressBar | None = None, *, quiet: bool = False
+    ) -> None:
+        self._progress, self.bar = progress, bar or ProgressBar(quiet=quiet)
+        self.console = self.bar.console
         self._stopping, self._building = threading.Event(), threading.Lock()
         self._threads_before = torch.get_num_threads()
         self._cores = min(usable_cores(), self._threads_before)
         self._at_once = min(self._cores, _AT_ONCE) if distributed.count() == 1 else 1  # ranks must keep in step
+        self.bar.estimate.at_once = self._at_once
 
     def __enter__(self) -> Self:
         torch.set_num_threads(max(self._cores // self._at_once, 1))
-        if self.console.is_terminal:
-            self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.console.is_terminal:
-            self._bars.stop()
         torch.set_num_threads(self._threads_before)
 
     def run(self, jobs: Sequence[Job]) -> list[Fit]:
@@ -68,16 +64,23 @@ class Trainer:
             return fitting.run()
         if fitting.epoch:
             self.console.print(f"{job.name}: resuming at epoch {fitting.epoch:.2f}")
-        task = self._bars.add_task(job.name, total=job.epochs or spec.train.epochs)
+        started, first = time.monotonic(), fitting.epoch
+
+        def seconds_for(epochs: float) -> float:
+            return (time.monotonic() - started) / (fitting.epoch - first) * epochs
 
         def report(epoch: float) -> None:
             if self._stopping.is_set():
                 raise KeyboardInterrupt
-            self._bars.update(task, completed=epoch)
+            self.bar.running[job.name] = epoch
+            expected = min(max(_USUAL_EPOCHS, 1.5 * epoch), job.epochs or spec.train.epochs)
+            self.bar.estimate.fit_takes(seconds_for(expected), finished=False)
 
         result = fitting.run(report)
-        self._bars.remove_task(task)
+        self.bar.running.pop(job.name, None)
+        if job.epochs is None and not fitting.is_hopeless:
+            self.bar.estimate.fit_takes(seconds_for(fitting.epoch), finished=True)
         if job.validated:
-            figures = f"validation GAUC {result.valid.gauc:.4f}, AUC {result.valid.auc:.4f}"
-            self.console.print(f"{job.name}: {figures} ({result.curve[-1].epoch:.1f} epochs)")
+            length = f"{fitting.epoch:.1f} epochs{', too far behind to go on' if fitting.is_hopeless else ''}"
+            self.console.print(f"{job.name}: validation {described(result.valid)} ({length})")
         return result

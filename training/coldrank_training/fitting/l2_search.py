@@ -1,0 +1,72 @@
+"""The search for the embeddings' L2 strength and the learning rate, in as few fits as will do."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from coldrank_training.fitting.fit import Fit, validation_score
+from coldrank_training.fitting.stopping import CLEAR
+
+DEFAULT_L2 = 20.0
+SLOW = 0.3  # the lower learning rate, as a share of the spec's
+_EARLY_PEAK = 4  # epochs
+_SMALL_STEP, _LARGE_STEP = 2.5, 10  # factors of the L2 strength
+_MOST_STEPS = 4  # in one walk
+
+
+@dataclass(frozen=True)
+class Setting:
+    l2: float
+    ranker_share: float = 0.0  # the share of each target that comes from `train.teacher_column`
+    lr_factor: float = 1.0
+
+
+def steadiest(fits: Mapping[Setting, Fit]) -> Setting:
+    """The best setting, at the lower learning rate if a fit with that is about as good, since such fits vary less."""
+    best = max(fits, key=lambda setting: fits[setting].score)
+    near = [setting for setting, fit in fits.items() if fit.score >= fits[best].score - CLEAR]
+    return replace(best, lr_factor=min(setting.lr_factor for setting in near))
+
+
+@dataclass
+class L2Search:
+    """`fit` makes a fit for each of some settings. It is also given the fits so far, best first."""
+
+    fit: Callable[[Sequence[Setting], Sequence[Fit]], list[Fit]]
+    fits: dict[Setting, Fit] = field(default_factory=dict)  # best first
+
+    @property
+    def best(self) -> Setting:
+        return next(iter(self.fits))
+
+    def attempt(self, *settings: Setting) -> None:
+        new = [setting for setting in settings if setting not in self.fits]
+        fits = self.fits | dict(zip(new, self.fit(new, list(self.fits.values())), strict=True))
+        self.fits = dict(sorted(fits.items(), key=lambda entry: -entry[1].score))
+
+    def go_on(self) -> None:
+        """From the first fit. One that is at its best early overfits, and may want a far stronger L2."""
+        [(first, fit)] = self.fits.items()
+        if max(fit.curve, key=lambda point: validation_score(point.valid)).epoch > _EARLY_PEAK:
+            self.attempt(strong := Setting(first.l2 * _SMALL_STEP))
+            gain = self.fits[strong].score - fit.score
+            if gain < -CLEAR:
+                self._walk(first.l2, 1 / _SMALL_STEP)
+            else:  # where a small step makes no difference, a large one may
+                self._walk(strong.l2, _SMALL_STEP if gain > CLEAR else _LARGE_STEP)
+            return
+        self.attempt(strong := Setting(first.l2 * _LARGE_STEP), Setting(first.l2, lr_factor=SLOW))
+        if self.fits[strong].score < fit.score - CLEAR:
+            self._walk(first.l2, 1 / _SMALL_STEP)
+            return
+        self._walk(strong.l2, _LARGE_STEP)  # even after a tie, since the gain may lie further out
+        runner_up = next(setting for setting in self.fits if setting.l2 != self.best.l2)
+        self.attempt(replace(steadiest(self.fits), l2=math.sqrt(self.best.l2 * runner_up.l2)))
+
+    def _walk(self, l2: float, step: float) -> None:
+        """Away from `l2`, for as long as each step clearly gains."""
+        for steps in range(1, _MOST_STEPS + 1):
+            before = self.fits[self.best].score
+            self.attempt(replace(steadiest(self.fits), l2=l2 * step**steps))
+            if self.fits[self.best].score < before + CLEAR:
+                break

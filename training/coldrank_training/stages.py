@@ -1,0 +1,18 @@
+"""The stages of training that the progress bar names, each with its usual cost."""
+
+from coldrank.spec import Spec
+from coldrank_training.progress_bar import Stage
+
+READING = Stage("Reading the log")
+FIRST_FIT = Stage("Fitting", fits=1)
+SEARCH = Stage("Searching for the L2 strength", fits=2)
+TEACHER = Stage("Training the teacher", fits=3, parallel=True)
+DISTILLING = Stage("Distilling", fits=0.5, seconds=5)
+MEASURING = Stage("Measuring", fits=0.1, seconds=2)
+REFITTING = Stage("Refitting", fits=0.1, seconds=1)
+WRITING = Stage("Writing the run", seconds=3)
+
+
+def of_recipe(spec: Spec, *, quick: bool = False) -> list[Stage]:
+    searches, teaches = not quick and spec.train.l2 is None, not quick and spec.train.teacher != "none"
+    return [FIRST_FIT, *[SEARCH] * searches, *[TEACHER, DISTILLING] * teaches, MEASURING]
