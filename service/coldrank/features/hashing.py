@@ -37,6 +37,11 @@ def codes(keys: Array, salts: Array | np.uint64) -> Array:
     return (mix(keys, salts).view(np.uint64) >> np.uint64(64 - CODE_BITS)).astype(np.int32)
 
 
+def uniform(keys: Array, seed: int) -> Array:
+    """A number in [0, 1) that looks random, and follows from the key and the seed alone."""
+    return np.asarray((mix(keys, np.uint64(seed)).view(np.uint64) >> np.uint64(11)) / 2.0**53)
+
+
 def tuples(columns: Sequence[Array]) -> Array:
     """One key for each way to pick a value from every column: [n, product of the widths].
 

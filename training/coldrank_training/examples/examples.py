@@ -9,7 +9,7 @@ import numpy as np
 from coldrank.bundle.activity import Activity
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
-from coldrank.features.hashing import mix
+from coldrank.features.hashing import uniform
 from coldrank.features.stamps import SECOND
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array
@@ -23,12 +23,13 @@ from coldrank_training.examples.negatives import Sampler
 from coldrank_training.examples.replay import END, Replay, as_seen, with_neighbours
 
 _STALE_SHARE = 0.3  # of the requests see a store that has had no feedback for up to the horizon
+_TIMELESS_SHARE = 0.3  # of the requests do not say what time it is
 _LIVE_DELAY = 600 * SECOND  # the others see feedback that is up to this late
 
 
 def delays_within(horizon: int, times: Array) -> Array:
     """How late the feedback is for requests at these times. It looks random, and follows from the time alone."""
-    draws = mix(times, np.uint64(1)).view(np.uint64) / 2.0**64
+    draws = uniform(times, 1)
     stale, live = horizon * (draws / _STALE_SHARE) ** 2, min(_LIVE_DELAY, horizon) * (1 - draws) / (1 - _STALE_SHARE)
     return np.where(draws < _STALE_SHARE, stale, live).astype(np.int64)
 
@@ -78,7 +79,9 @@ class Examples:
         store = self.store if split == "valid" else replace(self.store, items=dataset.items)
         replay = Replay(store, _in_order(later))
         if spec.data.label:
-            return as_seen(replay, [rows], len(rows), partial(delays_within, self.horizon or 1)).read()
+            # A user's AUC compares their rows, which is fair only if none has seen the label of another.
+            delays, user_id = partial(delays_within, self.horizon or 1), spec.data.user_id
+            return as_seen(replay, [rows], len(rows), delays, together=user_id).read()
         store = store if rows.times is None or split == "valid" else with_neighbours(replay.before(rows.times.min()))
         return frozen_requests(store, dataset.every_row, rows)
 
@@ -101,7 +104,7 @@ def _learned(store: FeatureStore, log: StoredLog, whole: StoredLog, horizon: int
     """The training rows of `log`, and the store after it. `whole` also has the events before it."""
     spec, replay = store.spec, Replay(store, _in_order(log), refresh=horizon / 2)
     if spec.data.label:
-        rows = as_seen(replay, log, len(log), partial(delays_within, horizon))
+        rows = as_seen(replay, log, len(log), partial(delays_within, horizon), timeless=_TIMELESS_SHARE)
     else:
         share = positives.MOST_EVENTS / len(whole)
         own, known = (positives.some_users(each, spec.data.user_id, share) for each in (log, whole))

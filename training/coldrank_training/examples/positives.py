@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from coldrank.events.batch import Events
-from coldrank.features.hashing import mix
+from coldrank.features.hashing import uniform
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import MISSING, Array
 from coldrank_training.data.log import StoredLog
@@ -25,13 +25,9 @@ def some_users(log: StoredLog, user_id: str | None, share: float) -> Events:
 
     def kept(part: Events) -> Events:
         keys = np.arange(len(part)) if user_id is None else part.columns[user_id][:, 0]
-        return part.take(_uniform(np.where(keys == MISSING, np.arange(len(part)), keys), 0) < share)
+        return part.take(uniform(np.where(keys == MISSING, np.arange(len(part)), keys), 0) < share)
 
     return Events.stack([kept(part) for part in log])
-
-
-def _uniform(keys: Array, seed: int) -> Array:
-    return np.asarray(mix(keys, np.uint64(seed + 1)).view(np.uint64) / 2.0**64)
 
 
 def _windows(times: Array, horizon: int, first_cut: int | None) -> list[Window]:
@@ -57,7 +53,7 @@ def training_rows(
     spans = [slice(*np.searchsorted(times, [each.start, each.end])) for each in windows]
     wanted = max(min(_ROWS_PER_EVENT * len(events), _USUAL_ROWS), 4 * len(events))
     share = wanted / sum(TRAINING) / max(sum(len(np.unique(requests[span])) for span in spans), 1)
-    turns = _uniform(requests, 1)
+    turns = uniform(requests, 1)
     for number, (window, span) in enumerate(zip(windows, spans, strict=True)):
         # Users take turns, so that the windows of one user overlap as little as they can.
         chosen = span.start + np.flatnonzero((turns[span] + number * share) % 1 < share)

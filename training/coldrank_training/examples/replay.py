@@ -9,7 +9,8 @@ import numpy as np
 from coldrank.events.batch import Events
 from coldrank.features.related import Recents
 from coldrank.features.store import FeatureStore
-from coldrank.features.values import Array, stack
+from coldrank.features.values import MISSING, Array, stack, take
+from coldrank.features.hashing import uniform
 from coldrank_training.data.log import StoredLog
 from coldrank_training.examples.neighbours import neighbours_of
 
@@ -65,34 +66,46 @@ def with_neighbours(store: Store) -> Store:
     return replace(store, neighbours=found)
 
 
-def as_seen(replay: Replay[Store], rows: Iterable[Events], count: int, delays: Delays, steps: int = 0) -> StoredLog:
+def as_seen(
+    replay: Replay[Store],
+    rows: Iterable[Events],
+    count: int,
+    delays: Delays,
+    steps: int = 0,
+    *,
+    timeless: float = 0.0,
+    together: str | None = None,
+) -> StoredLog:
     """The `count` rows, each with the features of its own time, from the events that had arrived by then.
 
     They come back in the order of that arrival. The store moves on in `steps`, by default once in some hundred rows.
+    The rows of a request, or else those that share the column `together`, all see what the first of them saw. The share
+    `timeless` of them are scored as a request without a time is.
     """
     size = max(count // steps, 1) if steps else max(count // _MOST_STEPS, _STEP_ROWS)
-    waiting = StoredLog.of(_by_arrival(part, delays) for part in rows)
+    waiting = StoredLog.of(_by_arrival(part, delays, together) for part in rows)
 
     def parts() -> Iterator[Events]:
         for part in waiting.in_time_order():
-            cuts = part["time"]
-            starts = np.unique(np.searchsorted(cuts, cuts[::size]))
-            pieces = []
-            for start, stop in zip(starts.tolist(), [*starts[1:].tolist(), len(part)], strict=True):
-                piece = part.take(slice(start, stop))
-                store = replay.before(int(cuts[start]))
-                pieces.append(store.completed(piece.columns, times=piece["shown"]))
+            cuts, shown, pieces = part["time"], part["shown"], []
+            starts, has_time = np.unique(np.searchsorted(cuts, cuts[::size])), uniform(cuts, 2) >= timeless
+            for own in map(slice, starts, [*starts[1:], len(part)]):
+                store = replay.before(int(cuts[own.start]))
+                times = shown[own] if store.newest is None else np.where(has_time[own], shown[own], store.newest)
+                pieces.append(store.completed(take(part.columns, own), times=times))
             columns = {name: stack([piece[name] for piece in pieces]) for name in pieces[0]}
-            yield part.with_columns(columns).with_facts(time=part["shown"])
+            yield part.with_columns(columns).with_facts(time=shown)
 
     return StoredLog.of(parts())
 
 
-def _by_arrival(events: Events, delays: Delays) -> Events:
-    """With, as their time, the one before which events had arrived. All of a request see what its first row saw."""
-    asked = events["time"]
-    if events.requests is not None:
-        _, owners = np.unique(events.requests, return_inverse=True)
+def _by_arrival(events: Events, delays: Delays, together: str | None) -> Events:
+    """With, as their time, the one before which events had arrived."""
+    asked, groups = events["time"], events.requests
+    if groups is None and together:
+        groups = np.where((keys := events.columns[together][:, 0]) == MISSING, asked, keys)
+    if groups is not None:
+        _, owners = np.unique(groups, return_inverse=True)
         firsts = np.full(owners.max() + 1, END)
         np.minimum.at(firsts, owners, asked)
         asked = firsts[owners]
