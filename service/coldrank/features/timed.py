@@ -21,9 +21,9 @@ class Age:
     width = 2
 
     def values(self, column: Array, times: Array) -> Array:
-        minutes = (times / SECOND - column[:, 0]) / 60
+        minutes = ((times / SECOND - column[:, 0]) / 60).astype(np.float32)
         values = np.empty((len(minutes), 2), np.float32)
-        values[:, 0], values[:, 1] = np.log1p(np.clip(np.nan_to_num(minutes), 0, 1e9)), np.isnan(minutes)
+        values[:, 0], values[:, 1] = np.log1p(np.fmin(np.fmax(minutes, 0), 1e9)), minutes != minutes  # fmax drops a NaN
         return values
 
 

@@ -5,7 +5,7 @@
 #include "core.h"
 
 enum { FIRST, LAST, LAST_CLICK, COUNTS }; /* the columns of a counter's row */
-enum { MOST_HALF_LIVES = 8, MOST_LAYERS = 32, PIECE = 256 };
+enum { MOST_HALF_LIVES = 8, MOST_LAYERS = 32, PIECE = 256, WORDS_A_LINE = 8 };
 static const float MINUTE = 60e6f;
 
 typedef float floats __attribute__((vector_size(16)));
@@ -23,13 +23,15 @@ static inline floats halved(floats x) {
     return power * (floats)((127 - whole) << 23);
 }
 
-static inline float minutes(int64_t moment, int64_t since) {
-    return moment > since ? 1 + (float)((uint64_t)moment - (uint64_t)since) * (1 / MINUTE) : 1;
+/* Microseconds, or 0 if `since` is the later one. The conversion is a signed one, which takes a single instruction. */
+static inline float elapsed(int64_t moment, int64_t since) {
+    return moment > since ? (float)(int64_t)(((uint64_t)moment - (uint64_t)since) & INT64_MAX) : 0;
 }
 
+static inline float minutes(int64_t moment, int64_t since) { return 1 + elapsed(moment, since) * (1 / MINUTE); }
 static inline float at_least(float value, float least) { return value > least ? value : least; }
 
-/* Each key's row in the last layer that has it, or NULL. */
+/* Each key's row in the last layer that has it, or NULL. Every cache line of those rows is asked for. */
 static int find_rows(const cr_layer *layers, int32_t layer_count, int64_t width, const int64_t *keys, int64_t count,
                      const int64_t **rows) {
     int32_t found[PIECE];
@@ -38,8 +40,12 @@ static int find_rows(const cr_layer *layers, int32_t layer_count, int64_t width,
         if (layer->key_count > layer->row_size / width) return -1;
         if (cr_find(layer->keys, layer->key_count, layer->slots, layer->slot_count, layer->bits, keys, count, found, 1))
             return -1;
-        for (int64_t at = 0; at < count; at++)
-            if (found[at] >= 0) __builtin_prefetch(rows[at] = layer->rows + found[at] * width);
+        for (int64_t at = 0; at < count; at++) rows[at] = found[at] < 0 ? rows[at] : layer->rows + found[at] * width;
+    }
+    for (int64_t at = 0; at < count; at++) {
+        if (!rows[at]) continue;
+        for (int64_t column = 0; column < width; column += WORDS_A_LINE) __builtin_prefetch(rows[at] + column);
+        __builtin_prefetch(rows[at] + width - 1);
     }
     return 0;
 }
@@ -56,6 +62,7 @@ int32_t cr_decayed(const cr_decay *decay, const cr_layer *layers, int32_t layer_
     for (int life = 0; life < lives; life++) rates[life] = (float)(1 / decay->half_lives[life]);
 
     const int64_t *rows[PIECE], total = count * keys_each;
+    const float *unseen = NULL; /* the values of a candidate with no events, which at one moment are all alike */
     for (int64_t candidate = 0, key = 0; candidate < count; candidate++, values += width) {
         const int64_t moment = moments[moment_count == 1 ? 0 : candidate], now = moment < newest ? moment : newest;
         int64_t first = moment, last = 0, last_click = 0;
@@ -68,9 +75,8 @@ int32_t cr_decayed(const cr_decay *decay, const cr_layer *layers, int32_t layer_
             first = row[FIRST] < first ? row[FIRST] : first;
             last = row[LAST] > last ? row[LAST] : last;
             last_click = row[LAST_CLICK] > last_click ? row[LAST_CLICK] : last_click;
-            float elapsed = now > row[LAST] ? (float)((uint64_t)now - (uint64_t)row[LAST]) : 0;
             for (int life = 0; life < lives; life += 4) {
-                floats kept = halved(load(rates + life) * elapsed);
+                floats kept = halved(load(rates + life) * elapsed(now, row[LAST]));
                 memcpy(fading + life, &kept, sizeof kept);
             }
             for (int life = 0; life < lives; life++) {
@@ -81,6 +87,11 @@ int32_t cr_decayed(const cr_decay *decay, const cr_layer *layers, int32_t layer_
                 clicks[life] += (float)clicked * fading[life];
             }
         }
+        if (!last && unseen) {
+            memcpy(values, unseen, (size_t)width * sizeof *values);
+            continue;
+        }
+        if (!last && moment_count == 1) unseen = values;
         for (int life = 0; life < lives; life++) values[life] = 1 + views[life];
         values[lives] = minutes(moment, newest);
         values[lives + 1] = minutes(moment, first);
@@ -130,6 +141,9 @@ int32_t cr_related(const int32_t *others, const float *similarities, int64_t siz
         const int32_t *own = candidates + bounds[request], own_count = (int32_t)(bounds[request + 1] - bounds[request]);
         float *own_sums = sums + bounds[request] * (lives + 1);
         const int bits = bits_for(own_count);
+        for (int64_t at = request * length; at < (request + 1) * length; at++)
+            for (int64_t near = 0; recent[at] >= 0 && near < each; near += 2 * WORDS_A_LINE)
+                __builtin_prefetch(others + recent[at] * each + near);
         memset(table, -1, sizeof *table << bits);
         for (int32_t place = own_count - 1; place >= 0; place--)
             if (own[place] >= 0) *entry_of(table, bits, own[place]) = (entry){own[place], place};
