@@ -34,14 +34,14 @@ class Attributes:
     lacks_writes: bool = False  # it is from format 1 or 2, whose learner kept no attributes of the items it was sent
 
     @classmethod
-    def of_ids(cls, ids: Sequence[int | str], *, are_text: bool = False) -> Self:
+    def of_ids(cls, ids: Sequence[int | str], *, are_text: bool = False, exact_accents: bool = False) -> Self:
         """With no columns yet. `ids` are a sample's, which has an integer wherever the text of an id spells one.
 
         A column of ids has one type, so one id that is no integer shows that they are all text.
         """
         are_text = are_text or any(isinstance(each, str) and each != str(key_of(each)) for each in ids)
         texts = pa.array(map(str, ids) if are_text else [""] * len(ids), _TEXT)
-        return cls(table=Table(KeyIndex(to_keys(ids)), {}), texts=texts)
+        return cls(table=Table(KeyIndex(to_keys(ids, exact_accents)), {}), texts=texts)
 
     def with_columns(self, kinds: dict[str, Column], columns: Columns | None = None) -> Self:
         """With more columns, which are missing in every row unless `columns` has them."""
@@ -94,7 +94,7 @@ class Attributes:
         if "attributes/kinds.json" not in folder.files:
             if "sample.json" not in folder.files:
                 return cls(lacks_writes=True)
-            listed = cls.of_ids(folder.document("sample", Sample).item_ids)
+            listed = cls.of_ids(folder.document("sample", Sample).item_ids, exact_accents=True)
             texts = listed._texts(items.keys, listed.table.index.find(items.keys))
             return cls(table=Table(items, {}), texts=texts, lacks_writes=True)
         kinds = folder.document("attributes/kinds", _Kinds).root

@@ -19,6 +19,7 @@ from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.store import FeatureStore
 from coldrank.features.table import Table
 from coldrank.features.values import Columns
+from coldrank.migrations.spec import spec_of_version_2
 from coldrank.spec import Spec
 
 
@@ -58,9 +59,9 @@ class FeatureSnapshot(FeatureStore):
     def load(cls, folder: Folder) -> "FeatureSnapshot":
         user, item = (_load_index(folder, f"encoder/{entity}") for entity in ("user", "item"))
         vocabularies = Vocabularies(user, item, np.array(folder.array("encoder/pairs")))
-        encoder = Encoder(
-            folder.document("spec", Spec), folder.document("encoder/statistics", Statistics), vocabularies
-        )
+        spec = folder.document("spec", Spec)
+        spec = spec_of_version_2(spec) if folder.version <= 2 else spec
+        encoder = Encoder(spec, folder.document("encoder/statistics", Statistics), vocabularies)
         users, items = _load_table(folder, "users"), _load_table(folder, "items")
         counts = {
             name: Counts(_load_index(folder, f"counts/{position}"), totals)

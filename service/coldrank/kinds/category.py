@@ -22,7 +22,7 @@ class Category(ColumnKind):
         return True
 
     def parse(self, values: Values) -> Array:
-        return to_keys(values)[:, None]
+        return to_keys(values, self.options.exact_accents)[:, None]
 
     def parse_arrow(self, values: pa.Array) -> Array:
         if pa.types.is_signed_integer(values.type):
@@ -33,7 +33,7 @@ class Category(ColumnKind):
 
     def parse_plain(self, value: Any) -> int | None:
         if type(value) is str:
-            return key_of(value) if len(value) <= MAX_TEXT else None
+            return key_of(value, self.options.exact_accents) if len(value) <= MAX_TEXT else None
         return value if type(value) is int and MISSING < value < 2**63 else None
 
     def to_json(self, cell: list[Any], spell: Callable[[int], Any]) -> Any:

@@ -1,12 +1,14 @@
 """The key of a category's value.
 
 The key of an integer, however it is spelt (7, 7.0, "7", and true for 1), is the integer itself. Any other value's key
-is the XXH3-64 hash of its text, with seed 0.
+is the XXH3-64 hash of its text, with seed 0. The text is first put in Unicode's form NFC, so that an "é" is the same
+whether it is one character or an "e" and an accent. `exact_accents` leaves that out.
 """
 
 import math
 import re
-from functools import lru_cache
+import unicodedata
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,18 +28,19 @@ def stripped(text: str) -> str:
     return text.strip()
 
 
-def key_of(value: Any) -> int:
+def key_of(value: Any, exact_accents: bool = False) -> int:
     """The key of one category value."""
-    return _recent_key(value) if type(value) is str and len(value) <= 64 else _key(value)
+    return (_recent_key if type(value) is str and len(value) <= 64 else _key)(value, exact_accents)
 
 
-def _key(value: Any) -> int:
+def _key(value: Any, exact_accents: bool = False) -> int:
     if isinstance(value, str):
         text = stripped(value)
         if text in WORDS:
             return WORDS[text]
         if text[0] <= "9" and (integer := _INTEGER.fullmatch(text)):
             return _key(int(integer[1]))
+        text = text if exact_accents else unicodedata.normalize("NFC", text)
     elif isinstance(value, int | np.integer | np.bool_):
         if MISSING <= int(value) < 2**63:
             return int(value)
@@ -61,6 +64,6 @@ def _key(value: Any) -> int:
 _recent_key = lru_cache(1 << 16)(_key)
 
 
-def to_keys(values: Values) -> Array:
+def to_keys(values: Values, exact_accents: bool = False) -> Array:
     """int64 [n]."""
-    return convert_all(key_of, values, "q")
+    return convert_all(partial(key_of, exact_accents=True) if exact_accents else key_of, values, "q")

@@ -47,13 +47,14 @@ class List(ColumnKind):
         return split_list(value, self.options.separator)
 
     def parse(self, values: Values) -> Array:
-        limit, absent = self.options.max_length or DEFAULT_LENGTH, (MISSING, key_of(self.options.padding))
+        limit, exact = self.options.max_length or DEFAULT_LENGTH, self.options.exact_accents
+        absent = MISSING, key_of(self.options.padding, exact)
 
         def keys(value: Any) -> list[int]:
             elements = self.elements(value)
             if len(elements) > MAX_LIST:
                 raise ValueError(_TOO_LONG)
-            return [key for key in map(key_of, elements) if key not in absent][:limit]
+            return [key for element in elements if (key := key_of(element, exact)) not in absent][:limit]
 
         rows = convert_each(keys, values)
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -70,7 +71,7 @@ class List(ColumnKind):
             keys = Category(self.options).parse_arrow(values.flatten())[:, 0]
         except BadValue as error:
             raise BadValue(str(error), int(rows[error.position])) from error
-        kept = (keys != MISSING) & (keys != key_of(self.options.padding))
+        kept = (keys != MISSING) & (keys != key_of(self.options.padding, self.options.exact_accents))
         limit = self.options.max_length or DEFAULT_LENGTH
         lengths = np.bincount(rows[kept], minlength=len(values))
         places = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)

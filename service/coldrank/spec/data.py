@@ -65,5 +65,6 @@ class Data(Strict):
     time: str | None = None
     ignore: tuple[str, ...] = ()
     negative_rate: float = Field(1.0, gt=0, le=1, description="Share of the negatives that the log kept")
+    exact_accents: bool = Field(False, description="Marks a stored model whose keys tell the two forms of é apart")
     csv: Csv = Csv()
     formats: dict[Role, Format] = {}  # noqa: RUF012

@@ -24,6 +24,10 @@ class Column(Strict):
     missing: tuple[str, ...] = Field((), description="Texts that stand for no number")
     hash_buckets: int | None = Field(None, ge=2, le=2**30, description="Embeddings that the values share by hash")
 
+    @property
+    def exact_accents(self) -> bool:
+        return False
+
     @model_validator(mode="before")
     @classmethod
     def _from_bare_kind(cls, value: Any) -> Any:
@@ -49,6 +53,14 @@ class Column(Strict):
 
     def _options(self) -> dict[str, Any]:
         return {key: value for key, value in self if key != "kind" and value != Column.model_fields[key].default}
+
+
+class ExactColumn(Column):
+    """A column of a spec that has `data.exact_accents`."""
+
+    @property
+    def exact_accents(self) -> bool:
+        return True
 
 
 class Combine(Strict):

@@ -41,6 +41,9 @@ def load_spec(path: Path) -> Spec:
     if not isinstance(document, dict):
         raise SpecError(f"{path} must be a mapping with the keys data and features; `coldrank init` drafts one")
     try:
-        return Spec.model_validate(document)
+        spec = Spec.model_validate(document)
     except ValidationError as error:
         raise SpecError(f"{path}: {explain(error)}") from error
+    if spec.data.exact_accents:
+        raise SpecError(f"{path}: data.exact_accents only marks a model that an earlier release trained; remove it")
+    return spec

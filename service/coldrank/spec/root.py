@@ -1,5 +1,6 @@
 """The whole spec, and the checks that span its sections."""
 
+from functools import cache
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -13,6 +14,7 @@ from coldrank.spec.features import (
     Clock,
     Column,
     Counter,
+    ExactColumn,
     Feature,
     Features,
     History,
@@ -30,6 +32,16 @@ Side = Literal["user", "item", "pair"]
 VERSION = 1
 
 
+@cache
+def _column(kind: str, max_length: int | None = None) -> Column:
+    return Column(kind=kind, max_length=max_length)
+
+
+@cache
+def _exact(column: Column) -> Column:
+    return ExactColumn.model_validate(column.model_dump())
+
+
 class Spec(Strict):
     version: int = VERSION
     data: Data
@@ -43,21 +55,24 @@ class Spec(Strict):
     def columns(self, *sections: Section) -> dict[str, Column]:
         """The raw columns of these sections. An id is one even when it is no feature, as is what a `since` reads."""
         ids = {"user": self.data.user_id, "item": self.data.item_id}
-        found = {name: Column(kind="category") for section in sections if (name := ids.get(section))}
+        found = {name: _column("category") for section in sections if (name := ids.get(section))}
         for section, name, feature in self.features.placed():
             if section in sections and isinstance(feature, Column):
                 found[name] = feature
             elif section in sections and isinstance(feature, Since) and feature.since not in self.all_features():
-                found.setdefault(feature.since, Column(kind="time"))
-        return found
+                found.setdefault(feature.since, _column("time"))
+        return self._as_read(found)
 
     def histories(self) -> dict[str, History]:
         return {name: feature for name, feature in self.features.user.items() if isinstance(feature, History)}
 
     def inputs(self, *sections: Section) -> dict[str, Column]:
         """What the encoder reads in these sections: the raw columns, and each history as a user's list."""
-        lists = {name: Column(kind="list", max_length=history.length) for name, history in self.histories().items()}
-        return self.columns(*sections) | (lists if "user" in sections else {})
+        lists = {name: _column("list", history.length) for name, history in self.histories().items()}
+        return self.columns(*sections) | (self._as_read(lists) if "user" in sections else {})
+
+    def _as_read(self, columns: dict[str, Column]) -> dict[str, Column]:
+        return {name: _exact(column) for name, column in columns.items()} if self.data.exact_accents else columns
 
     def side(self, name: str) -> Side:
         """The side of an input or of a feature."""

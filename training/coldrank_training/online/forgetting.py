@@ -25,7 +25,8 @@ def without_deleted_items(sample: Sample, snapshot: FeatureSnapshot) -> Sample:
     if not snapshot.deletions["item"].tables:
         return sample
     named = [row.get(snapshot.spec.data.item_id or "") for row in sample.items]
-    ids, items = (~snapshot.is_deleted("item", to_keys(each)) for each in (sample.item_ids, named))
+    exact = snapshot.spec.data.exact_accents
+    ids, items = (~snapshot.is_deleted("item", to_keys(each, exact)) for each in (sample.item_ids, named))
     kept = {"item_ids": list(compress(sample.item_ids, ids)), "items": list(compress(sample.items, items))}
     return sample.model_copy(update=kept)
 
