@@ -6,7 +6,6 @@ from coldrank.features.encoder import Tensors
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array, Columns
 from coldrank.request import Given, Reader
-from coldrank.spec import operands
 
 
 class RequestEncoder:
@@ -20,8 +19,7 @@ class RequestEncoder:
         inputs = self._encoder.inputs
         wanted = [*inputs["user"], *inputs["item"]]
         self.reader = Reader(bundle.spec, wanted, bundle.card.digits, self._encoder.bags.values())
-        features = self._encoder.features
-        counted = {operand for name in self._encoder.crosses.dense for operand in operands(features[name])}
+        counted = {operand for name in self._encoder.crosses.dense for operand in self._encoder.operands[name]}
         self._counted_item_columns = [name for name in inputs["item"] if name in counted]
 
     def _raw(self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None, names: list[str]) -> Columns:

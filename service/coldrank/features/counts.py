@@ -10,7 +10,7 @@ from coldrank.errors import StoreError
 from coldrank.features.index import KeyIndex
 from coldrank.features.layers import Layers
 from coldrank.features.values import Array
-from coldrank.native.library import ffi
+from coldrank.native.library import ffi, pointer
 
 COUNTER_WIDTH = 3
 
@@ -44,15 +44,16 @@ class Tallies:
         return self.changes.over(keys, {"totals": self.table.read(keys)})["totals"]
 
     @cached_property
-    def for_the_core(self) -> tuple[Any, int]:
-        """An array of `cr_layer`, and its length."""
+    def for_the_core(self) -> Any:
+        """A `cr_rows`, which holds for as long as these tallies live."""
         tables = [(self.table.index, self.table.totals), *((t.index, t.columns["totals"]) for t in self.changes.tables)]
-        layers = [(*index.for_the_core(), ffi.from_buffer("int64_t[]", rows), rows.size) for index, rows in tables]
-        return ffi.new("cr_layer[]", layers), len(layers)
+        self.check(any(rows.dtype != np.int64 or rows.ndim != 2 for _, rows in tables))
+        layers = [(index.for_the_core, pointer(rows), rows.size, rows.shape[1]) for index, rows in tables]
+        return ffi.new("cr_rows *", (len(layers), layers))
 
     @staticmethod
     def check(problem: int) -> None:
-        """Of what a function of the core returned."""
+        """Raises `StoreError` unless `problem`, such as what a function of the core returned, is 0."""
         if problem:
             raise StoreError("the table of a timed feature is damaged; export the bundle again")
 

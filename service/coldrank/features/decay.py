@@ -11,7 +11,7 @@ import numpy as np
 from coldrank.features.counts import Tallies
 from coldrank.features.stamps import SECOND, stamps
 from coldrank.features.values import MISSING, Array
-from coldrank.native.library import core, ffi
+from coldrank.native.library import core, ffi, pointer
 from coldrank.spec import Counter
 from coldrank.spec.durations import seconds_of
 
@@ -37,9 +37,8 @@ class Decay:
         self.row_width, self.width = _COUNTS + 2 * count, count + 3 if prior is None else 3 * count + 4
         self._prior, self._memory = prior or 0.0, _MEMORY * float(self._half_lives.max())
         self._strength = max(5.0, 0.4 / prior) if prior else 0.0  # views at the prior's rate that every key starts with
-        self._settings = ffi.new(
-            "cr_decay *", (count, self._half_lives.tolist(), self._memory, self._prior, self._strength)
-        )
+        rates, odds = (1 / self._half_lives).tolist(), (1 / prior, 1 / (1 - prior)) if prior else (0, 0)
+        self._settings = ffi.new("cr_decay *", (count, bool(prior), rates, self._memory, *odds, self._strength))
 
     def _fading(self, elapsed: Array) -> Array:
         return np.asarray(np.exp2(np.maximum(elapsed, 0)[..., None] / -self._half_lives))
@@ -63,36 +62,28 @@ class Decay:
         rows[:, _COUNTS:] = counts.view(np.int64)
         return distinct, rows
 
-    def values(self, tallies: Tallies, keys: Array, moments: Array, newest: Array) -> Array:
-        """float32 [n, width] for keys [n, L], whose counts add up. `moments` [n] or [1], and `newest` [1], are stamps.
+    def values(self, tallies: Tallies, keys: Array, moments: Array, newest: int) -> Array:
+        """float32 [n, width] for keys [n, L], whose counts add up. `moments` [n] or [1], and `newest`, are stamps.
 
         Counts fade only up to the newest event: that no later one is known does not mean that none happened.
         """
         if core is None:
             return np.log(self._in_numpy(tallies, keys, moments, newest), dtype=np.float32)
         values = np.empty((len(keys), self.width), np.float32)
-        problem = core.cr_decayed(
-            self._settings,
-            *tallies.for_the_core,
-            ffi.from_buffer("int64_t[]", np.ascontiguousarray(keys)),
-            *keys.shape,
-            ffi.from_buffer("int64_t[]", moments),
-            len(moments),
-            int(newest[0]),
-            ffi.from_buffer("float[]", values),
-            values.size,
-        )
-        tallies.check(problem)
+        table, wanted = tallies.for_the_core, (pointer(np.ascontiguousarray(keys)), *keys.shape)
+        when = pointer(moments), len(moments), newest
+        tallies.check(core.cr_decayed(self._settings, table, *wanted, *when, pointer(values), values.size))
         return np.log(values, out=values)
 
-    def _in_numpy(self, tallies: Tallies, keys: Array, moments: Array, newest: Array) -> Array:
-        rows, moments = tallies.read(keys.ravel()).reshape(*keys.shape, -1), np.broadcast_to(moments, len(keys))
+    def _in_numpy(self, tallies: Tallies, keys: Array, moments: Array, newest: int) -> Array:
+        rows = tallies.read(keys.ravel()).reshape(*keys.shape, self.row_width)
+        moments = np.broadcast_to(moments, len(keys))
         fading = self._fading(np.minimum(moments, newest)[:, None] - rows[:, :, _LAST])
         counts = (rows[:, :, _COUNTS:].view(np.float64) * np.tile(fading, 2)).sum(axis=1)
         views, clicks = np.split(counts, 2, axis=1)
         first = np.where(rows[:, :, _FIRST], rows[:, :, _FIRST], moments[:, None]).min(axis=1)
 
-        def minutes(since: Array) -> Array:
+        def minutes(since: Array | int) -> Array:
             return np.asarray(1 + np.maximum(moments - since, 0) / _MINUTE)
 
         def recency(column: int) -> Array:

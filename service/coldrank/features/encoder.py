@@ -32,13 +32,14 @@ class Encoder:
             for side, features in by_side.items()
         }
         self.timed = {side: {name: t for name, t in inputs.timed.items() if name in by_side[side]} for side in by_side}
+        self.operands = {name: operands(feature) for name, feature in self.features.items()}
         # The features that events keep a row per key for, each with the columns of its key.
         self.tallied = {
             name: feature.counter if isinstance(feature, Counter) else (spec.data.user_id or "",)
             for name, feature in self.features.items()
             if isinstance(feature, Counter | Related)
         }
-        read = {source for name, feature in self.features.items() for source in operands(feature) or (name,)}
+        read = {source for name, sources in self.operands.items() for source in sources or (name,)}
         read |= {source for sources in self.tallied.values() for source in sources}
         # Per entity: the raw columns and histories that some feature reads.
         self.inputs = {

@@ -6,6 +6,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from coldrank.features.values import MISSING, Array
+from coldrank.native.library import core, pointer
 
 CODE_BITS = 29  # two codes add up within int32, with a bit to spare
 _ODD = np.uint64(0xD6E8FEB86659FD93)
@@ -49,8 +50,20 @@ def tuples(columns: Sequence[Array]) -> Array:
     """
     keys = columns[0]
     for column in columns[1:]:
-        left, right = keys[:, :, None], column[:, None, :]
-        both = mix(left, _ODD) + right
-        both[(left == MISSING) | (right == MISSING)] = MISSING
-        keys = both.reshape(len(both), keys.shape[1] * column.shape[1])
+        keys = (_pairs if core else _pairs_in_numpy)(keys, column)
     return keys
+
+
+def _pairs(left: Array, right: Array) -> Array:
+    keys = np.empty((len(right) if len(left) == 1 else len(left), left.shape[1] * right.shape[1]), np.int64)
+    firsts, seconds = pointer(np.ascontiguousarray(left, np.int64)), pointer(np.ascontiguousarray(right, np.int64))
+    if core.cr_pair_keys(firsts, *left.shape, seconds, *right.shape, pointer(keys), len(keys)):
+        raise ValueError(f"columns of {len(left)} and of {len(right)} rows make no tuples")
+    return keys
+
+
+def _pairs_in_numpy(left: Array, right: Array) -> Array:
+    firsts, seconds = left[:, :, None], right[:, None, :]
+    keys = mix(firsts, _ODD) + seconds
+    keys[(firsts == MISSING) | (seconds == MISSING)] = MISSING
+    return np.asarray(keys.reshape(len(keys), left.shape[1] * right.shape[1]))

@@ -1,12 +1,13 @@
 """Looking up many int64 keys at once, with no Python loop and in arrays that can be memory-mapped."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from coldrank.errors import StoreError
 from coldrank.features.values import MISSING, Array
-from coldrank.native.library import core, ffi
+from coldrank.native.library import core, ffi, pointer
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _WINDOW = 8
@@ -23,6 +24,10 @@ class KeyIndex:
         self._bits = max(4 * len(keys) - 1, 1).bit_length()
         self._shift = np.uint64(64 - self._bits)
         self.slots = self._build() if slots is None else slots
+
+    def __reduce__(self) -> tuple[type, tuple[Array, Array]]:
+        """A copy makes pointers of its own."""
+        return KeyIndex, (self.keys, self.slots)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -46,18 +51,16 @@ class KeyIndex:
         if core is None:
             return self._find_in_numpy(keys)
         found = np.empty(keys.shape, np.int32)
-        wanted, result = (
-            ffi.from_buffer("int64_t[]", np.ascontiguousarray(keys, np.int64)),
-            ffi.from_buffer("int32_t[]", found),
-        )
-        if core.cr_find(*self.for_the_core(), wanted, found.size, result, threads):
+        wanted = pointer(np.ascontiguousarray(keys, np.int64))
+        if core.cr_find(self.for_the_core, wanted, found.size, pointer(found), threads):
             raise StoreError("an index of ids or values is damaged; export the bundle again")
         return found
 
-    def for_the_core(self) -> tuple[Any, int, Any, int, int]:
-        """The first arguments of `cr_find`. The pointers hold for as long as the index lives."""
+    @cached_property
+    def for_the_core(self) -> Any:
+        """A `cr_index`, which holds for as long as the index lives."""
         own, slots = ffi.from_buffer("int64_t[]", self.keys), ffi.from_buffer("int32_t[]", self.slots)
-        return own, len(own), slots, len(slots), self._bits
+        return ffi.new("cr_index *", (own, len(own), slots, len(slots), self._bits))
 
     def _find_in_numpy(self, keys: Array) -> Array:
         wanted = keys.ravel()

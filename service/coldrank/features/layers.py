@@ -45,11 +45,13 @@ class Layers:
     def over(self, keys: Array, base: Columns) -> Columns:
         """`base`, which has one row per key, with the rows that the layers hold in place of its own."""
         for table in self.tables:
+            own = [name for name in base if name in table.columns]
+            if not own:
+                continue
             rows = table.index.find(keys)
             at = (rows >= 0).nonzero()[0]
             if len(at):
                 rows = rows[at]
-                own = [name for name in base if name in table.columns]
                 base = base | {name: _replaced(base[name], at, table.columns[name].take(rows, axis=0)) for name in own}
         return base
 

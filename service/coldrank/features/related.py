@@ -6,6 +6,9 @@ same row in any order. Which values go together is learned in training, and kept
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from coldrank.features.counts import Tallies
 from coldrank.features.index import KeyIndex
 from coldrank.features.stamps import SECOND, stamps
 from coldrank.features.values import MISSING, Array
-from coldrank.native.library import core, ffi
+from coldrank.native.library import core, ffi, pointer
 from coldrank.spec import Related
 from coldrank.spec.durations import seconds_of
 
@@ -27,6 +30,15 @@ class Neighbours:
     others: Array = field(default_factory=lambda: np.empty((0, 1), np.int32))
     similarities: Array = field(default_factory=lambda: np.empty((0, 1), np.float32))
 
+    @cached_property
+    def for_the_core(self) -> Any:
+        """A `cr_neighbours`, which holds for as long as these neighbours live."""
+        others, similarities = self.others, self.similarities
+        Tallies.check(others.dtype != np.int32 or similarities.dtype != np.float32)
+        Tallies.check(others.ndim != 2 or others.shape != similarities.shape)
+        fields = self.index.for_the_core, pointer(others), pointer(similarities), others.size, others.shape[1]
+        return ffi.new("cr_neighbours *", fields)
+
 
 class Recents:
     """One `related` feature's arithmetic. A model reads, per half-life, the candidate's similarities to the user's
@@ -36,6 +48,8 @@ class Recents:
         self._length = feature.length
         self.half_lives = np.array([seconds_of(each) * SECOND for each in feature.half_lives])
         self.row_width, self.width = 2 * feature.length, len(self.half_lives) + 1
+        rates = (1 / self.half_lives).tolist()
+        self._settings = ffi.new("cr_recents *", (len(rates), feature.length, rates, _SCALE))
 
     def split(self, rows: Array) -> tuple[Array, Array]:
         """Keys and stamps, both [users, length]. A place whose stamp is 0 is empty."""
@@ -60,21 +74,33 @@ class Recents:
         rows[owners[latest], places], rows[owners[latest], self._length + places] = keys[latest], moments[latest]
         return distinct, rows
 
-    def values(self, tallies: Tallies, neighbours: Neighbours, users: Array, keys: Array, moments: Array) -> Array:
-        """float32 [n, width] for candidates' `keys` [n]. `users`, and the stamps `moments`, are each [n] or [1]."""
-        bounds = np.array([0, len(keys)])
-        if len(users) > 1 or len(moments) > 1:  # neighbouring rows of one request share the work
-            users, moments = np.broadcast_arrays(users, moments)
-            firsts = np.flatnonzero(_starts(users, moments))
-            users, moments, bounds = users[firsts], moments[firsts], np.r_[firsts, len(keys)]
-        own, times = self.split(tallies.read(users))
-        weights = np.exp2(np.maximum(moments[:, None] - times, 0)[:, :, None] / -self.half_lives)
+    def values(
+        self, tallies: Tallies, neighbours: Neighbours, users: Array, keys: Array, moments: Array, newest: int
+    ) -> Array:
+        """float32 [n, width] for candidates' `keys` [n]. `users`, and the stamps `moments`, are each [n] or [1].
+
+        Weights fade only up to the stamp `newest`.
+        """
+        if core is None:
+            return np.log1p(self._in_numpy(tallies, neighbours, users, keys, np.minimum(moments, newest)))
+        sums = np.empty((len(keys), self.width), np.float32)
+        tables = tallies.for_the_core, neighbours.for_the_core
+        askers = pointer(np.ascontiguousarray(users)), len(users), pointer(moments), len(moments), newest
+        candidates = pointer(np.ascontiguousarray(keys)), len(keys)
+        tallies.check(core.cr_related(self._settings, *tables, *askers, *candidates, pointer(sums), sums.size))
+        return np.log1p(sums, out=sums)
+
+    def _in_numpy(self, tallies: Tallies, neighbours: Neighbours, users: Array, keys: Array, moments: Array) -> Array:
+        users, moments = np.broadcast_to(users, len(keys)), np.broadcast_to(moments, len(keys))
+        firsts = np.flatnonzero(_starts(users, moments))  # neighbouring rows of one request share the work
+        own, times = self.split(tallies.read(users[firsts]))
+        weights = np.exp2(np.maximum(moments[firsts, None] - times, 0)[:, :, None] / -self.half_lives)
         weights *= _SCALE / np.sqrt(weights.sum(axis=1, keepdims=True) + 1)
         recent, candidates = np.where(times > 0, neighbours.index.find(own), -1), neighbours.index.find(keys)
-        sums = np.zeros((len(keys), self.width), np.float32)
-        (_add_up if core else _add_up_in_numpy)(neighbours, recent, weights, bounds, candidates, sums)
-        sums[:, -1] *= _SCALE
-        return np.log1p(sums, out=sums)
+        sums = np.empty((len(keys), self.width), np.float32)
+        for values, weight, (start, stop) in zip(recent, weights, pairwise([*firsts, len(keys)]), strict=True):
+            sums[start:stop] = _added_up(neighbours, values[values >= 0], weight[values >= 0], candidates[start:stop])
+        return sums
 
 
 def _starts(first: Array, second: Array) -> Array:
@@ -84,35 +110,13 @@ def _starts(first: Array, second: Array) -> Array:
     return starts
 
 
-def _add_up(
-    neighbours: Neighbours, recent: Array, weights: Array, bounds: Array, candidates: Array, sums: Array
-) -> None:
-    """Request r has the user's values `recent[r]`, and the candidates from `bounds[r]` to `bounds[r + 1]`."""
-    problem = core.cr_related(
-        ffi.from_buffer("int32_t[]", neighbours.others),
-        ffi.from_buffer("float[]", neighbours.similarities),
-        min(neighbours.others.size, neighbours.similarities.size),
-        neighbours.others.shape[1],
-        ffi.from_buffer("int32_t[]", recent),
-        ffi.from_buffer("double[]", np.ascontiguousarray(weights)),
-        *weights.shape,
-        ffi.from_buffer("int64_t[]", bounds),
-        ffi.from_buffer("int32_t[]", candidates),
-        len(candidates),
-        ffi.from_buffer("float[]", sums),
-    )
-    Tallies.check(problem)
-
-
-def _add_up_in_numpy(
-    neighbours: Neighbours, recent: Array, weights: Array, bounds: Array, candidates: Array, sums: Array
-) -> None:
-    for own, own_weights, start, stop in zip(recent, weights, bounds, bounds[1:], strict=False):
-        distinct, places = np.unique(candidates[start:stop], return_inverse=True)
-        others, similarities = neighbours.others[own[own >= 0]], neighbours.similarities[own[own >= 0]]
-        sources, ranks = ((others >= 0) & np.isin(others, distinct)).nonzero()
-        targets, found = np.searchsorted(distinct, others[sources, ranks]), similarities[sources, ranks]
-        totals = np.zeros((len(distinct), sums.shape[1]))
-        np.add.at(totals[:, :-1], targets, own_weights[own >= 0][sources] * found[:, None])
-        np.maximum.at(totals[:, -1], targets, found)
-        sums[start:stop] = totals[places]
+def _added_up(neighbours: Neighbours, recent: Array, weights: Array, candidates: Array) -> Array:
+    """One request's sums. The user's `recent` values and the `candidates` are positions in the neighbours' index."""
+    distinct, places = np.unique(candidates, return_inverse=True)
+    others, similarities = neighbours.others[recent], neighbours.similarities[recent]
+    sources, ranks = ((others >= 0) & np.isin(others, distinct)).nonzero()
+    targets, found = np.searchsorted(distinct, others[sources, ranks]), similarities[sources, ranks]
+    totals = np.zeros((len(distinct), weights.shape[1] + 1))
+    np.add.at(totals[:, :-1], targets, weights[sources] * found[:, None])
+    np.maximum.at(totals[:, -1], targets, _SCALE * found)
+    return np.asarray(totals[places])

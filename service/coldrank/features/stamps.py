@@ -1,13 +1,14 @@
 """Times inside the rows of the feature store. A stamp is always positive, so a row of zeros means "never"."""
 
-import numpy as np
+from typing import TypeVar
 
 from coldrank.features.values import Array
 
 SECOND = 1_000_000
 _OFFSET = 2**62
+_Times = TypeVar("_Times", Array, int)
 
 
-def stamps(times: Array | int) -> Array:
-    """int64 [n], or [1] for one time, from microseconds since 1970."""
-    return np.asarray(np.array(times, np.int64, ndmin=1) + _OFFSET)
+def stamps(times: _Times) -> _Times:
+    """From microseconds since 1970, as one number or as int64."""
+    return times + _OFFSET

@@ -121,19 +121,19 @@ class FeatureStore:
         """
         if not self.encoder.timed[side]:
             return {}
-        newest, horizon, found = self.newest or 0, self.encoder.statistics.horizon, Columns()
+        newest, horizon, found = int(self.newest or 0), self.encoder.statistics.horizon, Columns()
         times = np.array(newest if times is None else times, np.int64, ndmin=1)
         moments = stamps(times if horizon is None else np.minimum(times, newest + int(horizon * SECOND)))
         known_to = stamps(newest)
         for name, each in self.encoder.timed[side].items():
-            sources = operands(self.encoder.features[name])
+            sources = self.encoder.operands[name]
             match each:
                 case Decay():
                     found[name] = each.values(self._tallies[name], self._keys(name, columns), moments, known_to)
                 case Recents():
                     users, keys = self._keys(name, columns)[:, 0], columns[sources[0]][:, 0]
-                    neighbours, until = self.neighbours.get(name, _NO_NEIGHBOURS), np.minimum(moments, known_to)
-                    found[name] = each.values(self._tallies[name], neighbours, users, keys, until)
+                    neighbours = self.neighbours.get(name, _NO_NEIGHBOURS)
+                    found[name] = each.values(self._tallies[name], neighbours, users, keys, moments, known_to)
                 case Age():
                     found[name] = each.values(columns[sources[0]], times)
                 case Dial():

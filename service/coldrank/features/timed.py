@@ -8,7 +8,7 @@ from coldrank.features.decay import Decay
 from coldrank.features.related import Recents
 from coldrank.features.stamps import SECOND
 from coldrank.features.values import Array
-from coldrank.native.library import core, ffi
+from coldrank.native.library import core, pointer
 from coldrank.spec import Clock, Counter, Feature, Related, Since, Strict
 
 _LEAST_SPREAD = 0.4  # so that a value which hardly varied in training is not magnified
@@ -21,9 +21,15 @@ class Age:
     width = 2
 
     def values(self, column: Array, times: Array) -> Array:
-        minutes = ((times / SECOND - column[:, 0]) / 60).astype(np.float32)
-        values = np.empty((len(minutes), 2), np.float32)
-        values[:, 0], values[:, 1] = np.log1p(np.fmin(np.fmax(minutes, 0), 1e9)), minutes != minutes  # fmax drops a NaN
+        """float32 [n, 2] from seconds [n, 1] or [1, 1], and `times` in microseconds, [n] or [1]."""
+        if core is None:
+            minutes = (times / SECOND - column[:, 0]) / 60
+            ages = np.log1p(np.fmin(np.fmax(minutes, 0), 1e9))  # fmax drops a NaN
+            return np.stack([ages, np.isnan(minutes)], axis=1, dtype=np.float32)
+        values = np.empty((len(times) if len(column) == 1 else len(column), 2), np.float32)
+        seconds = pointer(np.ascontiguousarray(column, np.float64))
+        if core.cr_ages(seconds, len(seconds), pointer(times), len(times), pointer(values), len(values)):
+            raise ValueError(f"{len(times)} times do not fit a column of the shape {column.shape}")
         return values
 
 
@@ -31,11 +37,11 @@ class Dial:
     """A model reads a 1 for the hour or the weekday, and a 0 for each of the others."""
 
     def __init__(self, feature: Clock) -> None:
-        self._seconds, self.width, self._start = (3600, 24, 0) if feature.clock == "hour" else (86_400, 7, _THURSDAY)
-        self._rows = np.eye(self.width, dtype=np.float32)
+        seconds, self.width, start = (3600, 24, 0) if feature.clock == "hour" else (86_400, 7, _THURSDAY)
+        self._unit, self._rows = seconds * SECOND, np.roll(np.eye(self.width, dtype=np.float32), start, axis=1)
 
     def values(self, times: Array) -> Array:
-        return np.asarray(self._rows[(times // (self._seconds * SECOND) + self._start) % self.width])
+        return np.asarray(self._rows.take(times // self._unit % self.width, axis=0))
 
 
 Timed = Decay | Recents | Age | Dial
@@ -74,7 +80,7 @@ class Standardiser:
 
     def __init__(self, trained: Range) -> None:
         self._figures = np.array([trained.low, trained.high, trained.mean, np.reciprocal(trained.spread)], np.float32)
-        self._for_the_core = ffi.from_buffer("float[]", self._figures)
+        self._for_the_core = pointer(self._figures)
 
     def write(self, values: Array, target: Array, start: int) -> None:
         """`values` [n, width] go to the columns from `start` on of `target`, which is contiguous and float32."""
@@ -83,7 +89,6 @@ class Standardiser:
             low, high, mean, factor = self._figures
             target[:, start : start + width] = (values.clip(low, high) - mean) * factor
         else:
-            source = ffi.from_buffer("float[]", np.ascontiguousarray(values, np.float32))
-            columns = ffi.from_buffer("float[]", target)
+            source, columns = pointer(np.ascontiguousarray(values, np.float32)), pointer(target)
             if core.cr_standardise(source, len(values), width, self._for_the_core, columns, start, target.shape[1]):
                 raise ValueError(f"{width} columns from {start} on do not fit rows of {target.shape[1]}")

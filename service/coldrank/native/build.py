@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 HOME = Path(__file__).parent
 SOURCES = HOME / "src"
-_FLAGS = "-std=gnu11 -O2 -funroll-loops -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=fast -pthread"
+_FLAGS = "-std=gnu11 -O2 -funroll-loops -Wall -Wextra -Werror -fPIC -fvisibility=hidden -pthread"
+_FLAGS += " -ffp-contract=fast -fno-math-errno"  # the second makes a square root one instruction, with no libm
 _AVX2 = "-mavx2 -mfma -mf16c"
 _AVX512 = f"{_AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl"
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}

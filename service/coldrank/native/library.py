@@ -6,6 +6,7 @@ Every call into it releases the GIL.
 import re
 from typing import Any
 
+import numpy as np
 from cffi import FFI
 
 from coldrank.native.build import SOURCES, library_path
@@ -26,6 +27,15 @@ def _load() -> tuple[Any, str]:
 
 
 core, problem = _load()
+_ARRAYS = {
+    np.dtype(dtype): ffi.typeof(f"{name}[]")
+    for dtype, name in ((np.int32, "int32_t"), (np.int64, "int64_t"), (np.float32, "float"), (np.float64, "double"))
+}
+
+
+def pointer(array: Any) -> Any:
+    """A contiguous array's memory, which it keeps alive. Passing it where another type is wanted raises `TypeError`."""
+    return ffi.from_buffer(_ARRAYS[array.dtype], array)
 
 
 def paths() -> list[str]:

@@ -41,7 +41,7 @@ def run_with_sanitizers(parts, library, *arguments):
 
 def test_nothing_is_read_or_written_out_of_bounds(tmp_path):
     require("gcc")
-    files = HERE / "test_kernels.py", HERE / "test_request_path.py"
+    files = HERE / "test_kernels.py", HERE / "test_request_path.py", HERE.parent / "test_timed_values.py"
     assert "portable-fp32" in run_with_sanitizers(units("x86_64"), tmp_path / "core.so", *files)
 
 

@@ -71,43 +71,76 @@ int64_t cr_scan_ids(const char *body, int64_t size, int64_t *keys, int32_t *span
 /* Write `count` spans of the body as a JSON list. Returns its length, or -1 if a span or the capacity is wrong. */
 int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t count, char *text, int64_t capacity);
 
-/* features/index.py's lookup: each wanted key's position, or -1. Returns 0, or -1 if the table is damaged. */
-int32_t cr_find(const int64_t *keys, int64_t key_count, const int32_t *slots, int64_t slot_count, int32_t bits,
-                const int64_t *wanted, int64_t count, int32_t *found, int32_t threads);
-
-/* The positions of the `best` largest values, largest first, and equal ones in their order. Returns 0, or -1. */
-int32_t cr_top_k(const double *values, int64_t count, int64_t *positions, int64_t best);
-
-/* ---- Timed features. Each function returns 0, or -1 if a table or a size is wrong. ---- */
-
-/* A hash table as `cr_find` takes it, with a row per key. `rows` has `row_size` numbers in all. */
+/* The hash table of features/index.py. */
 typedef struct {
     const int64_t *keys;
     int64_t key_count;
     const int32_t *slots;
     int64_t slot_count;
     int32_t bits;
+} cr_index;
+
+/* Each wanted key's position, or -1. Returns 0, or -1 if the table is damaged. */
+int32_t cr_find(const cr_index *index, const int64_t *wanted, int64_t count, int32_t *found, int32_t threads);
+
+/* features/hashing.py's `tuples` of two columns, as [rows, left_width * right_width]. A column has that many rows, or
+ * one for all. Returns 0, or -1 if it has neither. */
+int32_t cr_pair_keys(const int64_t *left, int64_t left_rows, int64_t left_width, const int64_t *right,
+                     int64_t right_rows, int64_t right_width, int64_t *keys, int64_t rows);
+
+/* The positions of the `best` largest values, largest first, and equal ones in their order. Returns 0, or -1. */
+int32_t cr_top_k(const double *values, int64_t count, int64_t *positions, int64_t best);
+
+/* ---- Timed features ----
+ *
+ * Each function returns 0, or -1 if a table or a size is wrong. Where it takes moments, times or users, there is one
+ * for all the candidates or one for each. Nothing fades past `newest`. */
+
+/* A row of `width` numbers for each key of an index, and `size` numbers in all. */
+typedef struct {
+    const cr_index *index;
     const int64_t *rows;
-    int64_t row_size;
+    int64_t size, width;
 } cr_layer;
 
-/* features/decay.py's settings. Times are in microseconds, and the prior is 0 for a log of positives. */
+/* A feature's rows. A later layer's row replaces an earlier one's. */
 typedef struct {
     int32_t count;
-    double half_lives[8], memory, prior, strength;
+    cr_layer layers[];
+} cr_rows;
+
+/* features/decay.py's settings. A rate is 1 over a half-life in microseconds. */
+typedef struct {
+    int32_t count, labelled;
+    float rates[8], memory, per_click, per_other, strength;
 } cr_decay;
 
-/* A counter's values, before their logarithm, for `count` candidates with `keys_each` keys. A later layer's row replaces
- * an earlier one's. There is one moment for all, or one for each. */
-int32_t cr_decayed(const cr_decay *decay, const cr_layer *layers, int32_t layer_count, const int64_t *keys,
-                   int64_t count, int64_t keys_each, const int64_t *moments, int64_t moment_count, int64_t newest,
-                   float *values, int64_t value_count);
+/* A counter's values, before their logarithm, for `count` candidates with `keys_each` keys. */
+int32_t cr_decayed(const cr_decay *decay, const cr_rows *table, const int64_t *keys, int64_t count, int64_t keys_each,
+                   const int64_t *moments, int64_t moment_count, int64_t newest, float *values, int64_t value_count);
 
-/* features/related.py's `_add_up`. `others` and `similarities` have `size` numbers, `each` for a value. `recent` is
- * [requests, length], `weights` [requests, length, lives], `bounds` [requests + 1] and `sums` [count, lives + 1]. */
-int32_t cr_related(const int32_t *others, const float *similarities, int64_t size, int64_t each, const int32_t *recent,
-                   const double *weights, int64_t requests, int64_t length, int64_t lives, const int64_t *bounds,
-                   const int32_t *candidates, int64_t count, float *sums);
+/* features/related.py's settings. */
+typedef struct {
+    int32_t count, length;
+    float rates[4], scale;
+} cr_recents;
+
+/* `others` and `similarities` have `size` numbers, `each` for a key of the index. */
+typedef struct {
+    const cr_index *index;
+    const int32_t *others;
+    const float *similarities;
+    int64_t size, each;
+} cr_neighbours;
+
+/* The values of related items, before log(1 + x), for `count` candidates. `table` has the users' rows. */
+int32_t cr_related(const cr_recents *recents, const cr_rows *table, const cr_neighbours *neighbours,
+                   const int64_t *users, int64_t user_count, const int64_t *moments, int64_t moment_count,
+                   int64_t newest, const int64_t *keys, int64_t count, float *sums, int64_t sum_count);
+
+/* features/timed.py's `Age`, as [count, 2]. Both `seconds` and `times`, in microseconds, count from 1970. */
+int32_t cr_ages(const double *seconds, int64_t second_count, const int64_t *times, int64_t time_count, float *values,
+                int64_t count);
 
 /* Clip, centre and scale `values` [count, width] into the columns from `start` on of `target` [count, target_width].
  * `figures` is [4, width]: the lowest values, the highest, the means and the factors. */
