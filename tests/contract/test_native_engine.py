@@ -66,7 +66,7 @@ def test_a_model_gets_a_plan_that_scores_as_its_graph_does(bundle_of, model):
         assert (native.engine.name, graphs.engine.name) == ("native", "onnxruntime")
         for _, user, context, items in cases(bundle.spec, bundle.sample()):
             ours, theirs = (each.score(user=user, context=context, items=items).scores for each in (native, graphs))
-            assert ours == pytest.approx(theirs, abs=1e-5)
+            assert ours == pytest.approx(theirs, abs=5e-5)  # only ONNX Runtime rounds the pair's values to fp16
 
 
 @pytest.mark.parametrize("model", ["sedeepfm", "din"])
