@@ -41,8 +41,8 @@ class Live:
         return self.version.rank(ScoreRequest.of({"user": {"user_id": user}, "items": items}))
 
     def send(self, *rows):
-        bags = self.bundle.snapshot.encoder.bags.values()
-        return tuple(self.writer.record(read_events(self.bundle.spec, {}, list(rows), bags)))
+        respell = self.version.live.features.converter.respell
+        return tuple(self.writer.record(read_events(self.bundle.spec, {}, list(rows), respell)))
 
     def inputs(self, user=1):
         """The user's values, counters and histories, as the encoder gets them."""

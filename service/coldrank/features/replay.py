@@ -31,6 +31,14 @@ def counting(clicks: Array, views: Array) -> Update:
     return update
 
 
+def counts_after(keys: Array, clicks: Array, views: Array, current: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """The distinct keys of some events, and their clicks and views afterwards. `keys` is [n, L]."""
+    present = keys != MISSING
+    events, (distinct, owners) = present.nonzero()[0], np.unique(keys[present], return_inverse=True)
+    added = np.stack([np.bincount(owners[each[events]], minlength=len(distinct)) for each in (clicks, views)], axis=1)
+    return distinct, current(distinct) + added
+
+
 def remembering(clicks: Array, values: Array) -> Update:
     """A row is the `values` of a user's latest clicks, newest first."""
 

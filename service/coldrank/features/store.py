@@ -15,7 +15,7 @@ from coldrank.features.hashing import mix, tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.layers import Layers
 from coldrank.features.related import Neighbours, Recents
-from coldrank.features.replay import counting, remembering, replay
+from coldrank.features.replay import counting, counts_after, remembering, replay
 from coldrank.features.stamps import SECOND, stamps
 from coldrank.features.table import Table
 from coldrank.features.timed import Age, Dial
@@ -180,11 +180,19 @@ class FeatureStore:
         return replace(self, changed_counts=self.changed_counts | {counter: layers})
 
     def replay_counters(
-        self, columns: Columns, times: Array, clicks: Array, views: Array, bots: Array | None = None
+        self,
+        columns: Columns,
+        times: Array,
+        clicks: Array,
+        views: Array,
+        bots: Array | None = None,
+        *,
+        with_seen: bool = True,
     ) -> tuple[Columns, Self]:
         """The plain counters that each of some events saw, and the store after them all.
 
-        The events of `bots` move only the counters that have the user's id among their columns.
+        The events of `bots` move only the counters that have the user's id among their columns. A server needs only the
+        store, which is quicker without `with_seen`.
         """
         if not len(times):
             return {}, self
@@ -199,6 +207,8 @@ class FeatureStore:
             elif isinstance(each, Recents):
                 values = columns[operands(self.encoder.features[name])[0]][:, 0]
                 store = store.with_totals(name, *each.updated(keys[:, 0], values, times, clicks, current))
+            elif not with_seen:
+                store = store.with_totals(name, *counts_after(keys, clicks & counted, views & counted, current))
             else:
                 update = counting(clicks & counted, views & counted)
                 run = replay(keys, times, current, self.ties.get(name, _UNCHANGED), update)

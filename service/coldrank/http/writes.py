@@ -69,8 +69,9 @@ class Writes:
         return Response(to_json(reply), media_type="application/json")
 
     def _record(self, writer: Writer, rows: list[dict[str, Any]]) -> dict[str, int]:
-        bundle = self._serving.version.ranker.bundle
-        events = read_events(bundle.spec, bundle.card.digits, rows, bundle.snapshot.encoder.bags.values())
+        version = self._serving.version
+        live = version.live.features if version.live else version.latest()
+        events = read_events(live.snapshot.spec, live.converter.digits, rows, live.converter.respell)
         receipt = writer.record(events)._asdict()
         for outcome, count in receipt.items():
             self._metrics.events.labels(outcome).inc(count)

@@ -1,7 +1,7 @@
 """The bodies of writes: their shape, and their values checked against the spec."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -18,7 +18,6 @@ from coldrank.events.batch import Events
 from coldrank.events.labels import parse_labels
 from coldrank.events.requests import request_keys
 from coldrank.events.times import parse_times
-from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import Entity
 from coldrank.features.respell import Respeller
 from coldrank.features.store import id_column_of
@@ -65,13 +64,13 @@ def row_keys(spec: Spec, entity: Entity, rows: list[dict[str, Any]]) -> list[int
 
 
 def read_events(
-    spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]], bags: Iterable[BagEncoder] = ()
+    spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]], respell: Respeller | None = None
 ) -> Events:
     """Their raw values are kept as text, spelt as they would be in the training log."""
     _check_count(rows, "events")
     data, inputs = spec.data, spec.inputs("user", "context", "item")
     accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, data.request_id, spec.train.teacher_column}
-    respell, columns, values = Respeller(data, bags), Columns(), {}
+    respell, columns, values = respell or Respeller(data), Columns(), {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
         if name not in accepted:
             at = next(at for at, row in enumerate(rows) if name in row)
@@ -137,6 +136,11 @@ def _naming(name: str | None, rows: Array | None = None) -> Iterator[None]:
 
 def _as_text(raw: list[Any], digits: int) -> pa.Array:
     """With `digits`, an integer is a code that gets its leading zeros back."""
+    types = set(map(type, raw))
+    if types == {str}:
+        return pa.array(raw, pa.string())
+    if types == {int} and not digits:
+        return pa.array(list(map(str, raw)), pa.string())
     texts = []
     for at, value in enumerate(raw):
         try:

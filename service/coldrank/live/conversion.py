@@ -25,7 +25,7 @@ class Converter:
         """
         self._migrated_at, self._histories = migrated_at, snapshot.spec.histories()
         self.digits, self._inputs = digits, snapshot.spec.inputs("user", "context", "item")
-        self._respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
+        self.respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
         self._definitions = {name: column.model_dump_json().encode() for name, column in self._inputs.items()}
         self._types = {name: missing_column(column, 0).dtype for name, column in self._inputs.items()}
 
@@ -78,7 +78,7 @@ class Converter:
 
     def _column(self, name: str, raw: list[Any]) -> Array:
         """A value that suited the model of its day and does not suit this one is missing."""
-        raw, column, digits = self._respell(name, raw), self._inputs[name], self.digits.get(name, 0)
+        raw, column, digits = self.respell(name, raw), self._inputs[name], self.digits.get(name, 0)
 
         def suits(value: Any) -> bool:
             try:

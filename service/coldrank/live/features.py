@@ -54,7 +54,9 @@ class LiveFeatures:
         live = self.with_rows(head, rows)
         for news in live.news_between(store, max(self.position, self.counted_to), head):
             writes = len(np.unique(news["arrived"]))
-            live = replace(live.with_events(news)[1], work=live.work + len(news) + writes * _COST_OF_A_WRITE)
+            live = replace(
+                live.with_events(news, with_seen=False)[1], work=live.work + len(news) + writes * _COST_OF_A_WRITE
+            )
         return replace(live, position=head)._with_clock(store)
 
     def _with_clock(self, store: Store) -> "LiveFeatures":
@@ -114,13 +116,15 @@ class LiveFeatures:
         events = events.take(~skipped) if skipped.any() else events
         return events.with_facts(time=counted_times(events)).with_columns(self.snapshot.with_aliases(events.columns))
 
-    def with_events(self, news: Events) -> tuple[Columns, "LiveFeatures"]:
+    def with_events(self, news: Events, *, with_seen: bool = True) -> tuple[Columns, "LiveFeatures"]:
         """The plain counters that each event saw, and the features after them all. Histories are in the users' rows."""
         clicks, views, rate = news["label"], news.views, self.snapshot.spec.data.negative_rate
         if rate < 1:  # the model knows counters that saw only this share of the views without a click
             sampled = news.draws(seed=1) < rate
             views = np.where(views, clicks | sampled, ~sampled)  # a late click brings the view that was left out
-        seen, snapshot = self.snapshot.replay_counters(news.columns, news["time"], clicks, views, news["bot"])
+        seen, snapshot = self.snapshot.replay_counters(
+            news.columns, news["time"], clicks, views, news["bot"], with_seen=with_seen
+        )
         item_id, changed = snapshot.spec.data.item_id, self.changed_items
         if item_id and any(item_id in operands for operands in snapshot.encoder.counters["item"].values()):
             changed = (*changed, np.unique(news.columns[item_id]))

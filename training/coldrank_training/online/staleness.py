@@ -41,7 +41,7 @@ class LaggingStore:
     def _counting(self, count: int) -> "LaggingStore":
         if self.waiting is None or count <= 0:
             return self
-        _, features = self.features.with_events(self.waiting.take(slice(count)))
+        _, features = self.features.with_events(self.waiting.take(slice(count)), with_seen=False)
         return LaggingStore(features, self.waiting.take(slice(count, None)))
 
     def _before(self, moment: int) -> "LaggingStore":
