@@ -18,6 +18,7 @@ from coldrank_export.staged import Batch
 from coldrank_training.models.layers import linear_log
 
 _INITIAL_SPREAD = 0.02
+_TIMED_SPREAD = 0.15  # timed values are standardised and carry much, so the network reads them from its first step
 
 
 class _BagSum(torch.autograd.Function):
@@ -143,7 +144,9 @@ class CrossFields(nn.Module):
         self._counted, self._size, self._squash = bool(crosses.dense), size, squash
         widths = [MATCH_WIDTH] * len(crosses.matches) + list(crosses.dense.values())
         # Each value times a vector of its own, summed per feature, as one product with a block-diagonal matrix.
-        self.vectors = nn.Parameter(torch.randn(sum(widths), size) * _INITIAL_SPREAD) if widths else None
+        timed = sum(each.width for each in encoder.timed["pair"].values())
+        spreads = torch.tensor([_INITIAL_SPREAD] * (sum(widths) - timed) + [_TIMED_SPREAD] * timed)[:, None]
+        self.vectors = nn.Parameter(torch.randn(sum(widths), size) * spreads) if widths else None
         blocks = np.repeat(np.eye(len(widths), dtype=np.float32), widths, axis=0)
         self.register_buffer("mask", torch.from_numpy(blocks)[:, :, None], persistent=False)
 
