@@ -14,5 +14,5 @@ WRITING = Stage("Writing the run", seconds=3)
 
 
 def of_recipe(spec: Spec, *, quick: bool = False) -> list[Stage]:
-    searches, teaches = not quick and spec.train.l2 is None, not quick and spec.train.teacher != "none"
+    searches, teaches = not quick and spec.train.l2 is None, not quick and spec.is_taught
     return [FIRST_FIT, *[SEARCH] * searches, *[TEACHER, DISTILLING] * teaches, MEASURING]

@@ -86,6 +86,11 @@ class Spec(Strict):
         sides = {self.side(operand) for operand in operands(feature)}
         return sides.pop() if len(sides) == 1 else "pair"
 
+    @property
+    def is_taught(self) -> bool:
+        """Whether training distils a teacher. A log of positives is learned on the whole catalog as it is."""
+        return self.train.teacher == "din" or (self.train.teacher == "ensemble" and self.data.label is not None)
+
     def with_settings(self, section: Literal["model", "train"], **changes: Any) -> "Spec":
         """A copy with some `model` or `train` settings changed."""
         document = self.model_dump()

@@ -6,6 +6,7 @@ from coldrank.features.stamps import SECOND
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Clock, Counter, Data, Feature, History, Related, Section
 from coldrank.spec.durations import UNITS, seconds_of
+from coldrank_training.auc import Auc
 from coldrank_training.data.profile import Profile
 
 Proposal = tuple[Section, str, Feature]
@@ -13,6 +14,8 @@ _ROUND = "1m 2m 5m 10m 30m 1h 3h 6h 12h 1d 2d 4d 7d 14d 30d 60d 120d 365d".split
 _LEAST_MOMENTS = 10  # distinct times, below which a log shows no course of events
 _SHORTEST_SHARE = 1 / 400  # of the log's span, for the shortest half-life
 _LEAST_REPEATS = 20
+_NEW_SHARE = 0.05  # of the rows in the last tenth of a log, whose items are new by then
+_STEPS, _PRIOR_VIEWS, _LEAST_GAIN = 200, 10, 0.002  # of the trial of click rates; the gain is in AUC
 _RELATED_LENGTHS = (20, 50, 100, 200)
 
 
@@ -29,7 +32,7 @@ def timed_proposals(data: Data, groups: list[str], log: Profile) -> list[Proposa
         found.append(("context", "hour_of_day", Clock(clock="hour")))
     if data.label and span >= 3 * UNITS["w"] and tick <= UNITS["d"]:
         found.append(("context", "day_of_week", Clock(clock="weekday")))
-    if item:
+    if item and (not data.label or not log.is_short or _items_change(log, log.ids[item].codes, lives)):
         found.append(("item", f"{item}_trend", Counter(counter=(item,), half_lives=lives)))
     if user:
         found.append(("user", f"{user}_activity", Counter(counter=(user,), half_lives=lives)))
@@ -52,6 +55,31 @@ def _half_lives(shortest: float, longest: float, count: int) -> tuple[str, ...]:
     lengths = np.log([seconds_of(each) for each in _ROUND])
     wanted = np.linspace(np.log(shortest), np.log(max(longest, 4 * shortest, 240)), count)
     return tuple(_ROUND[at] for at in np.unique(np.abs(wanted[:, None] - lengths).argmin(axis=1)))
+
+
+def _items_change(log: Profile, items: Array, lives: tuple[str, ...]) -> bool:
+    """Whether new items keep coming, or an item's recent click rate predicts better than its rate over all time.
+
+    Where neither holds, an item's embedding says all that its counter could, and the counter adds only noise. This
+    takes the whole log to tell, so a long log gets the counter in any case.
+    """
+    assert log.times is not None and log.labels is not None
+    steps = np.array_split(np.argsort(log.times, kind="stable"), min(_STEPS, len(items)))
+    earlier, later = np.concatenate(steps[: len(steps) * 9 // 10]), np.concatenate(steps[len(steps) * 9 // 10 :])
+    if np.isin(items[later], items[earlier], invert=True).mean() > _NEW_SHARE:
+        return True
+    half_lives = np.array([*map(seconds_of, lives), np.inf])[:, None] * SECOND
+    (clicks, views), rates = np.zeros((2, len(half_lives), items.max() + 1)), np.empty((len(half_lives), len(items)))
+    now = log.times.min()
+    for rows in steps:
+        rates[:, rows] = (clicks[:, items[rows]] + _PRIOR_VIEWS * log.labels.mean()) / (
+            views[:, items[rows]] + _PRIOR_VIEWS
+        )
+        kept, now = np.exp2((now - log.times[rows[-1]]) / half_lives), log.times[rows[-1]]
+        clicks = clicks * kept + np.bincount(items[rows], log.labels[rows], clicks.shape[1])
+        views = views * kept + np.bincount(items[rows], minlength=views.shape[1])
+    *recent, overall = (Auc(log.labels, each).overall() for each in rates)
+    return max(recent) > overall + _LEAST_GAIN
 
 
 def _repeats(users: Array, items: Array, times: Array) -> int:

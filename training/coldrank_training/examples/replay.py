@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from coldrank.events.batch import Events
+from coldrank.features.hashing import uniform
 from coldrank.features.related import Recents
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import MISSING, Array, stack, take
-from coldrank.features.hashing import uniform
 from coldrank_training.data.log import StoredLog
 from coldrank_training.examples.neighbours import neighbours_of
 

@@ -8,6 +8,7 @@ from coldrank_training.fitting.fit import Fit, validation_score
 from coldrank_training.fitting.stopping import CLEAR
 
 DEFAULT_L2 = 20.0
+DRAWN_L2 = 200.0  # for a log of positives, whose events each make many rows
 SLOW = 0.3  # the lower learning rate, as a share of the spec's
 _EARLY_PEAK = 4  # epochs
 _SMALL_STEP, _LARGE_STEP = 2.5, 10  # factors of the L2 strength
@@ -62,6 +63,13 @@ class L2Search:
         self._walk(strong.l2, _LARGE_STEP)  # even after a tie, since the gain may lie further out
         runner_up = next(setting for setting in self.fits if setting.l2 != self.best.l2)
         self.attempt(replace(steadiest(self.fits), l2=math.sqrt(self.best.l2 * runner_up.l2)))
+
+    def go_on_broadly(self) -> None:
+        """From the first fit, in large steps alone. That suits drawn rows, whose fits are long and differ little."""
+        [first] = self.fits
+        self._walk(first.l2, _LARGE_STEP)
+        if self.best == first:
+            self._walk(first.l2, 1 / _LARGE_STEP)
 
     def _walk(self, l2: float, step: float) -> None:
         """Away from `l2`, for as long as each step clearly gains."""

@@ -19,7 +19,7 @@ from coldrank_training.examples.examples import Examples
 from coldrank_training.fitting.distill import DistillationLoss, Teacher, recall
 from coldrank_training.fitting.encoded import EncodedDataset, features_for
 from coldrank_training.fitting.fit import Fit, Job, logits_of, validation_score
-from coldrank_training.fitting.l2_search import DEFAULT_L2, SLOW, L2Search, Setting, steadiest
+from coldrank_training.fitting.l2_search import DEFAULT_L2, DRAWN_L2, SLOW, L2Search, Setting, steadiest
 from coldrank_training.fitting.objectives import LabelLoss
 from coldrank_training.fitting.popularity import popularity
 from coldrank_training.fitting.stopping import CLEAR
@@ -84,10 +84,11 @@ class Recipe:
 
         search, given, ranker = L2Search(fit), self.spec.train.l2, self.spec.train.teacher_column is not None
         self.trainer.bar.begin(stages.FIRST_FIT)
-        search.attempt(Setting(DEFAULT_L2 if given is None else given, 0.5 * (ranker and quick)))
+        usual, go_on = (DEFAULT_L2, search.go_on) if self.spec.data.label else (DRAWN_L2, search.go_on_broadly)
+        search.attempt(Setting(usual if given is None else given, 0.5 * (ranker and quick)))
         if given is None and not quick:
             self.trainer.bar.begin(stages.SEARCH)
-            search.go_on()
+            go_on()
         if ranker and not quick:  # its scores are less noisy than clicks, and so need less regularisation
             best = search.best
             search.attempt(Setting(best.l2 / 2, 0.5, best.lr_factor), Setting(best.l2 / 10, 1.0, best.lr_factor))
@@ -138,7 +139,7 @@ class Recipe:
         started, earlier = time.monotonic(), len(self.trials)
         data = data or self.encode(model)
         is_full = list(data.encoder.features) == list(self.spec.all_features())
-        teach = not quick and self.spec.train.teacher != "none"
+        teach = not quick and self.spec.is_taught
         if teach and self.spec.train.teacher == "din" and not self.spec.histories():
             raise SpecError("train.teacher: din needs a `history` under features.user, such as {history: item_id}")
         if setting:

@@ -30,7 +30,9 @@ class TwoTower(Network):
         super().__init__(encoder)
         self.fields = Fields(encoder, self.size, squash=True)
         self.user_tower, self.item_tower = (_Tower(self.fields.sizes[at], self.hidden, at) for at in (0, 1))
-        self.timed_tower = _TimedTower(self.fields.sizes) if self.fields.sizes[2] else None
+        # An encoder that was made for another model has crosses too, which a two-tower does not read.
+        self._timed = [at for at, name in enumerate(encoder.crosses.names) if encoder.spec.side(name) == "item"]
+        self.timed_tower = _TimedTower([*self.fields.sizes[:2], len(self._timed) * self.size]) if self._timed else None
 
     def user(self, x: Batch) -> Batch:
         fields = self.fields.user(x)
@@ -43,9 +45,11 @@ class TwoTower(Network):
         return {"item_vector": self.item_tower(fields)} | timed
 
     def pair(self, x: Batch) -> Tensor:
-        logits, timed = dot(x["user_vector"], x["item_vector"]), self.fields.cross(x)
-        if self.timed_tower is None or timed is None:
+        logits = dot(x["user_vector"], x["item_vector"])
+        if self.timed_tower is None or (timed := self.fields.cross(x)) is None:
             return logits
+        if len(self._timed) < self.fields.counts[2]:
+            timed = timed[:, self._timed]
         return logits + dot(x["user_timed"], self.timed_tower(x["item_timed"], timed))
 
 

@@ -56,7 +56,7 @@ class Selector:
         fits = recipe.search(full, "cold")
         setting, best = next(iter(fits.items()))
         self._for_the_table[everything(spec)] = full, best
-        teacher = None if spec.train.teacher == "none" else recipe.teacher(full, setting, list(fits.values()))
+        teacher = None if not spec.is_taught else recipe.teacher(full, setting, list(fits.values()))
 
         gates = self._gates(full, setting)
         search = Search(spec, gates, lambda shapes: self._assess(shapes, setting), self._budget.enforced, self._effort)
