@@ -63,7 +63,8 @@ def _items_change(log: Profile, items: Array, lives: tuple[str, ...]) -> bool:
     Where neither holds, an item's embedding says all that its counter could, and the counter adds only noise. This
     takes the whole log to tell, so a long log gets the counter in any case.
     """
-    assert log.times is not None and log.labels is not None
+    assert log.times is not None
+    assert log.labels is not None
     steps = np.array_split(np.argsort(log.times, kind="stable"), min(_STEPS, len(items)))
     earlier, later = np.concatenate(steps[: len(steps) * 9 // 10]), np.concatenate(steps[len(steps) * 9 // 10 :])
     if np.isin(items[later], items[earlier], invert=True).mean() > _NEW_SHARE:
