@@ -2,7 +2,7 @@
 
 Each archive under `formats/` holds a simulated run, its bundle, a MODELS folder with a learner's checkpoint, a live
 state, and the scores that they gave. Never replace one. For a new format version, add another:
-`PYTHONPATH=tests python tests/contract/test_formats.py tests/contract/formats/v2.tar.xz`.
+`PYTHONPATH=tests python tests/contract/test_formats.py tests/contract/formats/v4.tar.xz`.
 """
 
 import base64
@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from coldrank.bundle.registry import ModelRegistry
+from coldrank.live import checkpoints
 from coldrank.spec import load_spec
 from coldrank_export.checks import encoded
 from coldrank_training.online.learner import Learner
@@ -24,7 +25,8 @@ from coldrank_training.online.settings import Settings
 from coldrank_training.online.state import LearnerState
 from coldrank_training.run import Run
 from live_support import Live, RedisServer, event, taste
-from support import coldrank, train_quickly, write_small_log
+from support import coldrank, train_quickly
+from timed_support import write_timed_log
 
 FORMATS = Path(__file__).with_name("formats")
 ITEMS = [0, 1, 2, 3, "hit", "new", "never seen"]
@@ -91,7 +93,7 @@ def test_a_learner_goes_on_from_what_version_1_wrote(tmp_path):
 def write_archive(path):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        spec_path = write_small_log(folder, rows=1500, users=20, items=30)
+        spec_path = write_timed_log(folder, rows=1500, users=20, items=30)
         run = train_quickly(spec_path, spec=load_spec(spec_path).with_settings("model", embedding_size=2, hidden=[4]))
         run.save(folder / "run")
         run.export(folder / "bundle")
@@ -101,6 +103,7 @@ def write_archive(path):
         places = [folder / "run", "--state", folder / "state", "-o", folder / "models", "--log", folder / "log.jsonl"]
         learned = coldrank("learn", *places)
         assert learned.returncode == 0, learned.stderr
+        checkpoints.save(live.version.latest(), live.store)
         live.writer.put("item", [{"item_id": "new", "price": 2, "genres": "g1|g2"}, {"item_id": 1, "price": None}])
         live.writer.delete("item", 3)
         live.send(event("last", 1))

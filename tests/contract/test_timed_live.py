@@ -17,7 +17,7 @@ from coldrank.live.features import LiveFeatures
 from coldrank.request import ScoreRequest
 from coldrank_export.offline import score_rows
 from coldrank_training.examples.replay import END, Replay
-from live_support import LATER, Live, RedisServer, altered
+from live_support import LATER, Live, RedisServer, altered, writable
 from timed_support import feed, timed_model
 
 ITEMS = list(range(150))
@@ -190,3 +190,16 @@ def test_a_state_of_positives_is_not_one_of_a_label(built, bundle, label, tmp_pa
     message = "about the label 'click', and this model has no label" if label else "every event is a positive"
     with pytest.raises(StoreError, match=message):
         Live(timed_model(built, label=not label) / "bundle", tmp_path)
+
+
+@pytest.mark.slow
+def test_every_worker_has_the_same_timed_features_and_clock(bundle, label, tmp_path):
+    alone, rows = Live(bundle, tmp_path / "alone"), feed(300, label=label)
+    alone.send(*rows)
+    request = {"user": {"user_id": 7}, "context": {"tab": 1}, "items": ITEMS}
+    with writable(bundle, tmp_path / "state", "--workers", 2) as client:
+        client.headers["connection"] = "close"  # so that either worker may take the next request
+        for start in range(0, 300, 30):
+            assert client.post("/feedback", json={"events": rows[start : start + 30]}).json()["stored"] == 30
+        for _ in range(12):
+            np.testing.assert_allclose(client.post("/score", json=request).json()["scores"], scores(alone), atol=1e-3)
