@@ -75,7 +75,10 @@ def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset
     later = Events.stack([in_order(dataset.valid), test])
     later = later.take(later.times > Run.load(run).snapshot.origin.last_time)  # a refit has learned the others
     frozen, *online = replay(run, folder, later, round_events)
-    each_way = score_rows(frozen, frozen.snapshot.completed(test.columns, times=test.times), len(test)), *(scores[-len(test) :] for scores in online)
+    each_way = (
+        score_rows(frozen, frozen.snapshot.completed(test.columns, times=test.times), len(test)),
+        *(scores[-len(test) :] for scores in online),
+    )
     dates = ((test.times + int(utc_offset / 24 * DAY)) // DAY).astype("datetime64[D]")
     heads = [head for name in ("AUC", "GAUC", "Logloss") for head in (f"{name} frozen", "online", "held")]
     table = []
@@ -150,7 +153,10 @@ def late(simulation: Simulation, folder: Path, round_events: int) -> None:
             part = events.take(slice(start, start + step))
             sides = (frozen, unlearning), (bundle, served)
             scores.append(
-                [score_rows(model, live.snapshot.completed(part.columns, times=part.times), len(part)) for model, live in sides]
+                [
+                    score_rows(model, live.snapshot.completed(part.columns, times=part.times), len(part))
+                    for model, live in sides
+                ]
             )
             writer.record(Events.stack([part.with_facts(label=False), events.take(write_of_click == start // step)]))
             if start % 1000 == 0:
