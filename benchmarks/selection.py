@@ -7,6 +7,7 @@ DATA holds train, valid, test, users and items as Parquet, prepared as docs/data
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -23,8 +24,10 @@ from coldrank.spec import History, Spec, load_spec, operands
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.trainer import Trainer
+from coldrank_training.ranking_metrics import NAMES, main_metrics
 from coldrank_training.selection.gates import mean_gates
 from coldrank_training.selection.permutation import permutation_importance
+from coldrank_training.selection.search import OPEN
 
 PREFIX = "noise_"
 CARDINALITIES = (2, 10, 50, 500)
@@ -63,15 +66,15 @@ def is_noise(spec: Spec, name: str) -> bool:
 
 
 def compare_rankings(spec_path: Path, seed: int, selection: dict | None) -> None:
-    """One plain fit on the top K of each ranking. Test rows are only reported."""
+    """One plain fit on the top K of each ranking, where K gates are open. Test rows are only reported."""
     spec = load_spec(spec_path).with_settings("train", seed=seed)
     with Trainer() as trainer:
         recipe = Recipe(spec, load_dataset(spec, spec_path.parent), torch.device("cpu"), trainer)
         problem = recipe.encode("cold")
         setting, whole = next(iter(recipe.search(problem, "cold").items()))
         gates = selection["gates"] if selection else mean_gates(problem, setting.l2, trainer.run)
-        rises = permutation_importance(whole.model, problem.valid, torch.from_numpy(problem.evaluator.labels), 50_000)
-        count = len(selection["selected"]) if selection else max(len(gates) // 3, 1)
+        rises = permutation_importance(whole.model, problem.valid, problem.evaluator, 50_000)
+        count = max(sum(gate > OPEN for gate in gates.values()), 2)
         random = np.random.default_rng(seed)
         rankings = {"gates": list(gates), "permutation": list(rises)}
         rankings |= {f"random {draw + 1}": random.permutation(list(gates)).tolist() for draw in range(RANDOM_DRAWS)}
@@ -82,12 +85,13 @@ def compare_rankings(spec_path: Path, seed: int, selection: dict | None) -> None
         print("\n" + markdown(("Feature", "Noise", "Mean gate", "Logloss rise when permuted"), rows))
         agreement = spearmanr(list(gates.values()), [rises[name] for name in gates]).statistic
         print(f"\nSpearman correlation of the two: {agreement:.2f}")
-        rows = []
+        rows, (metric, _) = [], main_metrics(whole.valid)
         for name, each, fit in [*zip(rankings, problems, fits, strict=True), ("all", problem, whole)]:
             features, quality = each.encoder.features, recipe.quality(each, [fit.model])
             noisy = sum(is_noise(spec, feature) for feature in features)
-            rows.append([name, len(features), noisy, *(f"{quality[split].gauc:.4f}" for split in ("valid", "test"))])
-        print("\n" + markdown(("Features by", "K", "Noise features", "Validation GAUC", "Test GAUC"), rows))
+            rows.append([name, len(features), noisy, *(f"{getattr(each, metric):.4f}" for each in quality.values())])
+        head = "Features by", "K", "Noise features", f"Validation {NAMES[metric]}", f"Test {NAMES[metric]}"
+        print("\n" + markdown(head, rows))
 
 
 def main() -> None:
@@ -110,10 +114,12 @@ def main() -> None:
             started = time.monotonic()
             coldrank("select", spec_path, *load, f"--seed={options.seed}", "-o", run)
             minutes = (time.monotonic() - started) / 60
+            cpu_minutes = sum(os.times()[2:4]) / 60
             selection = json.loads((run / "selection.json").read_text(encoding="utf-8"))
             kept, spec = selection["selected"], load_spec(spec_path)
             noisy = [name for name in kept if is_noise(spec, name)]
-            print(f"\nselect took {minutes:.1f} minutes and kept {len(kept)} features, {len(noisy)} on noise: {noisy}")
+            print(f"\nselect took {minutes:.1f} minutes, and with init {cpu_minutes:.1f} CPU minutes")
+            print(f"It kept {len(kept)} features, {len(noisy)} on noise: {noisy}")
             coldrank("export", run, "-o", bundle)
             coldrank("bench", bundle, *load)
         compare_rankings(spec_path, options.seed, selection)

@@ -18,9 +18,8 @@ def test_the_demo_replaces_its_own_output_and_finds_the_planted_crosses(tmp_path
 
     names = {"cold", "cold-run", "two-tower", "two-tower-run", "simulated", "notes.txt"}
     assert {path.name for path in tmp_path.iterdir()} == names
-    selected = json.loads((tmp_path / "cold-run" / "selection.json").read_text())["selected"]
-    assert set(PLANTED_CROSSES) <= set(selected)
-    assert sum("noise" in name for name in selected) <= 2
+    gates = json.loads((tmp_path / "cold-run" / "selection.json").read_text())["gates"]
+    assert min(gates[name] for name in PLANTED_CROSSES) > max(gate for name, gate in gates.items() if "noise" in name)
     cold, tower = (Run.load(tmp_path / f"{name}-run").summary for name in ("cold", "two-tower"))
     assert cold.teacher is not None
     assert cold.teacher_quality == tower.teacher_quality

@@ -8,7 +8,7 @@ from coldrank_training.metrics import Evaluator
 from coldrank_training.report.charts import frontier, reliability
 from coldrank_training.report.page import render
 from coldrank_training.run import Run
-from coldrank_training.selection.record import SELECTED, Budget, Row, Selection, Shape, ShapeTrial, Timing
+from coldrank_training.selection.record import SELECTED, Budget, Lead, Row, Selection, Shape, ShapeTrial, Timing
 from support import coldrank
 
 AWKWARD = "<script>alert(1)</script> & $\\x$ 价格"
@@ -63,12 +63,15 @@ def test_train_writes_a_page_in_which_a_column_name_stays_text(tmp_path):
     assert page.texts.index(AWKWARD) < page.texts.index("tab")  # the more important comes first
     assert page.tags.count("svg") == 3
     assert f"{Run.load(tmp_path / 'run').summary.quality['test'].auc:.4f}" in page.texts
-    assert "GAUC against latency" not in page.texts
+    assert "Accuracy against cost" not in page.texts
 
 
 def test_a_selections_page_marks_the_budget_the_choice_and_what_was_dropped(run_path):
     run = Run.load(run_path)
-    fast, slow = (Timing(p50_ms=1, p99_ms=ms, usable_qps=1234, capacity_qps=2000, fits=ms < 7) for ms in (3.25, 30))
+    fast, slow = (
+        Timing(p50_ms=1, p99_ms=ms, usable_qps=1234, capacity_qps=2000, cpu_ms_per_request=ms / 5, fits=ms < 7)
+        for ms in (3.25, 30)
+    )
     shapes = Shape(features=("price", "tab"), hidden=(32, 16)), Shape(features=("price",), hidden=(8,))
     quality = run.summary.quality
     selection = Selection(
@@ -79,9 +82,18 @@ def test_a_selections_page_marks_the_budget_the_choice_and_what_was_dropped(run_
         hardware="cpu",
         gates={"price": 0.9, "tab": 0.45},
         candidates=[
-            ShapeTrial(shape=shape, crosses=0, valid=quality["valid"], timing=timing, tied=timing.fits)
+            ShapeTrial(
+                shape=shape,
+                crosses=0,
+                valid=quality["valid"],
+                timing=timing,
+                fits=timing.fits,
+                cpu_ms_per_request=timing.cpu_ms_per_request,
+            )
             for shape, timing in zip(shapes, (slow, fast), strict=True)
-        ],
+        ]
+        + [ShapeTrial(shape=Shape(features=("tab",), hidden=(64,)), crosses=0, fits=False, cpu_ms_per_request=9)],
+        lead_over_two_tower=Lead(metric="gauc", difference=0.001, interval=(-0.002, 0.004)),
         table=[
             Row(name=SELECTED, about="small", distilled=True, quality=quality, recall=0.975, timing=fast),
             Row(name="Teacher", about="large", distilled=False, quality=quality, recall=None, timing=None),
@@ -89,9 +101,10 @@ def test_a_selections_page_marks_the_budget_the_choice_and_what_was_dropped(run_
     )
     html = render(run, selection)
     check_self_contained(html)
-    assert {"budget, 7 ms", "over budget", "too slow"} <= set(Page(html).texts)
+    assert {"over budget", "too slow", "9.00"} <= set(Page(html).texts)
+    assert "A two-tower would do as well" in html
     in_table, among_candidates = (Page(row).texts for row in re.findall('<tr class="marked">.*?</tr>', html))
-    figures = [f"{quality['test'].gauc:.4f}", f"{quality['test'].auc:.4f}", "97.5%", "1,234", "1.00", "3.25"]
+    figures = [f"{quality['test'].gauc:.4f}", f"{quality['test'].auc:.4f}", "97.5%", "0.65", "1,234", "1.00", "3.25"]
     assert in_table == [SELECTED, "small", "yes", *figures]
     assert (among_candidates[0], among_candidates[-1]) == ("2", "selected")
     assert re.findall('class="dropped"><span>(.*?)<.*?width:(.*?)%', html) == [("tab", "50.0")]

@@ -19,10 +19,11 @@ from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.metrics import Evaluator
 from coldrank_training.run import Run
 from coldrank_training.selection.bootstrap import interval, resampled
+from coldrank_training.selection.cost_limit import CostLimit
 from coldrank_training.selection.gates import SeBlock, gated, mean_gates
 from coldrank_training.selection.permutation import permutation_importance
-from coldrank_training.selection.record import ShapeTrial, Timing
-from coldrank_training.selection.search import Search, crosses, widths
+from coldrank_training.selection.record import Cost, Lead
+from coldrank_training.selection.search import Search, crosses, everything, widths
 from support import COLDRANK, coldrank, serving
 
 CPU = torch.device("cpu")
@@ -55,7 +56,7 @@ def test_gates_and_permutation_put_true_effects_above_noise(tmp_path):
         problem = recipe.encode("cold")
         gates = mean_gates(problem, 30, trainer.run)
         [plain] = recipe.run([recipe.job(problem, "cold", Setting(30))])
-    rises = permutation_importance(plain.model, problem.valid, torch.from_numpy(problem.evaluator.labels))
+    rises = permutation_importance(plain.model, problem.valid, problem.evaluator)
     for importance in (gates, rises):
         assert set(importance) == set(spec.all_features())
         assert list(importance.values()) == sorted(importance.values(), reverse=True)
@@ -82,6 +83,37 @@ def test_the_bootstrap_is_paired_and_resamples_users(metric):
     assert repeated == pytest.approx(draws)
 
 
+@pytest.mark.parametrize("metric", ["request_auc", "recall_at_100", "ndcg_at_10", "auc"])
+def test_the_bootstrap_covers_the_figures_within_requests(metric):
+    random = np.random.default_rng(0)
+    scores, requests = random.random(6000), np.repeat(np.arange(200), 30)
+    labels = (random.random(6000) < scores**4).astype(np.float32)
+    chances = 1.0 if metric == "request_auc" else np.where(scores > 0.5, 0.05, 0.5)
+    evaluator = Evaluator(labels, requests, chances, requests)
+    draws, figure = resampled(evaluator, scores, metric), getattr(evaluator(scores), metric)
+    assert abs(draws.mean() - figure) < draws.std() / 4
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [(0.001, 0.02, "COLD beats"), (-0.001, 0.02, "would do as well"), (-0.02, -0.001, "would do better")],
+)
+def test_a_two_tower_is_advised_unless_cold_is_ahead_beyond_noise(low, high, verdict):
+    said = str(Lead(metric="request_auc", difference=(low + high) / 2, interval=(low, high)))
+    assert verdict in said
+    assert "request AUC" in said
+    assert ("--model two-tower" in said) == (low < 0)
+
+
+def test_only_a_cost_in_doubt_needs_a_load_test():
+    limit = CostLimit()
+    limit.note(1, fits=True)
+    limit.note(4, fits=False)
+    assert [limit.verdict(cost) for cost in (0.9, 2, 4.1, 5)] == [True, None, None, False]
+    limit.note(0.8, fits=False)
+    assert [limit.verdict(cost) for cost in (0.5, 0.9)] == [None, False]
+
+
 def test_without_users_the_bootstrap_has_the_textbook_error():
     random = np.random.default_rng(0)
     evaluator, scores = Evaluator(random.integers(2, size=900).astype(np.float32), None), random.uniform(0.1, 0.9, 900)
@@ -96,40 +128,52 @@ def test_widths_halve_down_to_a_narrow_layer():
 WORTH = {"region_x_brand": 0.05, "item_id": 0.04, "price": 0.03, "likes_genre": 0.02, "user_id": 1e-4, "age": 1e-4}
 
 
-def search_within(limit_ms, enforced=True):
-    """A world in which GAUC and cost are known sums, and the noise of a difference is about 0.002."""
-    spec, random = Spec.model_validate(SPEC), np.random.default_rng(0)
+def search_within(limit_ms):
+    """A world in which GAUC and cost are known sums."""
+    spec = Spec.model_validate(SPEC)
     gates = {name: 0.9 if name in WORTH else 0.1 for name in [*WORTH, *spec.all_features()]}
 
-    def assess(shapes):
-        for shape in shapes:
-            count, width = len(crosses(spec, shape.features)), shape.hidden[0]
-            gauc = 0.6 + sum(WORTH.get(name, 1e-5) for name in shape.features) + 1e-6 * width - 0.015 * (width < 32)
-            ms = 1 + 2 * count + width / 32
-            valid = Quality(rows=1, auc=gauc, gauc=gauc, logloss=1, calibration=1)
-            timing = Timing(p50_ms=ms, p99_ms=ms, usable_qps=1, capacity_qps=1, fits=ms <= limit_ms)
-            yield ShapeTrial(shape=shape, crosses=count, valid=valid, timing=timing), random.normal(gauc, 0.0015, 500)
+    def cost(shape):
+        ms = 1 + 2 * len(crosses(spec, shape.features)) + shape.hidden[0] / 32 + len(shape.features) / 1000
+        return Cost(cpu_ms_per_request=ms, fits=ms <= limit_ms)
 
-    return Search(spec, gates, lambda shapes: list(assess(shapes)), enforced)
+    def fit(shape):
+        gauc = 0.6 + sum(WORTH.get(name, 1e-5) for name in shape.features) - 0.015 * (shape.hidden[0] < 32)
+        return Quality(rows=1, auc=gauc, gauc=gauc, logloss=1, calibration=1)
+
+    return Search(spec, gates, cost, fit)
 
 
 @pytest.mark.parametrize(
-    ("limit_ms", "features", "hidden"),
+    ("limit_ms", "kept_crosses", "hidden"),
     [
-        (100, {"region_x_brand", "item_id", "price", "likes_genre"}, (32, 16)),  # fewest features, then fastest
-        (5.5, {"region_x_brand", "item_id", "price", "likes_genre"}, (16, 8)),  # width is worth less than a cross
-        (4, {"region_x_brand", "item_id", "price", "liked_genres", "genres"}, (32, 16)),  # the weaker cross goes
-        (2, {"item_id", "price", "liked_genres", "genres", "region", "brand"}, (32, 16)),
+        (7.1, {"region_x_brand", "likes_genre"}, (64, 32)),  # crosses with closed gates go first
+        (5.6, {"region_x_brand", "likes_genre"}, (16, 8)),  # width is worth less than a cross
+        (4.1, {"region_x_brand"}, (32, 16)),  # the weaker cross goes
+        (2.1, set(), (32, 16)),
     ],
 )
-def test_the_search_buys_the_most_gauc_that_the_budget_allows(limit_ms, features, hidden):
-    shape = search_within(limit_ms).choose()
-    assert (set(shape.features), shape.hidden) == (features, hidden)
+def test_the_search_gives_up_only_what_the_budget_demands(limit_ms, kept_crosses, hidden):
+    search = search_within(limit_ms)
+    shape, every = search.choose(), set(search.spec.all_features())
+    assert (set(shape.features), shape.hidden) == (every - set(crosses(search.spec, every)) | kept_crosses, hidden)
+    assert all(each.fits or each.valid is None for each in list(search.tried.values())[1:])
 
 
-def test_the_search_finds_nothing_within_an_impossible_budget_unless_it_is_not_enforced():
+def test_a_roomy_budget_keeps_everything_and_an_impossible_one_nothing():
+    assert (search := search_within(100)).choose() == everything(search.spec)
     assert search_within(1).choose() is None
-    assert search_within(1, enforced=False).choose() == search_within(100).choose()
+
+
+def test_the_gates_prune_where_the_number_of_features_decides():
+    assert set(search_within(5.507).choose().features) == set(WORTH)
+
+
+def test_a_choice_that_fails_under_load_gives_way_to_the_next():
+    search = search_within(7.1)
+    first = search.choose()
+    search.note(first, Cost(cpu_ms_per_request=8, fits=False))
+    assert search.choose() not in (first, None)
 
 
 @pytest.fixture
@@ -146,7 +190,7 @@ def tiny_spec(tmp_path):
 
 
 @pytest.mark.slow
-def test_select_resumes_after_an_interruption_and_serves_what_it_selected(tiny_spec, tmp_path):
+def test_select_resumes_after_an_interruption_and_under_a_roomy_budget_gives_what_train_gives(tiny_spec, tmp_path):
     run = tmp_path / "run"
     arguments = ["select", tiny_spec, "--candidates", 20, "--p99-ms", 400, "--qps", 5, "--quick", "-o", run]
     with subprocess.Popen([*COLDRANK, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
@@ -168,15 +212,11 @@ def test_select_resumes_after_an_interruption_and_serves_what_it_selected(tiny_s
 
     selection = json.loads((run / "selection.json").read_text())
     assert selection["timing"]["fits"]
-    assert len(selection["selected"]) < 6
-    assert [row["name"] for row in selection["table"]] == [
-        "Two-tower",
-        "COLD as selected",
-        "COLD with everything",
-        "DIN, the ranker",
-        "Teacher",
-    ]
+    assert "two-tower" in done.stdout.partition("meets the budget")[2]
+    assert {"Two-tower", "COLD as selected", "Teacher"} <= {row["name"] for row in selection["table"]}
     final = Run.load(run)
+    assert coldrank("train", tiny_spec, "-o", tmp_path / "trained").returncode == 0
+    np.testing.assert_equal(final.model.arrays(), Run.load(tmp_path / "trained").model.arrays())
     assert final.summary.refit.rows == sum(map(len, final.holdouts.values()))
     assert "refitted on the" in (run / "report.html").read_text()
     final.export(tmp_path / "bundle")

@@ -14,7 +14,7 @@ from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS
 from coldrank_training.models.network import Network
-from coldrank_training.selection.bootstrap import DRAWS, METRICS, Metric, interval, resampled
+from coldrank_training.selection.bootstrap import DRAWS, interval, resampled
 
 
 class Estimate(Strict):
@@ -32,6 +32,9 @@ class Result(Strict):
     auc: Figure
     gauc: Figure
     logloss: Figure
+    request_auc: Figure | None = None  # where the log has request ids
+    recall_at_100: Figure | None = None  # for a log of positives
+    ndcg_at_10: Figure | None = None
 
 
 class Comparison(Strict):
@@ -52,13 +55,13 @@ def compare(recipe: Recipe, models: Sequence[str], seeds: int, *, distil: bool =
     (split, log), random = list(recipe.examples.held.items())[-1], np.random.default_rng(0)
     evaluator = Evaluator.of(log, recipe.spec)
     results: dict[str, Result] = {}
-    first: dict[Metric, tuple[float, Array]] = {}
+    first: dict[str, tuple[float, Array]] = {}
     for model, data in encoded.items():
         l2, networks = (_distilled if distil else _plain)(recipe, data, model, seeds)
         x = data.encode(log)
         scores = [logits_of(network.to(data.device).probabilities, x) for network in networks]
         qualities, figures = [evaluator(each) for each in scores], {}
-        for metric in METRICS:
+        for metric in [name for name in Result.model_fields if getattr(qualities[0], name, None) is not None]:
             values = [getattr(quality, metric) for quality in qualities]
             by_seed = np.array([resampled(evaluator, each, metric) for each in scores])
             draws = np.take_along_axis(by_seed, random.integers(seeds, size=(seeds, DRAWS)), axis=0).mean(axis=0)

@@ -49,6 +49,10 @@ class Estimate:
         if stage in self._stages[1:]:
             self._stages, self._stage_started = self._stages[self._stages.index(stage) :], self._clock()
 
+    def insert(self, stage: Stage) -> None:
+        """Begin a stage that was not planned, in place of the current one."""
+        self._stages, self._stage_started = [stage, *self._stages[1:]], self._clock()
+
     def fit_takes(self, seconds: float, *, finished: bool) -> None:
         """The time of a whole fit, or a guess at it, which counts until some fit has finished."""
         if finished:
@@ -83,7 +87,7 @@ class ProgressBar:
         self.running: dict[str, float] = {}  # the epoch of each fit that is under way, by name
         columns = bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
         self._bar = bars.Progress(*columns, console=self.console, transient=True, auto_refresh=False)
-        self._task, self._share = self._bar.add_task("", total=None), 0.0
+        self._task = self._bar.add_task("", total=None)
         self._closed, self._thread = threading.Event(), threading.Thread(target=self._show, daemon=True)
 
     def __enter__(self) -> Self:
@@ -106,9 +110,9 @@ class ProgressBar:
             fits = [f"{name} at epoch {epoch:.1f}" for name, epoch in self.running.copy().items()]
             text = ": ".join(filter(None, [self.estimate.stage, "; ".join(fits)]))
             if (left := self.estimate.left()) is not None:
-                self._share = max(self._share, self.estimate.elapsed / (self.estimate.elapsed + left))
-                self._bar.update(self._task, total=1, completed=self._share)
-                text = f"{math.floor(100 * self._share)}%, about {spoken(left)} left. {text}"
+                share = self.estimate.elapsed / (self.estimate.elapsed + left)
+                self._bar.update(self._task, total=1, completed=share)
+                text = f"{math.floor(100 * share)}%, about {spoken(left)} left. {text}"
             if self.console.is_terminal:
                 self._bar.update(self._task, description=text, refresh=True)
             elif text:

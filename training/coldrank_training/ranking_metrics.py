@@ -3,12 +3,13 @@
 from coldrank.bundle.card import Quality
 
 NAMES = {
-    "ndcg_at_10": "NDCG@10",
-    "recall_at_100": "recall@100",
-    "request_auc": "request AUC",
     "gauc": "GAUC",
     "auc": "AUC",
     "logloss": "logloss",
+    "calibration": "calibration",
+    "request_auc": "request AUC",
+    "recall_at_100": "recall@100",
+    "ndcg_at_10": "NDCG@10",
 }
 
 

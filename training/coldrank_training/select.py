@@ -5,11 +5,13 @@ from pathlib import Path
 from coldrank.bundle.folder import check_replaceable
 from coldrank.engines.base import Device
 from coldrank.spec import Spec
+from coldrank_training import stages
 from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.encoded import pick_device
 from coldrank_training.fitting.progress import Progress, fingerprint
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.trainer import Trainer
+from coldrank_training.progress_bar import ProgressBar
 from coldrank_training.report.page import REPORT, render
 from coldrank_training.run import RUN
 from coldrank_training.selection.record import Budget
@@ -21,7 +23,7 @@ SELECTION = "selection.json"
 
 
 def select(
-    spec: Spec, dataset: Dataset, budget: Budget, output: Path, device: Device, effort: Effort, *, quiet: bool = False
+    spec: Spec, dataset: Dataset, budget: Budget, output: Path, device: Device, effort: Effort, bar: ProgressBar
 ) -> Outcome:
     """Write the selected run to `output`. Until then, progress is kept beside it."""
     check_replaceable(output, RUN)
@@ -29,7 +31,7 @@ def select(
     progress = Progress(output, fingerprint(spec, dataset, trains_on.type))
     timer = ModelTimer(budget, device, dataset.sample, progress, effort.seconds)
     try:
-        with Trainer(progress, quiet=quiet) as trainer:
+        with Trainer(progress, bar) as trainer:
             trainer.console.print(*dataset.notes, str(progress), sep="\n")
             outcome = Selector(Recipe(spec, dataset, trains_on, trainer), timer, effort).select()
     except BudgetError:
@@ -37,6 +39,7 @@ def select(
         raise
     finally:
         progress.tidy()
+    bar.begin(stages.WRITING)
     report = render(outcome.measured, outcome.selection, outcome.run.summary.refit)
     outcome.run.save(output, {SELECTION: outcome.selection.model_dump_json(indent=1), REPORT: report})
     progress.remove()

@@ -12,7 +12,18 @@ MEASURING = Stage("Measuring", fits=0.1, seconds=2)
 REFITTING = Stage("Refitting", fits=0.1, seconds=1)
 WRITING = Stage("Writing the run", seconds=3)
 
+CHECKING = Stage("Timing the smallest model", seconds=20)
+CONFIRMING = Stage("Timing the model under load", seconds=35)
+GATES = Stage("Ranking the features", fits=1, seconds=5, parallel=True)
+SHRINKING = Stage("Looking for a model within the budget", fits=3, seconds=120)
+OTHERS = Stage("Training the models to compare with", fits=5, seconds=10, parallel=True)
+TABLE = Stage("Timing the models to compare with", seconds=60)
+
 
 def of_recipe(spec: Spec, *, quick: bool = False) -> list[Stage]:
     searches, teaches = not quick and spec.train.l2 is None, not quick and spec.is_taught
     return [FIRST_FIT, *[SEARCH] * searches, *[TEACHER, DISTILLING] * teaches, MEASURING]
+
+
+def of_selection(spec: Spec) -> list[Stage]:
+    return [READING, CHECKING, *of_recipe(spec), REFITTING, CONFIRMING, GATES, OTHERS, TABLE, WRITING]

@@ -14,6 +14,7 @@ from coldrank.bundle.card import Quality
 from coldrank.engines.base import Device
 from coldrank.errors import SpecError
 from coldrank.spec import Spec, load_spec
+from coldrank_training.ranking_metrics import NAMES
 
 if TYPE_CHECKING:
     from coldrank_training.run import Summary
@@ -22,15 +23,6 @@ SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec; `coldr
 DataFolder = Annotated[Path | None, typer.Option(help="Where the spec's files are (default: beside the spec).")]
 DeviceOption = Annotated[Device, typer.Option(help="cuda fails unless CUDA is really in use.")]
 Seed = Annotated[int | None, typer.Option(help="In place of train.seed.")]
-_FIGURES = {
-    "gauc": "GAUC",
-    "auc": "AUC",
-    "logloss": "logloss",
-    "calibration": "calibration",
-    "request_auc": "request AUC",
-    "recall_at_100": "recall@100",
-    "ndcg_at_10": "NDCG@10",
-}
 
 
 def seeded_spec(path: Path, seed: int | None) -> Spec:
@@ -68,8 +60,8 @@ def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:
 
 def print_figures(lines: Sequence[tuple[str, str, Mapping[str, Any]]]) -> None:
     """Each line is a scorer, a split and some fields of `Quality`. A figure that no line has is left out."""
-    shown = [key for key in _FIGURES if any(figures.get(key) is not None for _, _, figures in lines)]
-    table = Table("", "split", "rows", *(_FIGURES[key] for key in shown), box=None)
+    shown = [key for key in NAMES if any(figures.get(key) is not None for _, _, figures in lines)]
+    table = Table("", "split", "rows", *(NAMES[key] for key in shown), box=None)
     for name, split, figures in lines:
         cells = ("" if figures.get(key) is None else f"{figures[key]:.4f}" for key in shown)
         table.add_row(name, split, f"{figures['rows']:,}", *cells)

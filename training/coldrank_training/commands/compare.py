@@ -9,6 +9,8 @@ import yaml
 from coldrank.errors import SpecError, shown
 from coldrank.spec import Spec
 from coldrank_training.commands.common import DataFolder, DeviceOption, Seed, SpecFile, refuse_ranks, seeded_spec
+from coldrank_training.progress_bar import ProgressBar, Stage
+from coldrank_training.ranking_metrics import NAMES
 from coldrank_training.report.rows import print_table
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ def compare(
     device: DeviceOption = "auto",
     seed: Seed = None,
 ) -> None:
-    """Compare models on a spec: AUC, GAUC and logloss, with paired bootstrap intervals."""
+    """Compare models on a spec: the metrics that fit the log, with paired bootstrap intervals."""
     refuse_ranks("compare")
     spec = changed(seeded_spec(spec_file, seed), changes or ())
     from coldrank_training import compare as comparing
@@ -42,7 +44,8 @@ def compare(
     for name in names:
         features_for(name, spec)
     dataset = load_dataset(spec, data or spec_file.parent)
-    with Trainer() as trainer:
+    plan = [Stage("Comparing", fits=len(names) * (6.5 * seeds if distil else 2 + seeds))]
+    with ProgressBar(plan) as bar, Trainer(bar=bar) as trainer:
         for note in dataset.notes:
             trainer.console.print(note)
         comparison = comparing.compare(Recipe(spec, dataset, chosen, trainer), names, seeds, distil=distil)
@@ -73,7 +76,9 @@ def _print(comparison: "Comparison", seeds: int, *, by_user: bool) -> None:
         low, high = estimate.interval
         return f"{estimate.mean:{sign}.4f} [{low:{sign}.4f}, {high:{sign}.4f}]"
 
-    metrics = {"AUC": "auc", "GAUC": "gauc", "logloss": "logloss"} if by_user else {"AUC": "auc", "logloss": "logloss"}
+    baseline = comparison.models[comparison.baseline]
+    within = [metric for metric in ("ndcg_at_10", "recall_at_100", "request_auc") if getattr(baseline, metric)]
+    metrics = {NAMES[metric]: metric for metric in [*within, "auc", *["gauc"] * by_user, "logloss"]}
     rows, differences = [], []
     for name, result in comparison.models.items():
         figures = [getattr(result, metric) for metric in metrics.values()]
@@ -82,5 +87,6 @@ def _print(comparison: "Comparison", seeds: int, *, by_user: bool) -> None:
     print_table(["", "L2", *metrics], rows + differences[1:])
     typer.echo(
         f"Means of {seeds} seed{'s' * (seeds > 1)} on {comparison.rows:,} {comparison.split} rows. "
-        f"95% intervals resample the {'users' if by_user else 'rows'} and the seeds; differences are paired."
+        f"95% intervals resample the {'users' if by_user else 'rows'}{' or requests' * bool(within)} and the seeds; "
+        "differences are paired."
     )

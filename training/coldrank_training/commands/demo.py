@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from coldrank.errors import ColdrankError
+from coldrank_training import stages
 from coldrank_training.commands.select import print_selection
+from coldrank_training.progress_bar import ProgressBar
 from coldrank_training.report.rows import print_table
 from coldrank_training.selection.record import Budget
 
@@ -91,6 +93,7 @@ def _train(simulation: "Simulation", folder: Path) -> "Outcome":
     # Paths from `folder`, so that the reports name the log as simulated.
     paths = {key: f"{data.name}/{getattr(spec.data, key)}" for key in ("train", "users", "items")}
     spec = spec.model_copy(update={"data": spec.data.model_copy(update=paths)})
-    outcome = select(spec, load_dataset(spec, folder), BUDGET, folder / "cold-run", "auto", QUICK)
+    with ProgressBar(stages.of_selection(spec)) as bar:
+        outcome = select(spec, load_dataset(spec, folder), BUDGET, folder / "cold-run", "auto", QUICK, bar)
     outcome.two_tower.save(folder / "two-tower-run", {REPORT: render(outcome.two_tower)})
     return outcome

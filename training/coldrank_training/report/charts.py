@@ -8,12 +8,12 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from coldrank.features.values import Array
 from coldrank_training.metrics import Evaluator
+from coldrank_training.ranking_metrics import NAMES
 from coldrank_training.run import Trial
-from coldrank_training.selection.record import MARGIN, Selection
+from coldrank_training.selection.record import Selection
 
 _BLUE, _ORANGE, _GREY = "#1f6fb2", "#c8500f", "#9aa3ab"
 _BINS = 10
@@ -43,7 +43,7 @@ def _svg(x_label: str, y_label: str, draw: Callable[[Axes], None], size: tuple[f
 
 
 def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The (latency, accuracy) points that no faster one matches, fastest first."""
+    """The (cost, accuracy) points that no cheaper one matches, cheapest first."""
     best: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: (point[0], -point[1])):
         if not best or point[1] > best[-1][1]:
@@ -51,12 +51,12 @@ def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
     return best
 
 
-def latency_chart(selection: Selection) -> str:
-    """Points carry their place in `selection.candidates`, from 1."""
-    budget, candidates = selection.budget, selection.candidates
-    points = np.array([(each.timing.p99_ms, each.valid.gauc) for each in candidates])
-    fits = np.array([each.timing.fits for each in candidates])
-    chosen = np.array([each.shape == selection.shape for each in candidates])
+def cost_chart(selection: Selection, metric: str) -> str:
+    """The candidates that were fitted. Points carry their place in `selection.candidates`, from 1."""
+    fitted = {number: each for number, each in enumerate(selection.candidates, 1) if each.valid}
+    points = np.array([(each.cpu_ms_per_request, getattr(each.valid, metric)) for each in fitted.values()])
+    fits = np.array([each.fits for each in fitted.values()])
+    chosen = np.array([each.shape == selection.shape for each in fitted.values()])
 
     def draw(axes: Axes) -> None:
         steps = np.array(frontier([(x, y) for x, y in points]))
@@ -66,21 +66,14 @@ def latency_chart(selection: Selection) -> str:
                 axes.scatter(*points[among].T, facecolors=face, edgecolors=_BLUE, zorder=3, label=label)
         x, y = points[chosen].T
         axes.scatter(x, y, s=190, facecolors="none", edgecolors=_ORANGE, linewidths=2, label="selected")
-        for number, point in enumerate(points, 1):
+        for number, point in zip(fitted, points, strict=True):
             axes.annotate(str(number), point, xytext=(8, -10), textcoords="offset points", fontsize=9)
-        axes.axvline(budget.p99_ms, color=_ORANGE, linestyle="--", linewidth=1, label=f"budget, {budget.p99_ms:g} ms")
-        axes.axvspan(budget.p99_ms / MARGIN, budget.p99_ms, color=_ORANGE, alpha=0.1, linewidth=0, label="margin")
-        axes.set_xscale("log")
         axes.margins(0.08, 0.12)
-        low, high = axes.get_xlim()
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7) if high < 50 * low else (1, 3)))
-        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.xaxis.set_minor_formatter(NullFormatter())
 
-    return _svg(f"p99 at {budget.qps:,g} QPS (ms)", "validation GAUC", draw, (5, 4))
+    return _svg("CPU per request (ms)", f"validation {NAMES[metric]}", draw, (5, 4))
 
 
-def learning_chart(trials: Sequence[Trial], chosen: str, metric: str, label: str) -> str:
+def learning_chart(trials: Sequence[Trial], chosen: str, metric: str) -> str:
     def draw(axes: Axes) -> None:
         others = "the recipe's other fits"
         for trial in trials:
@@ -91,7 +84,7 @@ def learning_chart(trials: Sequence[Trial], chosen: str, metric: str, label: str
                 axes.plot(*curve, ".-", color=_GREY, linewidth=1, markersize=3, label=others)
                 others = ""
 
-    return _svg("epoch", f"validation {label}", draw)
+    return _svg("epoch", f"validation {NAMES[metric]}", draw)
 
 
 def reliability(evaluator: Evaluator, scores: Array) -> Array:
@@ -106,4 +99,4 @@ def calibration_chart(bins: Array, split: str) -> str:
         axes.plot([0, bins.max()], [0, bins.max()], "--", color=_GREY, linewidth=1, label="perfect")
         axes.plot(*bins.T, "o-", color=_BLUE, label=f"tenths of the {split} rows")
 
-    return _svg("mean score", "click rate", draw)
+    return _svg("mean score", "share of positives", draw)

@@ -11,8 +11,9 @@ from coldrank_export.staged import Batch
 from coldrank_training.fitting.encoded import encode_log
 from coldrank_training.fitting.fit import logits_of
 from coldrank_training.metrics import Evaluator
+from coldrank_training.ranking_metrics import NAMES, main_metrics
 from coldrank_training.report import charts
-from coldrank_training.report.rows import PAPER_HEAD, paper_cells, reported_split
+from coldrank_training.report.rows import paper_cells, paper_head, reported_split
 from coldrank_training.run import Refit, Run
 from coldrank_training.selection.permutation import permutation_importance
 from coldrank_training.selection.record import SELECTED, Selection
@@ -23,7 +24,7 @@ _SPLITS = {"valid": "validation", "test": "test"}
 _TEMPLATES = Environment(
     loader=PackageLoader("coldrank_training", "report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
-_TEMPLATES.filters["spelt"] = format
+_TEMPLATES.filters |= {"spelt": format, "named": NAMES.get}
 
 
 def render(run: Run, selection: Selection | None = None, refit: Refit | None = None) -> str:
@@ -31,6 +32,7 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
     spec, summary, split = run.snapshot.spec, run.summary, reported_split(run.holdouts)
     x, log = _encoded(run, split)
     bins = charts.reliability(Evaluator.of(log, spec), logits_of(run.model.probabilities, x))
+    metrics = main_metrics(summary.quality["valid"])
     scorers = {
         f"{summary.model}, refitted": refit.quality if refit else {},
         summary.model: summary.quality,
@@ -45,34 +47,35 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
         refit=refit,
         split=split,
         splits=_SPLITS,
+        metrics=metrics,
+        figures=list(dict.fromkeys([*metrics, "gauc", "auc", "logloss", "calibration"])),
         kept_features=len(run.snapshot.encoder.features),
         sections={name: section for section, name, _ in spec.features.placed()},
         learning_charts=[
-            charts.learning_chart(summary.trials, summary.chosen, metric, label)
-            for metric, label in (("gauc", "GAUC"), ("logloss", "logloss"))
+            charts.learning_chart(summary.trials, summary.chosen, each) for each in (metrics[0], "logloss")
         ],
         calibration_chart=charts.calibration_chart(bins, _SPLITS[split]),
         qualities=[
             (name, held, each[held]) for held in summary.quality for name, each in scorers.items() if held in each
         ],
-        **(_about_the_selection(selection) if selection else _about_the_features(run)),
+        **(_about_the_selection(selection, metrics[0]) if selection else _about_the_features(run)),
     )
     return page.lstrip()
 
 
-def _about_the_selection(selection: Selection) -> dict[str, Any]:
+def _about_the_selection(selection: Selection, metric: str) -> dict[str, Any]:
     return {
-        "paper_head": PAPER_HEAD,
+        "paper_head": paper_head(selection.table[0]),
         "paper_cells": paper_cells,
         "selected_row": [row.name for row in selection.table].index(SELECTED),
         "selected_trial": [each.shape for each in selection.candidates].index(selection.shape),
-        "latency_chart": charts.latency_chart(selection),
+        "cost_chart": charts.cost_chart(selection, metric) if len(selection.candidates) > 1 else None,
     }
 
 
 def _about_the_features(run: Run) -> dict[str, Any]:
     x, log = _encoded(run, "valid")
-    return {"importance": permutation_importance(run.model, x, torch.tensor(log.labels))}
+    return {"importance": permutation_importance(run.model, x, Evaluator.of(log, run.snapshot.spec))}
 
 
 def _encoded(run: Run, split: str) -> tuple[Batch, Events]:

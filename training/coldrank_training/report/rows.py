@@ -5,20 +5,29 @@ from collections.abc import Collection, Iterable, Sequence
 from rich.console import Console
 from rich.table import Table
 
+from coldrank_training.ranking_metrics import NAMES, main_metrics
 from coldrank_training.selection.record import Row
-
-PAPER_HEAD = ("Distilled", "GAUC", "AUC", "Recall", "Usable QPS", "RT p50 ms", "RT p99 ms")
 
 
 def reported_split(splits: Collection[str]) -> str:
     return "test" if "test" in splits else "valid"
 
 
+def paper_head(row: Row) -> list[str]:
+    metrics = (NAMES[metric] for metric in main_metrics(row.quality["valid"]))
+    return ["Distilled", *metrics, "Teacher's top 10", "CPU ms", "Usable QPS", "RT p50 ms", "RT p99 ms"]
+
+
 def paper_cells(row: Row) -> list[str]:
     quality, timing = row.quality[reported_split(row.quality)], row.timing
-    speed = [f"{timing.usable_qps:,.0f}", f"{timing.p50_ms:.2f}", f"{timing.p99_ms:.2f}"] if timing else ["-"] * 3
-    recall = "-" if row.recall is None else f"{row.recall:.1%}"
-    return ["yes" if row.distilled else "no", f"{quality.gauc:.4f}", f"{quality.auc:.4f}", recall, *speed]
+    figures = [(getattr(quality, metric), ".4f") for metric in main_metrics(row.quality["valid"])]
+    figures.append((row.recall, ".1%"))
+    speeds = ("cpu_ms_per_request", ".2f"), ("usable_qps", ",.0f"), ("p50_ms", ".2f"), ("p99_ms", ".2f")
+    figures += [(timing and getattr(timing, name), form) for name, form in speeds]
+    return [
+        "yes" if row.distilled else "no",
+        *("-" if value is None else format(value, form) for value, form in figures),
+    ]
 
 
 def print_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,8 +1,9 @@
 """The SE block, and the ranking of features by their gates."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,12 +12,13 @@ from coldrank.features.encoder import Encoder
 from coldrank_export.staged import Batch
 from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.fit import Fit, Job, logits_of
+from coldrank_training.fitting.objectives import loss_of
 from coldrank_training.fitting.stream import Step, Window
 from coldrank_training.models.cold import Cold
 
 _FITS = 2
 _STEPS = 500  # at least
-_EPOCHS = 3  # at least
+_EPOCHS = 2  # at least
 _WARM_UP = 0.25  # of the steps: an embedding has to learn something before its gate can measure it
 _FOLDS = 5  # a fit holds one of them back
 _GATE_PENALTY = 3.0  # a gate stays open only if it lowers the summed logloss of the held rows by this much
@@ -45,8 +47,9 @@ def gated(fields: Tensor, gates: Tensor, *, noisy: bool) -> Tensor:
     """s e + (1 - s) r, where r is the same field of another row if `noisy`, and else its mean over the rows.
 
     The paper has s e alone, which the network undoes by growing e or the next layer. Here r grows with them.
+    The other row is far away in the batch, since the next one may belong to the same request.
     """
-    rest = fields.roll(1, dims=0) if noisy else fields.mean(dim=0)
+    rest = fields.roll(len(fields) // 2, dims=0) if noisy else fields.mean(dim=0)
     return torch.lerp(rest.detach(), fields, gates[:, :, None])
 
 
@@ -76,27 +79,37 @@ class _BilevelLoss:
         self._penalty = _GATE_PENALTY * _FOLDS / data.train.total
         self._optimizer = torch.optim.Adam(model.block.parameters(), _LEARNING_RATE)
         self._window: Window | None = None
-        self._held = torch.empty(0)
+        self._held: Iterator[Batch] = iter(())
+        self._mean_offset = data.train.mean_offset
 
     def _is_held(self, uniform: Tensor) -> Tensor:
         return (uniform[:, 0] * _FOLDS).long() == self._fold
 
     def __call__(self, model: nn.Module, step: Step) -> Tensor:
         if step.window is not self._window:
-            self._window, self._held = step.window, self._is_held(step.window.column("uniform")).nonzero()[:, 0].cpu()
-        if step.number > self._warm_up and len(self._held):
-            drawn = torch.randint(len(self._held), (len(step.rows),), generator=step.generator)
-            self._step_gates(step.window.take(self._held[drawn]))
-        x = step.window.take(step.rows)
-        weights = ~self._is_held(x["uniform"]) * (_FOLDS / (_FOLDS - 1))
-        return functional.binary_cross_entropy_with_logits(model(x).float(), x["label"][:, 0], weights)
+            self._window, self._held = step.window, self._held_batches(step)
+        if step.number > self._warm_up and (held := next(self._held, None)):
+            self._step_gates(held)
+        free = ~self._is_held(step.window.column("uniform")[step.rows]).cpu()
+        x = step.window.take(step.rows[free] if free.any() else step.rows)
+        return self._loss(model(x), x)
+
+    def _held_batches(self, step: Step) -> Iterator[Batch]:
+        """Without end, unless the window holds no row back. A request is held back whole."""
+        held = replace(step.window, matrix=step.window.matrix[self._is_held(step.window.column("uniform"))])
+        random = np.random.default_rng([self._fold, step.number])
+        while len(held.matrix):
+            for rows in held.batches(max(len(held.matrix) // len(step.rows), 1), random):
+                yield held.take(torch.from_numpy(rows))
+
+    def _loss(self, logits: Tensor, x: Batch) -> Tensor:
+        return loss_of(logits.float() - self._mean_offset, x["label"][:, 0], x)
 
     def _step_gates(self, x: Batch) -> None:
         with torch.no_grad():
             fields = self._model.fields.flat(x).float()
         gates = self._model.block(fields)
-        logits = self._model.head(gated(fields, gates, noisy=False)).float()
-        loss = functional.binary_cross_entropy_with_logits(logits, x["label"][:, 0])
+        loss = self._loss(self._model.head(gated(fields, gates, noisy=False)), x)
         loss = loss + self._penalty * gates.sum(dim=1).mean()
         torch.autograd.backward(loss, inputs=list(self._model.block.parameters()))
         self._optimizer.step()
@@ -106,7 +119,7 @@ class _BilevelLoss:
 def mean_gates(data: EncodedDataset, l2: float, run: Callable[[Sequence[Job]], list[Fit]]) -> dict[str, float]:
     """Each feature's mean gate on the validation rows, over fits that hold different rows back. Highest first."""
     per_epoch = data.steps_per_epoch
-    epochs = max(_EPOCHS, math.ceil(_STEPS / per_epoch))
+    epochs = max(_EPOCHS, _STEPS / per_epoch)
     models, jobs = [], []
     for at in range(_FITS):
         seed = data.spec.train.seed * 1000 + 500 + at
@@ -115,7 +128,9 @@ def mean_gates(data: EncodedDataset, l2: float, run: Callable[[Sequence[Job]], l
         objective = _BilevelLoss(data, model, seed % _FOLDS, int(_WARM_UP * epochs * per_epoch))
         models.append(model)
         name = f"cold with the SE block, fit {at + 1}"
-        jobs.append(Job(name, data, _just(model), l2, seed, objective, epochs, resumable=False))
+        jobs.append(
+            Job(name, data, _just(model), l2, seed, objective, epochs, keep_last=True, resumable=False, validated=False)
+        )
     run(jobs)
 
     def gates(x: Batch) -> Tensor:

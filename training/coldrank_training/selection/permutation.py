@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -9,21 +10,28 @@ from torch.nn import functional
 from coldrank_export.staged import Batch
 from coldrank_training.fitting.encoded import rows_of
 from coldrank_training.fitting.fit import logits_of
+from coldrank_training.metrics import Evaluator
 from coldrank_training.models.embeddings import Fields
 from coldrank_training.models.network import Network
 
 
-def permutation_importance(model: Network, x: Batch, labels: Tensor, most_rows: int = 8192) -> dict[str, float]:
+def permutation_importance(model: Network, x: Batch, evaluator: Evaluator, most_rows: int = 8192) -> dict[str, float]:
     """The rise in logloss when one feature's embedding comes from another row. Highest first.
 
     A cross is a feature of its own here: it stays intact when a column that it reads is permuted.
     """
-    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:most_rows]
-    x, labels = rows_of(x, rows.to(labels.device)), labels.cpu()[rows]
+    rows = torch.randperm(len(evaluator.labels), generator=torch.Generator().manual_seed(0))[:most_rows]
+    x, labels = rows_of(x, rows.to(x["user_ids"].device)), torch.tensor(evaluator.labels)[rows]
+    scale, shift = model.calibration.tolist()
+    # Where negatives were sampled, these turn a true probability into that of a sampled row being a positive.
+    shifts = torch.tensor(shift - np.log(evaluator.negative_rate), dtype=torch.float32).expand(len(evaluator.labels))[
+        rows
+    ]
     groups = [module for module in model.modules() if isinstance(module, Fields)]
 
     def loss() -> float:
-        return float(functional.binary_cross_entropy_with_logits(torch.from_numpy(logits_of(model, x)), labels))
+        logits = torch.from_numpy(logits_of(model, x)) * scale + shifts
+        return float(functional.binary_cross_entropy_with_logits(logits, labels))
 
     def permuted(part: str, at: int) -> float:
         def hook(module: object, inputs: object, fields: Tensor) -> Tensor:

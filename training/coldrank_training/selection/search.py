@@ -1,26 +1,26 @@
-"""Which shapes to try, and which to keep."""
+"""Which shapes to try when the whole model is over budget, and which to keep."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from coldrank.features.values import Array
-from coldrank.spec import Spec, operands
-from coldrank_training.selection.bootstrap import interval
-from coldrank_training.selection.record import Shape, ShapeTrial
+from coldrank.bundle.card import Quality
+from coldrank.spec import Spec, is_timed, operands
+from coldrank_training.fitting.fit import validation_score
+from coldrank_training.fitting.stopping import CLEAR
+from coldrank_training.selection.record import Cost, Shape, ShapeTrial
 
-_OPEN = 1 / 3  # a gate above this counts as open
+OPEN = 1 / 3  # a gate above this counts as open
 _NARROWEST = 16  # first layer
+_TIE = 0.001  # of validation score
 
 
 @dataclass(frozen=True)
 class Effort:
-    shares: tuple[float, ...] = (0.5, 0.75, 1, 1.25)  # each K, as a share of the open gates
-    widths: int = 3  # tried even if the widest fits
     seconds: float = 0.75  # of one probe of load
-    distils_table: bool = True  # distil the COLDs that are only shown in the table, and measure their recall
+    thorough: bool = True  # go through every set of features, and train the models that are only shown in the table
 
 
-QUICK = Effort((0.75, 1), 2, 0.3, distils_table=False)
+QUICK = Effort(0.3, thorough=False)
 
 
 def widths(hidden: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -37,8 +37,13 @@ def shape_of(spec: Spec, features: Iterable[str], hidden: tuple[int, ...]) -> Sh
 
 
 def crosses(spec: Spec, features: Iterable[str]) -> list[str]:
-    """Those that are computed per candidate."""
     return [name for name in features if spec.side(name) == "pair"]
+
+
+def per_candidate(spec: Spec, features: Iterable[str]) -> list[str]:
+    """The crosses, and the item's timed features, which change too often to be cached."""
+    known = spec.all_features()
+    return [n for n in features if spec.side(n) == "pair" or (spec.side(n) == "item" and is_timed(known[n]))]
 
 
 def everything(spec: Spec) -> Shape:
@@ -51,7 +56,8 @@ def without_crosses(spec: Spec) -> Shape:
 
 def smallest(spec: Spec, ranking: Sequence[str]) -> Shape:
     """The first feature of each side, at the narrowest width."""
-    firsts = {spec.side(name): name for name in reversed(ranking) if spec.side(name) != "pair"}
+    costly = per_candidate(spec, ranking)
+    firsts = {spec.side(name): name for name in reversed(ranking) if name not in costly} or {"pair": ranking[0]}
     return shape_of(spec, firsts.values(), widths(spec.model.hidden)[-1])
 
 
@@ -59,49 +65,55 @@ def smallest(spec: Spec, ranking: Sequence[str]) -> Shape:
 class Search:
     spec: Spec
     gates: dict[str, float]  # highest first
-    assess: Callable[[list[Shape]], list[tuple[ShapeTrial, Array]]]  # each with its GAUC on the resampled users
-    enforced: bool = True
+    cost: Callable[[Shape], Cost]
+    fit: Callable[[Shape], Quality]  # on the validation rows
     effort: Effort = field(default_factory=Effort)
     tried: dict[Shape, ShapeTrial] = field(default_factory=dict)
-    _draws: dict[Shape, Array] = field(default_factory=dict)
 
-    def allowed(self) -> list[Shape]:
-        return [shape for shape, each in self.tried.items() if each.timing.fits or not self.enforced]
-
-    def ties(self, shapes: Sequence[Shape]) -> list[Shape]:
-        """Those that the best of `shapes` does not beat beyond noise, with the one to keep first."""
-        if not shapes:
-            return []
-        best = max(shapes, key=lambda shape: self.tried[shape].valid.gauc)
-        near = [shape for shape in shapes if interval(self._draws[shape] - self._draws[best])[1] >= 0]
-        return sorted(near, key=lambda shape: (len(shape.features), self.tried[shape].timing.p50_ms))
+    def note(self, shape: Shape, cost: Cost, valid: Quality | None = None) -> None:
+        """A later cost replaces an earlier one, as when the final weights miss the budget."""
+        valid = valid or (self.tried[shape].valid if shape in self.tried else None)
+        count = len(crosses(self.spec, shape.features))
+        self.tried[shape] = ShapeTrial(shape=shape, crosses=count, valid=valid, **dict(cost))
 
     def choose(self) -> Shape | None:
-        """Find the features, then their width. Only if the budget costs accuracy, trade crosses for width."""
-        spec, ranking, ladder = self.spec, list(self.gates), widths(self.spec.model.hidden)
-        opened = max(sum(gate > _OPEN for gate in self.gates.values()), 2)
-        counts = sorted({max(round(share * opened), 2) for share in self.effort.shares})
-        first = [everything(spec), without_crosses(spec)]
-        first += [shape_of(spec, ranking[:count], ladder[:2][-1]) for count in counts]
-        self._try(first)
-        kept = self.ties([shape for shape in first if shape.features])[0].features
-        self._try([shape_of(spec, kept, hidden) for hidden in ladder[: self.effort.widths]])
+        """Give each set of features the widest layers that the budget allows, until one is as good as the whole model.
 
-        start = 0
-        for features in self._fewer_crosses(kept):
-            if set(self.ties(list(self.tried))) & set(self.allowed()):
-                break
-            start = max(self._widest(features, ladder, start) - 1, 0)  # with fewer crosses, a wider one may fit
-        if not self.allowed():
-            self._try([smallest(spec, ranking)])
-        return next(iter(self.ties(self.allowed())), None)
+        The best validation score wins. A tie goes to the earlier set, which has given up less.
+        """
+        ladder, at, scores = widths(self.spec.model.hidden), 0, dict[Shape, float]()
+        whole = self._score(everything(self.spec))
+        for features in self._feature_sets():
+            at = self._widest(features, ladder, at)
+            if self._fits(shape := shape_of(self.spec, features, ladder[at])):
+                scores[shape] = self._score(shape)
+                if scores[shape] >= whole - CLEAR or (len(scores) > 1 and not self.effort.thorough):
+                    break
+        if not scores:
+            return shape if self._fits(shape := smallest(self.spec, list(self.gates))) else None
+        return next(shape for shape, score in scores.items() if score >= max(scores.values()) - _TIE)
 
-    def _widest(self, features: set[str], ladder: list[tuple[int, ...]], at: int) -> int:
-        """Walk from `ladder[at]` to the widest layers that are allowed, or else to the narrowest."""
+    def _feature_sets(self) -> Iterator[frozenset[str]]:
+        """Features that are computed per candidate go first, since the others cost little."""
+        spec, known = self.spec, self.spec.all_features()
+        every, opened = list(self.gates), [name for name, gate in self.gates.items() if gate > OPEN]
+        costly, wanted = per_candidate(spec, every), per_candidate(spec, opened)
+
+        def keeping(features: Sequence[str], kept: Sequence[str]) -> frozenset[str]:
+            """What a dropped feature read takes its place."""
+            dropped = [name for name in features if name in costly and name not in kept]
+            read = {name for each in dropped for name in operands(known[each]) if name in known}
+            return frozenset(set(features) - set(dropped) | read)
+
+        sets = [(every, costly), (every, wanted), (opened, wanted), (every, wanted[: len(wanted) // 2])]
+        sets += [(every, []), (opened, [])]
+        return filter(None, dict.fromkeys(keeping(*each) for each in sets))
+
+    def _widest(self, features: frozenset[str], ladder: list[tuple[int, ...]], at: int) -> int:
+        """Walk from `ladder[at]` to the widest layers that fit, or else to the narrowest."""
 
         def fits(step: int) -> bool:
-            self._try([shape := shape_of(self.spec, features, ladder[step])])
-            return shape in self.allowed()
+            return self._fits(shape_of(self.spec, features, ladder[step]))
 
         while not fits(at) and at < len(ladder) - 1:
             at += 1
@@ -109,15 +121,13 @@ class Search:
             at -= 1
         return at
 
-    def _fewer_crosses(self, features: Sequence[str]) -> list[set[str]]:
-        """With all, half and none of their crosses. What a dropped cross read takes its place, at almost no cost."""
-        ranked, known = crosses(self.spec, (name for name in self.gates if name in features)), self.spec.all_features()
-        return [
-            set(features) - set(ranked[count:]) | {name for cross in ranked[count:] for name in operands(known[cross])}
-            for count in dict.fromkeys((len(ranked), len(ranked) // 2, 0))
-        ]
+    def _fits(self, shape: Shape) -> bool:
+        if shape not in self.tried:
+            self.note(shape, self.cost(shape))
+        return self.tried[shape].fits
 
-    def _try(self, shapes: list[Shape]) -> None:
-        new = [shape for shape in dict.fromkeys(shapes) if shape.features and shape not in self.tried]
-        for shape, (candidate, draws) in zip(new, self.assess(new) if new else [], strict=True):
-            self.tried[shape], self._draws[shape] = candidate, draws
+    def _score(self, shape: Shape) -> float:
+        self._fits(shape)
+        valid = self.tried[shape].valid or self.fit(shape)
+        self.tried[shape] = self.tried[shape].model_copy(update={"valid": valid})
+        return validation_score(valid)

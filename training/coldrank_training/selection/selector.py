@@ -1,25 +1,26 @@
 """The steps of a selection, from a recipe and a budget to a refitted run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pydantic import RootModel
 
+from coldrank.bundle.card import Quality
 from coldrank.errors import ColdrankError
-from coldrank.features.values import Array
+from coldrank_training import stages
 from coldrank_training.fitting.encoded import EncodedDataset
-from coldrank_training.fitting.fit import Fit
 from coldrank_training.fitting.recipe import Recipe, Setting
 from coldrank_training.models.cold import Cold
 from coldrank_training.refit import refit
 from coldrank_training.run import Run
 from coldrank_training.selection import table
-from coldrank_training.selection.bootstrap import resampled
+from coldrank_training.selection.bootstrap import lead_of
 from coldrank_training.selection.gates import mean_gates
-from coldrank_training.selection.record import MARGIN, SELECTED, Budget, Selection, Shape, ShapeTrial, Timing
-from coldrank_training.selection.search import Effort, Search, crosses, everything, smallest, without_crosses
+from coldrank_training.selection.record import MARGIN, SELECTED, Budget, Cost, Lead, Selection, Shape, Timing
+from coldrank_training.selection.search import Effort, Search, everything, smallest
 from coldrank_training.selection.timing import ModelTimer
 
 _Gates = RootModel[dict[str, float]]
+_DECISIVE = 0.01  # a lead over the two-tower that another L2 strength is unlikely to undo
 
 
 class BudgetError(ColdrankError):
@@ -38,101 +39,115 @@ class Outcome:
     selection: Selection
     run: Run  # refitted on the held-out rows
     measured: Run  # before that
-    two_tower: Run  # from the same recipe and teacher as `measured`
+    two_tower: Run  # with the same teacher as `measured`
+
+
+@dataclass(frozen=True)
+class _Finalist:
+    measured: Run
+    run: Run  # refitted
+    cost: Cost
 
 
 class Selector:
     def __init__(self, recipe: Recipe, timer: ModelTimer, effort: Effort) -> None:
-        self._recipe, self._timer, self._effort = recipe, timer, effort
+        self._recipe, self._timer, self._effort, self._bar = recipe, timer, effort, recipe.trainer.bar
         self._spec, self._budget, self._say = recipe.spec, timer.budget, recipe.trainer.console.print
-        self._for_the_table: dict[Shape, tuple[EncodedDataset, Fit]] = {}
 
     def select(self) -> Outcome:
-        recipe, spec = self._recipe, self._spec
+        """The model that `train` makes is the answer if it meets the budget."""
+        recipe, spec, shape = self._recipe, self._spec, everything(self._spec)
         if self._budget.enforced:
             self._check_the_smallest()
         full = recipe.encode("cold")
-        self._say(f"Finding the L2 strength on all {len(full.encoder.features)} features")
-        fits = recipe.search(full, "cold")
-        setting, best = next(iter(fits.items()))
-        self._for_the_table[everything(spec)] = full, best
-        teacher = None if not spec.is_taught else recipe.teacher(full, setting, list(fits.values()))
-
+        chosen = whole = self._confirmed(shape, recipe.train("cold", full))
+        setting = recipe.last_setting or Setting(whole.measured.summary.l2)
         gates = self._gates(full, setting)
-        search = Search(spec, gates, lambda shapes: self._assess(shapes, setting), self._budget.enforced, self._effort)
-        while shape := search.choose():
-            data = self._encode(shape)
-            # Before the default recipe, which a miss would waste.
-            timing = self._timer.time("cold", Cold(data.encoder), data.snapshot, final=True)
-            self._say(f"The choice ({shape}), timed for longer: {timing}")
-            if self._allows(timing):
-                self._say("Training it with the default recipe")
-                measured = recipe.train("cold", data, teacher)
-                run = refit(recipe, measured)
-                timing = self._timer.confirm("cold", run.model, run.snapshot, timing)
-            search.tried[shape] = search.tried[shape].model_copy(update={"timing": timing})
-            if self._allows(timing):
-                break
-        else:
-            nearest = min(search.tried.values(), key=lambda each: each.timing.excess(self._budget))
-            raise BudgetError(self._budget, nearest.shape, nearest.timing)
+        path = whole.cost.timing.native_path if whole.cost.timing else None
+        search = Search(
+            spec, gates, lambda each: self._cost(each, path), lambda each: self._fit(each, setting), self._effort
+        )
+        summary = whole.measured.summary
+        search.note(shape, whole.cost, (summary.undistilled or summary.quality)["valid"])
+        while self._budget.enforced and not chosen.cost.fits:
+            self._bar.estimate.insert(stages.SHRINKING)
+            if (smaller := search.choose()) is None:
+                misses = [(each.shape, each.timing) for each in search.tried.values() if each.timing]
+                raise BudgetError(self._budget, *min(misses, key=lambda miss: miss[1].excess(self._budget)))
+            shape, chosen = smaller, self._confirmed(smaller, self._trained(smaller, setting))
+            search.note(shape, chosen.cost)
 
-        self._say("Training the two-tower with the same recipe, and the table's other models")
-        tower = recipe.train("two-tower", teacher=teacher)
-        names = {without_crosses(spec): "COLD without crosses", everything(spec): "COLD with everything"}
-        colds = {name: self._for_the_table[each] for each, name in names.items() if each.features}
-        table_teacher = teacher if self._effort.distils_table else None
-        rows = table.other_rows(recipe, self._timer, table_teacher, setting, colds, full)
-        rows.insert(len(colds) - 1, table.run_row(SELECTED, measured, timing))
-        rows.insert(0, table.run_row("Two-tower", tower, self._timer.time("two-tower", tower.model, tower.snapshot)))
-        ties = search.ties(search.allowed())
+        self._bar.begin(stages.OTHERS)
+        others = table.other_models(recipe, full, shape, setting, thorough=self._effort.thorough)
+        tower, lead = self._two_tower(others["two-tower"], setting, chosen.measured)
+        plain = recipe.train("cold", others["cold"], setting=setting) if "cold" in others else None
+        self._bar.begin(stages.TABLE)
+        rows = [table.run_row("Two-tower", tower, self._timer.time("two-tower", tower.model, tower.snapshot))]
+        if plain:
+            timing = self._timer.time("cold", plain.model, plain.snapshot)
+            rows.append(table.run_row("COLD without crosses", plain, timing))
+        rows.append(table.run_row(SELECTED, chosen.measured, chosen.cost.timing))
+        if chosen is not whole:
+            rows.append(table.run_row("COLD with everything", whole.measured, whole.cost.timing))
+        rows += table.din_rows(recipe, self._timer, full, setting if "din" in others else None)
+        rows += table.teacher_rows(recipe.last_teacher, summary)
         selection = Selection(
             selected=shape.features,
             hidden=shape.hidden,
-            timing=timing,
+            timing=chosen.cost.timing,
             budget=self._budget,
             hardware=self._timer.hardware,
             gates=gates,
-            candidates=[each.model_copy(update={"tied": each.shape in ties}) for each in search.tried.values()],
-            table=[*rows, table.teacher_row(recipe, teacher, run.summary.recall is not None)] if teacher else rows,
+            candidates=list(search.tried.values()),
+            table=rows,
+            lead_over_two_tower=lead,
         )
-        return Outcome(selection, run, measured, tower)
-
-    def _allows(self, timing: Timing) -> bool:
-        return timing.fits or not self._budget.enforced
+        return Outcome(selection, chosen.run, chosen.measured, tower)
 
     def _encode(self, shape: Shape) -> EncodedDataset:
         return self._recipe.encode("cold", shape.features, self._spec.with_settings("model", hidden=shape.hidden))
 
     def _check_the_smallest(self) -> None:
-        """Before any training, since weights hardly change the cost."""
+        """Before any training, so that a budget which nothing meets wastes none."""
+        self._bar.begin(stages.CHECKING)
         shape = smallest(self._spec, list(self._spec.all_features()))
-        self._say(f"Timing the smallest model ({shape}) against {self._budget}")
-        data = self._encode(shape)
-        timing = self._timer.time("cold", Cold(data.encoder), data.snapshot)
-        if not timing.fits:
+        self._say(f"Timing the smallest model against {self._budget}")
+        if (timing := self._cost(shape, None).timing) and not timing.fits:
             raise BudgetError(self._budget, shape, timing)
 
+    def _cost(self, shape: Shape, native_path: str | None) -> Cost:
+        data = self._encode(shape)
+        cost = self._timer.cost(Cold(data.encoder), data.snapshot, native_path)
+        self._say(f"{shape}: {cost}")
+        return cost
+
+    def _fit(self, shape: Shape, setting: Setting) -> Quality:
+        self._say(f"Fitting {shape}")
+        return self._recipe.run([self._recipe.job(self._encode(shape), "cold", setting)])[0].valid
+
+    def _trained(self, shape: Shape, setting: Setting) -> Run:
+        """With the whole model's teacher. The fit that `_fit` has made comes from the progress folder."""
+        self._say(f"Training {shape}")
+        return self._recipe.train("cold", self._encode(shape), setting=setting)
+
+    def _confirmed(self, shape: Shape, measured: Run) -> _Finalist:
+        self._bar.begin(stages.REFITTING)
+        run = refit(self._recipe, measured)
+        self._bar.begin(stages.CONFIRMING)
+        cost = self._timer.confirm(run.model, run.snapshot)
+        self._say(f"{shape}, with its final weights: {cost}")
+        return _Finalist(measured, run, cost)
+
+    def _two_tower(self, data: EncodedDataset, setting: Setting, cold: Run) -> tuple[Run, Lead]:
+        """It takes COLD's setting, and gets a search of its own wherever that might change the verdict."""
+        lead = lead_of(cold, tower := self._recipe.train("two-tower", data, setting=setting))
+        if lead.interval[0] > 0 and lead.difference < _DECISIVE:
+            lead = lead_of(cold, tower := self._recipe.train("two-tower", data))
+        return tower, lead
+
     def _gates(self, full: EncodedDataset, setting: Setting) -> dict[str, float]:
+        self._bar.begin(stages.GATES)
         progress, run = self._timer.progress, self._recipe.trainer.run
         gates = progress.remember(progress.step("gates"), _Gates, lambda: _Gates(mean_gates(full, setting.l2, run)))
         self._say("Mean gates: " + ", ".join(f"{name} {gate:.2f}" for name, gate in gates.root.items()))
         return gates.root
-
-    def _assess(self, shapes: list[Shape], setting: Setting) -> list[tuple[ShapeTrial, Array]]:
-        encoded = {shape: self._encode(shape) for shape in shapes if shape not in self._for_the_table}
-        jobs = [replace(self._recipe.job(each, "cold", setting), name=str(shape)) for shape, each in encoded.items()]
-        fitted = self._for_the_table | dict(
-            zip(encoded, zip(encoded.values(), self._recipe.run(jobs), strict=True), strict=True)
-        )
-        if (plain := without_crosses(self._spec)) in fitted:
-            self._for_the_table[plain] = fitted[plain]
-        assessed = []
-        for shape in shapes:
-            data, fit = fitted[shape]
-            timing = self._timer.time("cold", fit.model, data.snapshot)
-            self._say(f"{shape}: {timing}{'' if timing.fits else '; over budget'}")
-            count = len(crosses(self._spec, shape.features))
-            candidate = ShapeTrial(shape=shape, crosses=count, valid=fit.valid, timing=timing)
-            assessed.append((candidate, resampled(data.evaluator, fit.logits, "gauc")))
-        return assessed
