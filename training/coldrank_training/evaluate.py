@@ -59,7 +59,7 @@ def measure(bundle: Bundle, log: Events, delay_seconds: float | None = None) -> 
 def _measure_rows(found: Evaluation, bundle: Bundle, log: Events, fed: _Feedback | None) -> None:
     spec, snapshot = bundle.spec, bundle.snapshot
     if fed:
-        log = as_seen(Replay(snapshot, [fed.events]), [log], len(log), lambda _: fed.delay, _REPLAY_STEPS).read()
+        log = as_seen(Replay(snapshot, [fed.events]), [log], lambda _: fed.delay, len(log) // _REPLAY_STEPS + 1).read()
     else:
         log = log.with_columns(snapshot.completed(log.columns, times=log.times))
     evaluator = Evaluator.of(log, spec)

@@ -24,6 +24,7 @@ from coldrank_training.examples.replay import END, Replay, as_seen, with_neighbo
 
 _STALE_SHARE = 0.3  # of the requests see a store that has had no feedback for up to the horizon
 _TIMELESS_SHARE = 0.3  # of the requests do not say what time it is
+_STEP_ROWS, _LEAST_STEP_ROWS, _LEAST_STEPS, _MOST_STEPS = 300, 30, 400, 3000
 _LIVE_DELAY = 600 * SECOND  # the others see feedback that is up to this late
 
 
@@ -81,7 +82,7 @@ class Examples:
         if spec.data.label:
             # A user's AUC compares their rows, which is fair only if none has seen the label of another.
             delays, user_id = partial(delays_within, self.horizon or 1), spec.data.user_id
-            return as_seen(replay, [rows], len(rows), delays, together=user_id).read()
+            return as_seen(replay, [rows], delays, _step_rows(dataset.train), together=user_id).read()
         store = store if rows.times is None or split == "valid" else with_neighbours(replay.before(rows.times.min()))
         return frozen_requests(store, dataset.every_row, rows)
 
@@ -95,6 +96,11 @@ def frozen_requests(store: FeatureStore, past: StoredLog, rows: Events) -> Event
     return positives.held_out_rows(Sampler(store, Events.stack([events, rows])), rows, store)
 
 
+def _step_rows(log: StoredLog) -> int:
+    """Small steps keep the features fresh, and each takes a few milliseconds."""
+    return max(min(_STEP_ROWS, len(log) // _LEAST_STEPS), len(log) // _MOST_STEPS, _LEAST_STEP_ROWS)
+
+
 def _in_order(log: StoredLog) -> Iterator[Events]:
     """A log without times moves no feature."""
     return (part for part in log.in_time_order() if part.times is not None)
@@ -104,7 +110,7 @@ def _learned(store: FeatureStore, log: StoredLog, whole: StoredLog, horizon: int
     """The training rows of `log`, and the store after it. `whole` also has the events before it."""
     spec, replay = store.spec, Replay(store, _in_order(log), refresh=horizon / 2)
     if spec.data.label:
-        rows = as_seen(replay, log, len(log), partial(delays_within, horizon), timeless=_TIMELESS_SHARE)
+        rows = as_seen(replay, log, partial(delays_within, horizon), _step_rows(whole), timeless=_TIMELESS_SHARE)
     else:
         share = positives.MOST_EVENTS / len(whole)
         own, known = (positives.some_users(each, spec.data.user_id, share) for each in (log, whole))

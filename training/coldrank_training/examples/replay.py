@@ -17,7 +17,6 @@ from coldrank_training.examples.neighbours import neighbours_of
 Store = TypeVar("Store", bound=FeatureStore)
 Delays = Callable[[Array], Array | int]  # from the times of some rows, how late the feedback is for each
 END = np.iinfo(np.int64).max
-_STEP_ROWS, _MOST_STEPS = 300, 3000
 
 
 class Replay(Generic[Store]):
@@ -69,26 +68,24 @@ def with_neighbours(store: Store) -> Store:
 def as_seen(
     replay: Replay[Store],
     rows: Iterable[Events],
-    count: int,
     delays: Delays,
-    steps: int = 0,
+    step_rows: int,
     *,
     timeless: float = 0.0,
     together: str | None = None,
 ) -> StoredLog:
-    """The `count` rows, each with the features of its own time, from the events that had arrived by then.
+    """The rows, each with the features of its own time, from the events that had arrived by then.
 
-    They come back in the order of that arrival. The store moves on in `steps`, by default once in some hundred rows.
+    They come back in the order of that arrival. The store moves on once in `step_rows` of them.
     The rows of a request, or else those that share the column `together`, all see what the first of them saw. The share
     `timeless` of them are scored as a request without a time is.
     """
-    size = max(count // steps, 1) if steps else max(count // _MOST_STEPS, _STEP_ROWS)
     waiting = StoredLog.of(_by_arrival(part, delays, together) for part in rows)
 
     def parts() -> Iterator[Events]:
         for part in waiting.in_time_order():
             cuts, shown, pieces = part["time"], part["shown"], []
-            starts, has_time = np.unique(np.searchsorted(cuts, cuts[::size])), uniform(cuts, 2) >= timeless
+            starts, has_time = np.unique(np.searchsorted(cuts, cuts[::step_rows])), uniform(cuts, 2) >= timeless
             for own in map(slice, starts, [*starts[1:], len(part)]):
                 store = replay.before(int(cuts[own.start]))
                 times = shown[own] if store.newest is None else np.where(has_time[own], shown[own], store.newest)
