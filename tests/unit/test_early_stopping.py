@@ -7,7 +7,7 @@ import pytest
 from coldrank.bundle.card import Quality
 from coldrank_training import progress_bar
 from coldrank_training.fitting.fit import Fit
-from coldrank_training.fitting.l2_search import DEFAULT_L2, L2Search, Setting
+from coldrank_training.fitting.l2_search import DEFAULT_L2, L2Search, Setting, steadiest
 from coldrank_training.fitting.stopping import check_is_due, has_stalled, is_hopeless
 from coldrank_training.metrics import Point
 from coldrank_training.progress_bar import Estimate, ProgressBar, Stage, spoken
@@ -64,6 +64,19 @@ def test_the_search_reaches_far_in_few_fits(ideal, peak_epoch, found, most_fits)
     search.go_on()
     assert search.best.l2 == pytest.approx(found, rel=0.001)
     assert len(search.fits) <= most_fits
+
+
+def test_a_strong_l2_that_merely_ties_does_not_draw_the_search_away():
+    def fit(setting):
+        score = 0.7 + 0.0001 * math.log10(setting.l2)
+        valid = Quality(rows=1, auc=score, gauc=score, logloss=1, calibration=1)
+        return Fit(None, valid, None, [Point(epoch=1, train_loss=1, valid=valid)])
+
+    search = L2Search(lambda settings, earlier: [fit(each) for each in settings])
+    search.attempt(Setting(DEFAULT_L2))
+    search.go_on()
+    assert sorted(round(each.l2) for each in search.fits) == [20, 20, 63, 200, 2000]
+    assert round(steadiest(search.fits).l2) == 63
 
 
 def test_the_estimate_follows_the_stages_and_the_time_of_a_fit():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median_high
 
 from coldrank_training.fitting.fit import Fit, validation_score
 from coldrank_training.fitting.stopping import CLEAR
@@ -23,10 +24,18 @@ class Setting:
 
 
 def steadiest(fits: Mapping[Setting, Fit]) -> Setting:
-    """The best setting, at the lower learning rate if a fit with that is about as good, since such fits vary less."""
-    best = max(fits, key=lambda setting: fits[setting].score)
-    near = [setting for setting, fit in fits.items() if fit.score >= fits[best].score - CLEAR]
-    return replace(best, lr_factor=min(setting.lr_factor for setting in near))
+    """A setting in the midst of those that tie with the best, since the best may only have been lucky.
+
+    It has the lower learning rate if any of them has, because such fits vary less.
+    """
+    ties = _ties(fits)
+    return replace(ties[0], l2=median_high(each.l2 for each in ties), lr_factor=min(each.lr_factor for each in ties))
+
+
+def _ties(fits: Mapping[Setting, Fit]) -> list[Setting]:
+    """Those that are not clearly worse than the best, best first."""
+    ranked = sorted(fits, key=lambda setting: -fits[setting].score)
+    return [setting for setting in ranked if fits[setting].score >= fits[ranked[0]].score - CLEAR]
 
 
 @dataclass
@@ -61,8 +70,10 @@ class L2Search:
             self._walk(first.l2, 1 / _SMALL_STEP)
             return
         self._walk(strong.l2, _LARGE_STEP)  # even after a tie, since the gain may lie further out
-        runner_up = next(setting for setting in self.fits if setting.l2 != self.best.l2)
-        self.attempt(replace(steadiest(self.fits), l2=math.sqrt(self.best.l2 * runner_up.l2)))
+        # A strong L2 that merely ties leaves its fits undertrained, so the last try is beside the weakest that ties.
+        weakest = min(setting.l2 for setting in _ties(self.fits))
+        beside = next(each.l2 for each in self.fits if 1 < max(each.l2 / weakest, weakest / each.l2) < 2 * _LARGE_STEP)
+        self.attempt(replace(steadiest(self.fits), l2=math.sqrt(weakest * beside)))
 
     def go_on_broadly(self) -> None:
         """From the first fit, in large steps alone. That suits drawn rows, whose fits are long and differ little."""
