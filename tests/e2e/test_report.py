@@ -4,9 +4,11 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+from coldrank.spec import Spec
 from coldrank_training.metrics import Evaluator
 from coldrank_training.report.charts import frontier, reliability
 from coldrank_training.report.page import render
+from coldrank_training.report.rows import about_feedback
 from coldrank_training.run import Run
 from coldrank_training.selection.record import SELECTED, Budget, Lead, Row, Selection, Shape, ShapeTrial, Timing
 from support import coldrank
@@ -108,3 +110,13 @@ def test_a_selections_page_marks_the_budget_the_choice_and_what_was_dropped(run_
     assert in_table == [SELECTED, "small", "yes", *figures]
     assert (among_candidates[0], among_candidates[-1]) == ("2", "selected")
     assert re.findall('class="dropped"><span>(.*?)<.*?width:(.*?)%', html) == [("tab", "50.0")]
+
+
+@pytest.mark.parametrize(
+    ("test", "counter", "warns"),
+    [("t.csv", {"half_lives": ["1d"]}, True), ("t.csv", {}, False), (None, {"half_lives": ["1d"]}, False)],
+)
+def test_figures_without_feedback_are_set_apart_only_where_timed_features_need_it(test, counter, warns):
+    data = {"train": "log.csv", "test": test, "label": "click", "item_id": "item", "time": "time"}
+    features = {"item": {"item": "category", "trend": {"counter": ["item"], **counter}}}
+    assert ("no feedback" in about_feedback(Spec.model_validate({"data": data, "features": features}))) == warns

@@ -18,7 +18,7 @@ from coldrank_training.commands.common import (
     seeded_spec,
 )
 from coldrank_training.progress_bar import ProgressBar
-from coldrank_training.report.rows import paper_cells, paper_head, print_table, reported_split
+from coldrank_training.report.rows import about_feedback, paper_cells, paper_head, print_table, reported_split
 from coldrank_training.selection.record import Budget, Selection
 
 
@@ -46,6 +46,8 @@ def select(
         outcome = run_selection(spec, dataset, budget, output, device, QUICK if quick else Effort(), bar)
     print_selection(outcome.selection)
     print_refit(outcome.run.summary)
+    if note := about_feedback(spec):
+        typer.echo(note)
     typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
 
 

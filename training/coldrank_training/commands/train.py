@@ -21,6 +21,7 @@ from coldrank_training.commands.common import (
 )
 from coldrank_training.progress_bar import ProgressBar
 from coldrank_training.ranking_metrics import described
+from coldrank_training.report.rows import about_feedback
 
 if TYPE_CHECKING:
     from coldrank_training.run import Summary
@@ -44,6 +45,8 @@ def train(
         from coldrank_training.report.page import REPORT
 
         print_summary(summary)
+        if note := about_feedback(spec):
+            typer.echo(note)
         typer.echo(f"Wrote {output}; see {output / REPORT}")
 
 

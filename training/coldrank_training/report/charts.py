@@ -76,9 +76,10 @@ def cost_chart(selection: Selection, metric: str) -> str:
 def learning_chart(trials: Sequence[Trial], chosen: str, metric: str) -> str:
     def draw(axes: Axes) -> None:
         others = "the recipe's other fits"
+        best = next((trial for trial in trials if trial.name == chosen), None)  # the teacher's fits may repeat a name
         for trial in trials:
             curve = [point.epoch for point in trial.curve], [getattr(point.valid, metric) for point in trial.curve]
-            if trial.name == chosen:
+            if trial is best:
                 axes.plot(*curve, ".-", color=_BLUE, linewidth=2, zorder=3, label="the best model")
             else:
                 axes.plot(*curve, ".-", color=_GREY, linewidth=1, markersize=3, label=others)

@@ -13,7 +13,7 @@ from coldrank_training.fitting.fit import logits_of
 from coldrank_training.metrics import Evaluator
 from coldrank_training.ranking_metrics import NAMES, main_metrics
 from coldrank_training.report import charts
-from coldrank_training.report.rows import paper_cells, paper_head, reported_split
+from coldrank_training.report.rows import about_feedback, paper_cells, paper_head, reported_split
 from coldrank_training.run import Refit, Run
 from coldrank_training.selection.permutation import permutation_importance
 from coldrank_training.selection.record import SELECTED, Selection
@@ -45,6 +45,7 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
         summary=summary,
         selection=selection,
         refit=refit,
+        about_feedback=about_feedback(spec),
         split=split,
         splits=_SPLITS,
         metrics=metrics,

@@ -5,12 +5,23 @@ from collections.abc import Collection, Iterable, Sequence
 from rich.console import Console
 from rich.table import Table
 
+from coldrank.spec import Spec, is_timed
 from coldrank_training.ranking_metrics import NAMES, main_metrics
 from coldrank_training.selection.record import Row
 
 
 def reported_split(splits: Collection[str]) -> str:
     return "test" if "test" in splits else "valid"
+
+
+def about_feedback(spec: Spec) -> str:
+    """Why the refitted model's figures may be far below the others. Empty if they were measured alike."""
+    if not (spec.data.test and spec.data.label and any(map(is_timed, spec.all_features().values()))):
+        return ""
+    return (
+        'The figures marked "refitted" are those of a server that gets no feedback, while the others mostly assume '
+        "feedback, so do not compare them. `coldrank evaluate --replay` measures the final model with feedback."
+    )
 
 
 def paper_head(row: Row) -> list[str]:
