@@ -139,7 +139,7 @@ class Recipe:
         started, earlier = time.monotonic(), len(self.trials)
         data = data or self.encode(model)
         is_full = list(data.encoder.features) == list(self.spec.all_features())
-        teach = not quick and self.spec.is_taught
+        teach = not quick and self.spec.is_taught and (self.spec.train.teacher == "din" or not _has_new_items(data))
         if teach and self.spec.train.teacher == "din" and not self.spec.histories():
             raise SpecError("train.teacher: din needs a `history` under features.user, such as {history: item_id}")
         if setting:
@@ -192,6 +192,17 @@ class Recipe:
             logits = [logits_of(each, x) * float(each.calibration[0]) + float(each.calibration[1]) for each in models]
             figures[split] = Evaluator.of(log, self.spec)(expit(np.mean(logits, axis=0, dtype=np.float64)))
         return figures
+
+
+def _has_new_items(data: EncodedDataset) -> bool:
+    """Whether most validation rows have an item that is ranked by its counters, for want of an embedding.
+
+    An ensemble gains by averaging the noise out of embeddings, so it then gains nothing.
+    """
+    bag, item_id = data.encoder.bags["item"], data.spec.data.item_id
+    if data.new_item_shares is None or item_id not in bag.names:
+        return False
+    return float(data.new_item_shares[bag.owners.tolist().index(bag.names.index(item_id))]) > 0.5
 
 
 def _good(fits: Collection[Fit]) -> list[Fit]:
