@@ -99,9 +99,10 @@ def write_archive(path):
         run.export(folder / "bundle")
         live = Live(folder / "bundle", folder / "state")
         live.send(*taste(600))
-        (folder / "log.jsonl").write_text("\n".join(json.dumps(row | {"tab": 0}) for row in taste(600, seed=1)))
+        rows = (row | {"tab": 0, "page": row["event_id"]} for row in taste(600, seed=1))
+        (folder / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
         places = [folder / "run", "--state", folder / "state", "-o", folder / "models", "--log", folder / "log.jsonl"]
-        learned = coldrank("learn", *places)
+        learned = coldrank("learn", *places, "--learning-rate", 0.01)
         assert learned.returncode == 0, learned.stderr
         checkpoints.save(live.version.latest(), live.store)
         live.writer.put("item", [{"item_id": "new", "price": 2, "genres": "g1|g2"}, {"item_id": 1, "price": None}])
