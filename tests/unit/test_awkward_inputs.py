@@ -310,7 +310,7 @@ def test_an_added_kind_of_amount_is_placed_as_a_number_is(tmp_path, monkeypatch)
 @pytest.mark.parametrize("times", [START + np.arange(ROWS) // 20, START + 86_400 * (np.arange(ROWS) // 40)])
 def test_rows_that_share_a_coarse_time_are_no_request(times, tmp_path):
     write(tmp_path / "log.csv", LOG | {"time": times, "surface": SURFACES})
-    assert list(drafted(tmp_path)[0].features.context) == ["surface"]
+    assert list(drafted(tmp_path)[0].columns("context")) == ["surface"]
 
 
 def test_the_buckets_of_a_measurement_are_set_aside_with_it(tmp_path):

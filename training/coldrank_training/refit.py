@@ -34,6 +34,7 @@ from coldrank_training.online.admission import admit, grown, source_rows, table_
 from coldrank_training.run import Refit, Run
 
 _LR_FACTOR = 0.3
+_DRAWN_LR_FACTOR = 0.05  # drawn rows repeat each event of a short period, which larger steps would learn by heart
 _SAMPLE_ROWS = 200_000  # that the calibration is matched on
 _STALE_SHARE = 0.25  # of a batch, added to it
 _STALE_ROWS = 200_000  # that those are drawn from
@@ -66,7 +67,7 @@ def refit(recipe: Recipe, measured: Run) -> Run:
         seed=spec.train.seed,
         objective=_RefitLoss(dropout, stale, scale, shift - sampling),
         epochs=1,
-        lr_factor=_LR_FACTOR,
+        lr_factor=_LR_FACTOR if spec.data.label else _DRAWN_LR_FACTOR,
         keep_last=True,
         optimizer=optimizer,
         validated=False,

@@ -145,6 +145,8 @@ class Fitting:
         """Returns the average of the recent weights at the best check."""
         job, data, per_epoch = self.job, self.job.data, self.job.data.steps_per_epoch
         last = math.ceil(round(per_epoch * (job.epochs or data.spec.train.epochs), 6))
+        # On drawn rows, a fit rests on a plateau once it reads the counters, and gains again with its embeddings.
+        waiting = self._interval * (2 if data.evaluator.is_drawn else 1)
         average_every = max(per_epoch // _AVERAGES, 4)
         objective, steps = job.objective or LabelLoss(data), data.train.steps(per_epoch, job.seed, self._step)
         shared, due = distributed.averaging(self._loop.optimizer.dense), time.monotonic() + CHECKPOINT_SECONDS
@@ -162,7 +164,7 @@ class Fitting:
                     self._check()
             elif self._step == last or stopping.check_is_due(self._step, self._interval):
                 self._check()
-                self.finished = self.is_hopeless or stopping.has_stalled(self._scores(self._curve), self._interval)
+                self.finished = self.is_hopeless or stopping.has_stalled(self._scores(self._curve), waiting)
             self.finished |= self._step == last
             if (now := time.monotonic()) >= due or self.finished:
                 self.save()
