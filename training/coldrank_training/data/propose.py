@@ -37,8 +37,10 @@ class CrossableColumn:
 def propose(
     data: Data, candidates: list[CrossableColumn], log: Profile, is_split_by_time: bool = True
 ) -> list[Proposal]:
-    """Timed features need held-out rows that come after the training rows, as a server's requests do."""
-    """`log` is a sample of the training log."""
+    """`log` is a sample of the training log.
+
+    Timed features need held-out rows that come after the training rows, as a server's requests do.
+    """
     assert log.labels is not None
     rows = len(log.labels)
     ranked = sorted(candidates, key=lambda column: (not column.is_list, -column.spread))

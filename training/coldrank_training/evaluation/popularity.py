@@ -12,10 +12,10 @@ from coldrank.features.values import MISSING, Array
 from coldrank.spec import Spec
 from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.strays import early_time, sampled_times
 
 _PRIOR_VIEWS = 20
 _HALF_LIVES = 30  # in the time that a log spans
-_SAMPLED_TIMES = 100_000
 _ONE_CLICK = 2**30  # faded clicks are summed as integers
 
 
@@ -38,12 +38,10 @@ def _items(spec: Spec, log: Events) -> Array:
 
 def _period(log: StoredLog) -> Period:
     """The span leaves out the oldest 1% of the rows, which may have stray times."""
-    stride = len(log) // _SAMPLED_TIMES + 1
-    times = [np.sort(part.times)[::-stride].copy() for part in log.only(()) if part.times is not None]
-    if not times:
+    if not len(times := sampled_times(log)):
         return Period()
-    early, newest = np.quantile(np.concatenate(times), [0.01, 1], method="higher").tolist()
-    return Period(newest=newest, half_life=max(newest - early, 1) / _HALF_LIVES)
+    newest = int(times[-1])
+    return Period(newest=newest, half_life=max(newest - early_time(times), 1) / _HALF_LIVES)
 
 
 def _fading(period: Period, times: Array | None) -> Array | float:

@@ -16,6 +16,7 @@ from coldrank.features.values import Array
 from coldrank.spec import Spec, is_timed
 from coldrank.spec.durations import seconds_of
 from coldrank_training.data.log import Dataset, StoredLog
+from coldrank_training.data.strays import check_newest, sampled_times, true_start
 from coldrank_training.data.timeline import Timeline, empty_store, time_span
 from coldrank_training.evaluation.popularity import activity_of
 from coldrank_training.examples import positives
@@ -60,6 +61,7 @@ class Examples:
             timeline = Timeline.of(spec, dataset.train, dataset.users)
             store = replace(store, users=timeline.users, counts=timeline.counts, newest=time_span(dataset.train)[1])
             return cls(dataset, timeline.log, held, store)
+        check_newest(dataset.every_row, spec.data.time)
         horizon = _horizon(spec, dataset)
         train, store = _learned(store, dataset.train, dataset.train, horizon)
         examples = cls(dataset, train, {}, store, horizon)
@@ -71,7 +73,14 @@ class Examples:
 
     def after_held_out(self) -> tuple[StoredLog, FeatureStore]:
         """The held-out events as training rows, and the store after them, where the spec `is_replayed`."""
-        return _learned(self.store, self.dataset.held_out, self.dataset.every_row, self.horizon or 1)
+        dataset, store, horizon = self.dataset, self.store, self.horizon or 1
+        if store.spec.data.label or store.newest is None or np.median(sampled_times(dataset.held_out)) > store.newest:
+            return _learned(store, dataset.held_out, dataset.every_row, horizon)
+        # These positives lie among the training rows, as those of a split per user do. The store cannot go back to
+        # their moments, so they are learned as they were validated: as what the users took next.
+        later = StoredLog.of(part.with_facts(time=store.newest + 1) for part in dataset.held_out)
+        rows, _ = _learned(store, later, StoredLog.chain([dataset.train, later]), horizon)
+        return rows, _at_the_end(Replay(store, _in_order(dataset.held_out)))
 
     def _held_out(self, split: str, rows: Events) -> Events:
         dataset, spec = self.dataset, self.store.spec
@@ -110,7 +119,8 @@ def _learned(store: FeatureStore, log: StoredLog, whole: StoredLog, horizon: int
     """The training rows of `log`, and the store after it. `whole` also has the events before it."""
     spec, replay = store.spec, Replay(store, _in_order(log), refresh=horizon / 2)
     if spec.data.label:
-        rows = as_seen(replay, log, partial(delays_within, horizon), _step_rows(whole), timeless=_TIMELESS_SHARE)
+        parts = log.in_time_order() if spec.data.request_id else log  # so that a request lies within one part
+        rows = as_seen(replay, parts, partial(delays_within, horizon), _step_rows(whole), timeless=_TIMELESS_SHARE)
     else:
         share = positives.MOST_EVENTS / len(whole)
         own, known = (positives.some_users(each, spec.data.user_id, share) for each in (log, whole))
@@ -121,7 +131,11 @@ def _learned(store: FeatureStore, log: StoredLog, whole: StoredLog, horizon: int
                 "no negatives can be drawn, since every user has taken every item. Give a longer log, a table of "
                 "items, or data.label"
             )
-    return rows, with_neighbours(replay.before(END).merged())
+    return rows, _at_the_end(replay)
+
+
+def _at_the_end(replay: Replay[FeatureStore]) -> FeatureStore:
+    return with_neighbours(replay.before(END).merged())
 
 
 def _horizon(spec: Spec, dataset: Dataset) -> int:
@@ -131,4 +145,5 @@ def _horizon(spec: Spec, dataset: Dataset) -> int:
     (first, last), times = time_span(dataset.train), dataset.valid.times
     if first is None or last is None or times is None:
         return 1
-    return max(int(np.clip(times.max() - last, (last - first) / 50, (last - first) / 4)), 1)
+    span = last - true_start(first, sampled_times(dataset.train))
+    return max(int(np.clip(times.max() - last, span / 50, span / 4)), 1)

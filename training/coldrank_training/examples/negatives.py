@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coldrank.events.batch import Events
-from coldrank.features.hashing import mix
+from coldrank.features.hashing import mix, salt
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import MISSING, Array, take
 
@@ -68,8 +68,8 @@ class Sampler:
 
     def requests_of(self, events: Events) -> Array:
         """A key per row. Without a user id, rows belong together only by a request id."""
-        keys = self._users_of(events)
-        keys = np.where(keys == MISSING, np.arange(len(events)) if events.requests is None else events.requests, keys)
+        keys, apart = self._users_of(events), mix(np.arange(len(events)), salt("no user"))
+        keys = np.where(keys == MISSING, apart if events.requests is None else events.requests, keys)
         for name in self._spec.columns("context"):
             for values in events.columns[name].T:
                 keys = mix(keys, np.uint64(0)) + values.view(np.int64)

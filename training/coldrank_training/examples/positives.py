@@ -9,6 +9,7 @@ from coldrank.features.hashing import uniform
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import MISSING, Array
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.strays import true_start
 from coldrank_training.examples.negatives import TRAINING, Draws, Sampler, Window, times_of
 from coldrank_training.examples.replay import Replay
 
@@ -31,17 +32,23 @@ def some_users(log: StoredLog, user_id: str | None, share: float) -> Events:
 
 
 def _windows(times: Array, horizon: int, first_cut: int | None) -> list[Window]:
-    """By default, cuts start once there is a past. Near the end of the log, windows are shorter than the horizon."""
+    """By default, cuts start once there is a past. Near the end of the log, windows are shorter than the horizon.
+
+    Where nothing happens for a whole horizon, as between the days of a log of dates, it counts from the next event.
+    """
     end, random = int(times[-1]) + 1, np.random.default_rng(0)
     if times[0] == times[-1]:
         return [Window(end - 1, end - 1, end)] * _WINDOWS
-    first = int(times[0]) + horizon // 2 if first_cut is None else first_cut
+    start = true_start(int(times[0]), times)
+    first = start + min(horizon, end - start) // 2 if first_cut is None else first_cut
     cuts = np.linspace(first, max(end - horizon // 2, first), _WINDOWS).astype(np.int64)
     # A cut follows the last event before it at once, as the server's own clock does.
     cuts = np.where(cuts > times[0], times[np.maximum(np.searchsorted(times, cuts) - 1, 0)] + 1, cuts)
     waits = (random.random(_WINDOWS) < _LATE_SHARE) * random.random(_WINDOWS) * np.minimum(horizon, (end - cuts) / 2)
     starts = cuts + waits.astype(np.int64)
-    return [Window(cut, at, min(at + horizon, end)) for cut, at in zip(cuts.tolist(), starts.tolist(), strict=True)]
+    nexts = times[np.minimum(np.searchsorted(times, starts), len(times) - 1)]
+    ends = np.minimum(np.where(nexts < starts + horizon, starts, nexts) + horizon, end)
+    return list(map(Window, cuts.tolist(), starts.tolist(), ends.tolist()))
 
 
 def training_rows(
@@ -59,7 +66,7 @@ def training_rows(
         chosen = span.start + np.flatnonzero((turns[span] + number * share) % 1 < share)
         if len(chosen):
             rows = sampler.draw(events.take(chosen), window, TRAINING, random)
-            length = 1.0 if times[0] == times[-1] else (window.end - window.start) / horizon
+            length = 1.0 if times[0] == times[-1] else min((window.end - window.start) / horizon, 1.0)
             yield _completed(rows.with_facts(chance=rows["chance"] / length), replay.before(window.cut))
 
 
