@@ -75,7 +75,7 @@ def test_a_strong_l2_that_merely_ties_does_not_draw_the_search_away():
     search = L2Search(lambda settings, earlier: [fit(each) for each in settings])
     search.attempt(Setting(DEFAULT_L2))
     search.go_on()
-    assert sorted(round(each.l2) for each in search.fits) == [20, 20, 63, 200, 2000]
+    assert sorted(round(each.l2) for each in search.fits) == [20, 20, 63, 200]
     assert round(steadiest(search.fits).l2) == 63
 
 

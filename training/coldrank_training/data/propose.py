@@ -89,6 +89,9 @@ def _from_the_past(data: Data, items: list[CrossableColumn], log: Profile, is_sp
     found: list[Proposal] = []
     if data.user_id:
         found += [("user", f"clicked_{column.name}", History(history=column.name)) for column in _few(items)[:1]]
-    if is_split_by_time and (timed := timed_proposals(data, [column.name for column in _few(items)[:1]], log)):
+    # Without repeats and related items, a log of positives would have little else to go by.
+    if (is_split_by_time or not data.label) and (
+        timed := timed_proposals(data, [column.name for column in _few(items)[:1]], log)
+    ):
         return found + timed
     return [("user", f"{data.user_id}_clicks", Counter(counter=(data.user_id,))), *found] if data.user_id else []

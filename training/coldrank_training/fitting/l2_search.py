@@ -69,7 +69,8 @@ class L2Search:
         if self.fits[strong].score < fit.score - CLEAR:
             self._walk(first.l2, 1 / _SMALL_STEP)
             return
-        self._walk(strong.l2, _LARGE_STEP)  # even after a tie, since the gain may lie further out
+        if self.fits[strong].score > max(self.fits[each].score for each in self.fits if each != strong) + CLEAR:
+            self._walk(strong.l2, _LARGE_STEP)
         # A strong L2 that merely ties leaves its fits undertrained, so the last try is beside the weakest that ties.
         weakest = min(setting.l2 for setting in _ties(self.fits))
         beside = next(each.l2 for each in self.fits if 1 < max(each.l2 / weakest, weakest / each.l2) < 2 * _LARGE_STEP)
