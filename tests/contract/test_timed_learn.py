@@ -105,8 +105,9 @@ def test_it_learns_a_new_taste_and_the_new_version_has_the_same_counters(built, 
     number, bundle = learner.registry.current()
     swapped, quality = Live(bundle.folder.path, live.folder), bundle.card.quality["valid"]
     assert (number, (quality.request_auc if label else quality.ndcg_at_10) > 0.8) == (2, True)
-    before, after = (int((np.argsort(-scores(each))[:10] < 10).sum()) for each in (live, swapped))
-    assert after >= max(8, before + 3)
+    tops = (np.argsort([-scores(each, user) for user in range(30)])[:, :10] for each in (live, swapped))
+    before, after = ((top >= 10).mean() for top in tops)  # the share of the users' top ten that is not to their taste
+    assert after < 0.6 * before
     old, new = (each.version.latest().snapshot for each in (live, swapped))
     assert old.newest == new.newest == (LATER + 11_990) * 10**6
     everyone = np.arange(30)

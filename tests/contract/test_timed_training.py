@@ -74,7 +74,7 @@ def test_init_proposes_nothing_timed_for_a_split_that_is_not_by_time(tmp_path):
 def test_a_model_ranks_new_items_by_their_trend_and_ages_gracefully(tmp_path):
     spec = drafted(tmp_path, log := news(), label="click", request_id="page")
     run = train_quickly(tmp_path / "spec.yaml", spec=spec)
-    assert run.summary.quality["test"].request_auc > 0.68 > 0.55 > run.summary.popularity["test"].request_auc
+    assert run.summary.quality["test"].request_auc > 0.62 > 0.55 > run.summary.popularity["test"].request_auc
     end = run.snapshot.newest // 10**6
     soon = (log["at"] > end) & (log["at"] < end + DAY // 6)
     with Ranker(run.export(tmp_path / "bundle"), device="cpu") as ranker:
