@@ -20,7 +20,7 @@ from coldrank.features.stamps import SECOND, stamps
 from coldrank.features.table import Table
 from coldrank.features.timed import Age, Dial
 from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, take, with_width
-from coldrank.spec import Side, Spec, operands
+from coldrank.spec import Side, Spec
 
 _UNCHANGED = Layers()
 _NO_NEIGHBOURS = Neighbours()
@@ -205,7 +205,7 @@ class FeatureStore:
             if isinstance(each := timed.get(name), Decay):
                 store = store.with_totals(name, *each.updated(keys, times, clicks & counted, views & counted, current))
             elif isinstance(each, Recents):
-                values = columns[operands(self.encoder.features[name])[0]][:, 0]
+                values = columns[self.encoder.operands[name][0]][:, 0]
                 store = store.with_totals(name, *each.updated(keys[:, 0], values, times, clicks, current))
             elif not with_seen:
                 store = store.with_totals(name, *counts_after(keys, clicks & counted, views & counted, current))

@@ -123,7 +123,8 @@ def _learned(store: FeatureStore, log: StoredLog, whole: StoredLog, horizon: int
         rows = as_seen(replay, parts, partial(delays_within, horizon), _step_rows(whole), timeless=_TIMELESS_SHARE)
     else:
         share = positives.MOST_EVENTS / len(whole)
-        own, known = (positives.some_users(each, spec.data.user_id, share) for each in (log, whole))
+        own = positives.some_users(log, spec.data.user_id, share)
+        known = own if whole is log else positives.some_users(whole, spec.data.user_id, share)
         first_cut = None if store.newest is None else store.newest + 1
         rows = StoredLog.of(positives.training_rows(Sampler(store, known), own, replay, horizon, first_cut))
         if rows.clicks in (0, len(rows)):

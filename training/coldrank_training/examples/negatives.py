@@ -14,6 +14,7 @@ from coldrank.events.batch import Events
 from coldrank.features.hashing import mix, salt
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import MISSING, Array, take
+from coldrank.spec import Spec
 
 _FLATTENING = 0.75  # the power of an item's events that its chance follows
 _NEVER = np.iinfo(np.int64).max
@@ -41,6 +42,10 @@ def times_of(events: Events) -> Array:
     return np.zeros(len(events), np.int64) if events.times is None else events.times
 
 
+def users_of(spec: Spec, events: Events) -> Array:
+    return events.columns[spec.data.user_id][:, 0] if spec.data.user_id else np.full(len(events), MISSING)
+
+
 class Sampler:
     """`store` has the catalog. `log` tells when each item first appeared, and what each user had taken by when."""
 
@@ -55,20 +60,16 @@ class Sampler:
         # An item of the items table that the log never has is taken to have been there all along.
         self._appeared = np.full(len(self._catalog), MISSING)
         self._appeared[self._items[::-1]] = self._times[::-1]
-        self._users, users = np.unique(self._users_of(log)[order], return_inverse=True)
+        self._users, users = np.unique(users_of(self._spec, log)[order], return_inverse=True)
         self._pairs, firsts = np.unique(users * len(self._catalog) + self._items, return_index=True)
         self._pair_times = np.where(self._users[users[firsts]] == MISSING, _NEVER, self._times[firsts])
 
     def _items_of(self, events: Events) -> Array:
         return np.searchsorted(self._catalog, events.columns[self._item_id][:, 0])
 
-    def _users_of(self, events: Events) -> Array:
-        user_id = self._spec.data.user_id
-        return events.columns[user_id][:, 0] if user_id else np.full(len(events), MISSING)
-
     def requests_of(self, events: Events) -> Array:
         """A key per row. Without a user id, rows belong together only by a request id."""
-        keys, apart = self._users_of(events), mix(np.arange(len(events)), salt("no user"))
+        keys, apart = users_of(self._spec, events), mix(np.arange(len(events)), salt("no user"))
         keys = np.where(keys == MISSING, apart if events.requests is None else events.requests, keys)
         for name in self._spec.columns("context"):
             for values in events.columns[name].T:
@@ -77,7 +78,9 @@ class Sampler:
 
     def has_past(self, events: Events, cut: int) -> Array:
         """bool [n]: the rows whose user has an event before the cut."""
-        return np.isin(self._users_of(events), self._users[self._pairs[self._pair_times < cut] // len(self._catalog)])
+        return np.isin(
+            users_of(self._spec, events), self._users[self._pairs[self._pair_times < cut] // len(self._catalog)]
+        )
 
     def draw(self, positives: Events, window: Window, draws: Draws, random: np.random.Generator) -> Events:
         """The requests of some of the log's events, each with its rows together. They have only raw columns."""
@@ -88,7 +91,7 @@ class Sampler:
         kept = taken[random.random(len(taken)) < kept_share[taken // size]]
 
         past = self._pairs[self._pair_times < window.cut]
-        users = np.searchsorted(self._users, self._users_of(positives)[firsts])
+        users = np.searchsorted(self._users, users_of(self._spec, positives)[firsts])
         starts = np.searchsorted(past, users * size)
         owned = np.searchsorted(past, (users + 1) * size) - starts
         existing = np.flatnonzero(self._appeared < window.end)

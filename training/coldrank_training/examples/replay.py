@@ -98,12 +98,18 @@ def as_seen(
 
 def _by_arrival(events: Events, delays: Delays, together: str | None) -> Events:
     """With, as their time, the one before which events had arrived."""
-    asked, groups = events["time"], events.requests
+    groups = events.requests
     if groups is None and together:
-        groups = np.where((keys := events.columns[together][:, 0]) == MISSING, asked, keys)
-    if groups is not None:
-        _, owners = np.unique(groups, return_inverse=True)
-        firsts = np.full(owners.max() + 1, END)
-        np.minimum.at(firsts, owners, asked)
-        asked = firsts[owners]
+        groups = np.where((keys := events.columns[together][:, 0]) == MISSING, events["time"], keys)
+    asked = first_times(events["time"], groups)
     return events.with_facts(shown=events["time"], time=asked - delays(asked))
+
+
+def first_times(times: Array, groups: Array | None) -> Array:
+    """Per row, the earliest time in its group, such as the one at which its request was ranked."""
+    if groups is None:
+        return times
+    _, owners = np.unique(groups, return_inverse=True)
+    firsts = np.full(owners.max() + 1, END)
+    np.minimum.at(firsts, owners, times)
+    return np.asarray(firsts[owners])

@@ -11,7 +11,7 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.values import Array, Columns, take
-from coldrank.spec import Spec, operands
+from coldrank.spec import Spec
 from coldrank_export.staged import Batch, Staged, to_torch
 from coldrank_training.data.log import Dataset
 from coldrank_training.fitting.encoded import rows_of
@@ -57,7 +57,7 @@ class Pairs:
             for entity, size in self.sizes.items()
         }
         self._crossed = {name for entity in ENTITIES for name in encoder.crosses.encode(entity, encoder.blank())}
-        counted = {source for name in encoder.crosses.dense for source in operands(encoder.features[name])}
+        counted = {source for name in encoder.crosses.dense for source in encoder.operands[name]}
         counted |= {source for sources in encoder.tallied.values() for source in sources}
         self._timed = {name: items[name] for name in encoder.timed["pair"] if name in items}
         self._counted = {

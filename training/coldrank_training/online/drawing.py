@@ -7,8 +7,7 @@ from coldrank.events.batch import Events
 from coldrank.features.related import Recents
 from coldrank.features.stamps import SECOND
 from coldrank.features.values import MISSING, Array
-from coldrank.spec import operands
-from coldrank_training.examples.negatives import TRAINING, Draws, Sampler, Window
+from coldrank_training.examples.negatives import TRAINING, Draws, Sampler, Window, users_of
 
 _HELD_OUT = Draws(positives=100, own=50, popular=100, even=30)
 _MOST_LEARNED, _MOST_HELD_OUT = 10_000, 400  # requests of one round
@@ -22,16 +21,15 @@ class Drawer:
     def __init__(self, snapshot: FeatureSnapshot, events: Events, seed: int) -> None:
         self._spec, self._random = snapshot.spec, np.random.default_rng(seed)
         self._horizon = max(int((snapshot.encoder.statistics.horizon or 0) * SECOND), 1)
-        users, items = self._past(snapshot, np.unique(self._users_of(events)))
+        users, items = self._past(snapshot, np.unique(users_of(self._spec, events)))
         user_id, item_id = self._spec.data.user_id or "", self._spec.data.item_id or ""
-        columns = {user_id: np.r_[users, self._users_of(events)], item_id: np.r_[items, events.columns[item_id][:, 0]]}
+        columns = {
+            user_id: np.r_[users, users_of(self._spec, events)],
+            item_id: np.r_[items, events.columns[item_id][:, 0]],
+        }
         times = np.r_[np.full(len(items), events["time"].min() - 1), events["time"]]
         log = Events.of({name: keys[:, None] for name, keys in columns.items()}, np.ones(len(times)), time=times)
         self._sampler = Sampler(snapshot, log)
-
-    def _users_of(self, events: Events) -> Array:
-        user_id = self._spec.data.user_id
-        return events.columns[user_id][:, 0] if user_id else np.full(len(events), MISSING)
 
     def _past(self, snapshot: FeatureSnapshot, users: Array) -> tuple[Array, Array]:
         """Users and items that stand in for the events before the round, which may have expired.
@@ -40,7 +38,7 @@ class Drawer:
         """
         item_id, owned = self._spec.data.item_id, []
         for name, each in snapshot.encoder.timed["pair"].items():
-            if isinstance(each, Recents) and operands(snapshot.encoder.features[name]) == (item_id,):
+            if isinstance(each, Recents) and snapshot.encoder.operands[name] == (item_id,):
                 keys, stamps = each.split(snapshot.totals(name, users))
                 owned.append(np.where(stamps > 0, keys, MISSING))
         if histories := [name for name, history in self._spec.histories().items() if history.history == item_id]:
@@ -70,11 +68,11 @@ class Drawer:
     def _requests(self, positives: Events, draws: Draws, most: int) -> Events:
         """They are asked at the window's start, with the histories that each user's first event there had."""
         start, requests = int(positives["time"][0]), self._sampler.requests_of(positives)
-        users, firsts = np.unique(self._users_of(positives), return_index=True)
+        users, firsts = np.unique(users_of(self._spec, positives), return_index=True)
         chosen = positives.take(np.isin(requests, self._random.permutation(np.unique(requests))[:most]))
         window = Window(start, start, max(int(positives["time"][-1]) + 1, start + self._horizon))
         rows = self._sampler.draw(chosen, window, draws, self._random)
-        sources = firsts[np.searchsorted(users, self._users_of(rows))]
+        sources = firsts[np.searchsorted(users, users_of(self._spec, rows))]
         histories = {name: positives.columns[name][sources] for name in self._spec.histories()}
         facts = {fact: positives[fact][sources] for fact in ("position", "arrived")}
         return rows.with_columns(rows.columns | histories).with_facts(**facts)

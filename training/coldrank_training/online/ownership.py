@@ -15,7 +15,7 @@ from coldrank.features.hashing import codes, mix, salt, tuples
 from coldrank.features.state import Inputs
 from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, Columns, is_missing, missing_column, take
-from coldrank.spec import Combine, operands
+from coldrank.spec import Combine
 from coldrank_training.run import Run
 
 Owners = Columns  # by feature, int64 [n, 2]: a key, and the user whom it is about
@@ -35,7 +35,7 @@ def personal_embeddings(encoder: Encoder) -> list[str]:
 
 
 def _sources(encoder: Encoder, name: str) -> tuple[str, ...]:
-    return encoder.tallied.get(name) or operands(encoder.features[name]) or (name,)
+    return encoder.tallied.get(name) or encoder.operands[name] or (name,)
 
 
 def _keys(encoder: Encoder, name: str, columns: Columns) -> Array:

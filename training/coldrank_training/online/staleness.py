@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldrank.events.batch import Events
-from coldrank.features.values import Array, stack
+from coldrank.features.values import stack
 from coldrank.live.features import LiveFeatures
+from coldrank_training.examples.replay import first_times
 
 _STEPS, _LONGEST_STEP = 32, 300  # in which the store moves on over some rows, and the rows of one
 _MOST_WAITING = 1_000_000  # events. Beyond that, the oldest are counted early
@@ -51,7 +52,7 @@ class LaggingStore:
         """The rows with their counters and timed features, and this store as the last of them saw it."""
         if not len(rows):
             return rows, self
-        known_to = _asked_at(rows) - delay
+        known_to = first_times(rows["time"], rows.requests) - delay
         order, lagging, pieces = np.argsort(known_to, kind="stable"), self, []
         size = min(max(len(rows) // _STEPS, 1), _LONGEST_STEP)
         starts = np.unique(np.searchsorted(known_to[order], known_to[order][::size]))
@@ -66,13 +67,3 @@ class LaggingStore:
         features = self.features
         snapshot = features.snapshot.merged()
         return LaggingStore(LiveFeatures(snapshot, features.converter, features.position), self.waiting)
-
-
-def _asked_at(rows: Events) -> Array:
-    """All the rows of a request were ranked at the time of its first."""
-    if rows.requests is None:
-        return rows["time"]
-    _, owners = np.unique(rows.requests, return_inverse=True)
-    firsts = np.full(owners.max() + 1, np.iinfo(np.int64).max)
-    np.minimum.at(firsts, owners, rows["time"])
-    return np.asarray(firsts[owners])
