@@ -5,6 +5,7 @@ import typer
 from coldrank.commands.bench import bench
 from coldrank.commands.cluster import cluster
 from coldrank.commands.doctor import doctor
+from coldrank.commands.events import events
 from coldrank.commands.models import models
 from coldrank.commands.score import score
 from coldrank.commands.serve import serve
@@ -14,3 +15,4 @@ def register(app: typer.Typer) -> None:
     for command in (serve, cluster, score, bench, doctor):
         app.command()(command)
     app.add_typer(models, name="models")
+    app.add_typer(events, name="events")
