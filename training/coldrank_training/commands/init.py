@@ -1,15 +1,12 @@
 """`coldrank init`."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
-from coldrank.errors import SpecError, explain
-from coldrank.spec import Data
+from coldrank.errors import SpecError
 
 _TEXT = "Text files (data.csv)"
 
@@ -63,73 +60,12 @@ def init(
     ] = None,
 ) -> None:
     """Draft a spec from a log of clicks or purchases, and its side tables."""
-    from coldrank_training.data.draft import draft_spec
-    from coldrank_training.data.render import render
+    options = {name: value for name, value in locals().items() if name not in ("output", "force")}
+    from coldrank_training.data.init import InitOptions, described, draft_of, write_draft
 
     if output.exists() and not force:
         raise SpecError(f"{output} exists already. Choose another -o, or replace it with --force")
-    paths = {"train": train, "valid": valid, "test": test, "users": users, "items": items}
-    csv = {
-        "delimiter": delimiter,
-        "quote": quote,
-        "encoding": encoding,
-        "header": header,
-        "names": _listed(names),
-        "decimal": decimal,
-        "missing": missing or (),
-        "day_first": day_first,
-        "time_format": time_format,
-        "time_unit": time_unit,
-    }
-    formats = {role: {"names": _listed(text)} for role, text in (("users", user_names), ("items", item_names)) if text}
-    roles = {"label": label, "user_id": user_id, "item_id": item_id, "time": time, "request_id": request_id}
-    settings = {"ignore": ignore or (), "negative_rate": negative_rate, "csv": csv, "formats": formats}
-    if not label and not item_id:
-        raise SpecError("give --label, or --item-id if every row of the log is a click or a purchase")
-    try:
-        data = Data.model_validate({**paths, **roles, **settings})
-    except ValidationError as error:
-        raise SpecError(explain(error)) from error
-    draft = draft_spec(data, Path(), context or ())
-    moved = {key: _relative(path, output.parent) for key, path in paths.items() if path}
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(render(draft, moved), encoding="utf-8")
-    except OSError as error:
-        raise SpecError(f"cannot write the spec {output}: {error.strerror}") from error
-
-    for section, features in draft.spec.features:
-        if features:
-            typer.echo(f"{section}: {', '.join(features)}")
-    if draft.spec.data.formats:
-        typer.echo("\nHow the files are written (data.formats):")
-    for role, format in draft.spec.data.formats.items():
-        typer.echo(f"  {role}: {format.model_dump_json(exclude_defaults=True)}")
-    for title, remarks in (("Check these", draft.notes), ("Set aside", draft.ignored)):
-        if remarks:
-            typer.echo(f"\n{title}:")
-        for remark in dict.fromkeys(remarks.values()):
-            typer.echo(f"  {', '.join(name for name in remarks if remarks[name] == remark)}\n      {remark}")
-    if not label:
-        typer.echo("\nThere is no --label, so every row counts as a positive, and training draws the negatives.")
-    if draft.possible_labels:
-        typer.echo(
-            f"Did you forget --label? These columns look like labels: {', '.join(draft.possible_labels)}.\n"
-            "If the log also has items that were shown and not chosen, name the column that tells them apart."
-        )
-    if not draft.spec.features.item:
-        typer.echo(
-            "\nNo column describes the item, so all the candidates of a request would get one score.\n"
-            "Give --item-id, or move the item's columns under features.item in the spec."
-        )
+    draft = draft_of(InitOptions.of(**options))
+    write_draft(draft, output)
+    typer.echo(described(draft))
     typer.echo(f"\nWrote {output}. Next: coldrank train {shlex.quote(str(output))} -o run")
-
-
-def _listed(names: str | None) -> list[str] | None:
-    return [name.strip() for name in names.split(",")] if names else None
-
-
-def _relative(pattern: str, folder: Path) -> str:
-    """A path as seen from the spec's folder. Links to folders are followed first, or `..` could lead elsewhere."""
-    path = Path(pattern).expanduser()
-    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
