@@ -158,7 +158,14 @@ class Reader:
         plain = self._wanted - digits.keys() | {data.user_id}
         self._shared = spec.inputs("user", "context")  # what is the same for all the candidates of a request
         self._plain = {name: kind_of(column) for name, column in self._shared.items() if name in plain}
-        self._ignored = {*data.ignore, data.label, data.request_id, data.time, spec.train.teacher_column}
+        self._ignored = {
+            *data.ignore,
+            *data.outcomes,
+            data.label,
+            data.request_id,
+            data.time,
+            spec.train.teacher_column,
+        }
 
     def user(self, user: dict[str, Any] | None, context: dict[str, Any] | None) -> Given:
         """A column may come in either of the two, whichever the spec has it under."""

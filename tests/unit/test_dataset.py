@@ -120,9 +120,12 @@ def test_an_unusable_split_is_refused(log, message, tmp_path):
 def test_only_the_training_log_needs_the_teacher_column(tmp_path):
     files, train = {"train": "row,p,label\n0,0.25,0\n1,1,1\n", "valid": numbered(range(2))}, {"teacher_column": "p"}
     _, dataset = load(tmp_path, files, train=train)
-    assert (dataset.train.read().teacher.tolist(), dataset.valid.teacher) == ([0.25, 1], None)
-    with pytest.raises(DataError, match=r"column 'p', data row 1: '1\.25' is no probability"):
-        load(tmp_path, files | {"train": "row,p,label\n0,1.25,0\n1,1,1\n"}, train=train)
+    assert dataset.train.read().teacher.tolist() == [0.25, 1]
+    assert np.isnan(dataset.valid.teacher).all()
+    with pytest.raises(DataError, match=r"column 'p', data row 1: expected a number, got 'high'"):
+        load(tmp_path, files | {"train": "row,p,label\n0,high,0\n1,1,1\n"}, train=train)
+    with pytest.raises(DataError, match="no column 'p'"):
+        load(tmp_path, files | {"train": files["valid"]}, train=train)
 
 
 def test_a_missing_file_is_named(tmp_path):

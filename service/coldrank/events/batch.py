@@ -18,9 +18,11 @@ FACTS = {
     "request": pa.int64(),  # a key that the events which were shown together share
     "chance": pa.float32(),  # of a drawn row: its chance of being kept as a negative, over that as a positive
     "shown": pa.int64(),  # its own time, while rows are ordered by another
-    "teacher": pa.float32(),  # the probability in `train.teacher_column`
+    "teacher": pa.float32(),  # the score in `train.teacher_column`, or NaN
     "id": pa.string(),  # the `event_id` of feedback
-    "view": pa.bool_(),  # false for a click that came after its impression, whose time and values it repeats
+    # False for a click that came after its impression, whose time and values it repeats. In a log file, false for a
+    # candidate that the ranker scored and did not show, which has no click.
+    "view": pa.bool_(),
     "delay": pa.float64(),  # of such a click, in seconds
     "arrived": pa.float64(),  # when the event log took it, in seconds since 1970
     "position": pa.int64(),  # in the event log
@@ -36,7 +38,7 @@ class Events:
     """`table` has a row per event: its `FACTS`, and under `values` its raw values, as the log or the client gave them.
 
     `columns` is what one model reads of the events: those values as keys and numbers, the values that the user and
-    item tables added, and any counters and histories.
+    item tables added, any counters and histories, and the spec's `data.outcomes`.
     """
 
     table: pa.Table
@@ -83,7 +85,7 @@ class Events:
 
     @property
     def views(self) -> Array:
-        """bool [n]. In a log file, every row is a view."""
+        """bool [n]."""
         views = self._optional("view")
         return np.ones(len(self), bool) if views is None else views
 

@@ -1,7 +1,7 @@
 """The spec: which files to read, which features to build, and how to train."""
 
 from coldrank.spec.base import Strict
-from coldrank.spec.data import Csv, Data, Format
+from coldrank.spec.data import Csv, Data, Format, Objective
 from coldrank.spec.features import (
     Clock,
     Column,
@@ -34,6 +34,7 @@ __all__ = [
     "History",
     "Match",
     "Model",
+    "Objective",
     "Related",
     "Section",
     "Side",

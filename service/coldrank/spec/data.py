@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from coldrank.spec.base import Strict
 
@@ -13,6 +13,20 @@ TimeUnit = Literal["s", "ms", "us", "ns"]
 # YAML's plain text, like a shell's, leaves the escape of a tab as it is.
 _TAB = BeforeValidator(lambda value: value.replace(r"\t", "\t") if isinstance(value, str) else value)
 Delimiter = Annotated[str, Field(min_length=1, max_length=4), _TAB]
+MAX_LABELS = 16
+# One label is written as its name, and none as null.
+Labels = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda value: (value,) if isinstance(value, str) and value else value or ()),
+    PlainSerializer(lambda names: list(names) if len(names) > 1 else next(iter(names), None)),
+]
+
+
+class Objective(Strict):
+    """How a label after the first is predicted."""
+
+    kind: Literal["binary", "number"] = "binary"
+    after: str | None = Field(None, description="An earlier binary label, without which this one is always 0")
 
 
 class Format(Strict):
@@ -53,6 +67,8 @@ class Csv(Strict):
 
 
 class Data(Strict):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     train: str
     valid: str | None = None
     test: str | None = None
@@ -61,10 +77,28 @@ class Data(Strict):
     user_id: str | None = None
     item_id: str | None = None
     request_id: str | None = Field(None, description="Rows that share it were shown together. It is no feature")
-    label: str | None = Field(None, description="Without one, every row is a positive")
+    labels: Labels = Field(
+        (), alias="label", max_length=MAX_LABELS, description="The first is the main one. Without any, all are positive"
+    )
+    objectives: dict[str, Objective] = {}  # noqa: RUF012
+    position: str | None = Field(None, description="The slot that a row was shown in. It is no feature")
     time: str | None = None
     ignore: tuple[str, ...] = ()
     negative_rate: float = Field(1.0, gt=0, le=1, description="Share of the negatives that the log kept")
     exact_accents: bool = Field(False, description="Marks a stored model whose keys tell the two forms of é apart")
     csv: Csv = Csv()
     formats: dict[Role, Format] = {}  # noqa: RUF012
+
+    @property
+    def label(self) -> str | None:
+        """The main label, which is binary. Counters and histories follow it, and `scores` are its probabilities."""
+        return self.labels[0] if self.labels else None
+
+    @property
+    def further_labels(self) -> dict[str, Objective]:
+        return {name: self.objectives.get(name, Objective()) for name in self.labels[1:]}
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """The columns, besides the main label, that are known only after ranking."""
+        return (*self.labels[1:], *filter(None, [self.position]))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from coldrank.errors import SpecError, explain
 from coldrank.spec.root import Spec
 
-_MAY_BE_BLANK = ("user", "context", "item", "cross", "model", "train", "ignore", "csv", "formats")
+_MAY_BE_BLANK = ("user", "context", "item", "cross", "model", "train", "ignore", "csv", "formats", "objectives")
 
 
 class _Loader(yaml.SafeLoader):

@@ -111,22 +111,39 @@ class Spec(Strict):
 
     def _check_roles(self) -> None:
         data = self.data
-        roles = [name for name in (data.label, data.user_id, data.item_id, data.request_id, data.time) if name]
-        if len(set(roles)) < len(roles):
-            raise ValueError("data: label, user_id, item_id, request_id and time must be different columns")
+        named = (*data.labels, data.user_id, data.item_id, data.request_id, data.time, data.position)
+        roles = [name for name in named if name]
+        if len(set(roles)) < len(roles) or not all(data.labels):
+            raise ValueError("data: label, position, user_id, item_id, request_id and time must be different columns")
+        self._check_objectives()
         if not data.label:
             if not data.item_id:
                 raise ValueError("data: without a label every row is a positive, so data.item_id must name its item")
-            if data.negative_rate < 1 or self.train.teacher_column:
-                raise ValueError("data.label: is needed with data.negative_rate, and with train.teacher_column")
+            if data.negative_rate < 1 or self.train.teacher_column or data.position:
+                raise ValueError("data.label: is needed with data.negative_rate, data.position or train.teacher_column")
         for table, key in (("users", "user_id"), ("items", "item_id")):
             if getattr(data, table) and not getattr(data, key):
                 raise ValueError(f"data.{table}: needs data.{key}, the column to join on")
 
+    def _check_objectives(self) -> None:
+        data = self.data
+        for name, objective in data.objectives.items():
+            where = f"data.objectives.{name}"
+            if name not in data.labels:
+                raise ValueError(f"{where}: is not in data.label{suggest(name, data.labels)}")
+            if name == data.label and (objective.after or objective.kind != "binary"):
+                raise ValueError(f"{where}: the first label is binary and follows no other; put a click first")
+            earlier = data.labels[: data.labels.index(name)]
+            binary = [each for each in earlier if each not in data.objectives or data.objectives[each].kind == "binary"]
+            if objective.after and objective.after not in binary:
+                raise ValueError(f"{where}.after: expected an earlier binary label, which is {' or '.join(binary)}")
+
     def _problem(self, section: Section, name: str, feature: Feature) -> str | None:
         data = self.data
-        if name in (data.label, self.train.teacher_column):
+        if name in (*data.labels, self.train.teacher_column):
             return "is what the model learns to predict, so it cannot be a feature"
+        if name == data.position:
+            return "is the position, which is known only after ranking, so it cannot be a feature"
         if name == data.request_id:
             return "is the request id, which is never a feature"
         if name in data.ignore:
@@ -160,7 +177,7 @@ class Spec(Strict):
         data, name = self.data, feature.since
         if section == "cross":
             return "belongs under user, context or item, wherever its column does"
-        if name in (data.label, data.time, data.request_id):
+        if name in (*data.labels, data.position, data.time, data.request_id):
             return f"{name!r} has a role under data; name a column such as the time at which the item was published"
         if [other for other in SECTIONS if name in self.columns(other)] != [section]:
             return f"{name!r} is no column of features.{section} alone"

@@ -23,7 +23,7 @@ class Train(Strict):
     min_count: int = Field(2, ge=1, description="Training rows that a value needs for an embedding of its own")
     min_pair_count: int = Field(20, ge=1, description="The same for a tuple of a `combine`")
     teacher: Literal["ensemble", "din", "none"] = "ensemble"
-    teacher_column: str | None = Field(None, description="A log column with your ranker's click probabilities")
+    teacher_column: str | None = Field(None, description="A log column with your ranker's scores")
     horizon: Duration | None = Field(
         None, description="How far past its newest event a model is trained to score; by default, the validation period"
     )

@@ -11,7 +11,7 @@ from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.table import Table
 from coldrank.features.values import missing_column
-from coldrank.spec import Section, Spec
+from coldrank.spec import Data, Section, Spec
 from coldrank.spec.data import Role
 from coldrank_training.data.attributes import read_attributes
 from coldrank_training.data.files import Source
@@ -23,6 +23,7 @@ from coldrank_training.data.split import CUTS, split_numbers
 from coldrank_training.data.tables import check_match, every_id, joined, read_table
 
 HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
+_UNSHOWN_ROWS = 200_000  # and of its candidates that were not shown
 _LABEL_FIX = "Check data.label, or leave it out if the log holds only clicks or purchases"
 
 
@@ -38,7 +39,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
         if not (source := Source.of(data, root, role)):
             return None
         log = StoredLog.of(_joined_batches(source, spec, sides, spellings, needs_teacher=role == "train"))
-        _check_labels(len(log), log.clicks, data.label, str(source))
+        _check_labels(log.views, log.clicks, data.label, str(source))
         return log
 
     train = read("train")
@@ -59,16 +60,22 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
         parts = train.divided(split_numbers(train, cuts, where), len(cuts) + 1)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
             fix = "Use a longer log, or split it yourself and give data.valid"
-            _check_labels(len(part), part.clicks, data.label, f"the {name} split of {where}", fix)
+            _check_labels(part.views, part.clicks, data.label, f"the {name} split of {where}", fix)
         train, valid, held_out = parts[0], parts[1], StoredLog.chain(parts[1:])
         test = parts[2] if test is None else test
+    for name, part in (("training", train), ("validation", valid)):
+        _check_further_labels(data, part, name)
     notes = []
 
-    def held(log: StoredLog, name: str) -> Events:
+    def held(whole: StoredLog, name: str) -> Events:
+        log = whole.shown()
         drawn = log.draw_requests(HELD_ROWS) if data.request_id else log.draw(HELD_ROWS, np.random.default_rng(0))
         if len(drawn) < len(log):
             notes.append(f"Figures for the {name} rows rest on a random {len(drawn):,} of the {len(log):,}")
-        return drawn
+        if log is whole or not data.request_id:
+            return drawn
+        some = whole.draw_requests(_UNSHOWN_ROWS)  # both draws take the smallest keys, so `drawn` has their other rows
+        return Events.stack([drawn, some.take(~some.views)])
 
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
@@ -96,12 +103,13 @@ def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Eve
     source = Source.log(data, Path(), str(pattern))
     batches = [
         Events.of(each.columns, each.labels, _as_text(each.values)).with_facts(
-            time=each.times, request=each.requests, teacher=each.teacher
+            time=each.times, request=each.requests, teacher=each.teacher, view=each.views
         )
         for each in _joined_batches(source, spec, sides)
     ]
-    _check_labels(sum(map(len, batches)), sum(each["label"].sum() for each in batches), data.label, str(source))
-    return Events.stack(batches)
+    log = Events.stack(batches)
+    _check_labels(int(log.views.sum()), int(log["label"].sum()), data.label, str(source))
+    return log
 
 
 def _as_text(values: dict[str, pa.ChunkedArray]) -> pa.Table:
@@ -125,7 +133,8 @@ def _joined_batches(
         own = {name: batch.columns.get(name, missing_column(column, len(batch))) for name, column in columns.items()}
         for key, table in sides.items():
             own |= joined(own, key, table)
-        yield batch.with_columns({name: own[name] for name in columns})
+        outcomes = {name: batch.columns[name] for name in spec.data.outcomes}
+        yield batch.with_columns({name: own[name] for name in columns} | outcomes)
 
 
 def _check_labels(rows: int, clicks: int, label: str | None, where: str, fix: str = _LABEL_FIX) -> None:
@@ -133,3 +142,14 @@ def _check_labels(rows: int, clicks: int, label: str | None, where: str, fix: st
         raise DataError(
             f"{where}, column {label!r}: all {rows:,} labels are {min(clicks, 1)}, but both classes are needed. {fix}"
         )
+
+
+def _check_further_labels(data: Data, log: StoredLog, split: str) -> None:
+    for name in data.further_labels:
+        shown = (part.columns[name][part.views] for part in log.only([name]))
+        ends = {float(end) for values in shown if len(values) for end in (values.min(), values.max())}
+        if len(ends) == 1:
+            raise DataError(
+                f"column {name!r}: the label is {ends.pop():g} on all the {split} rows, so nothing can be learned or "
+                "measured for it. Use a longer log, or take it out of data.label"
+            )

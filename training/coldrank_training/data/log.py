@@ -44,9 +44,8 @@ class _Spool:
                 f"cannot set the log's rows aside in {tempfile.gettempdir()}: {error.strerror}. "
                 "Point TMPDIR at a disk with more room"
             ) from error
-        return _Batch(
-            self, start, self.file.tell() - start, tuple(events.columns), len(events), int(events["label"].sum())
-        )
+        counts = len(events), int(events.views.sum()), int(events["label"].sum())
+        return _Batch(self, start, self.file.tell() - start, tuple(events.columns), *counts)
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,7 @@ class _Batch:
     size: int
     names: tuple[str, ...]  # of the columns to read
     rows: int
+    views: int
     clicks: int
 
     def read(self, start: int = 0, stop: int | None = None) -> Events:
@@ -75,6 +75,7 @@ class StoredLog:
     def __init__(self, batches: Sequence[_Batch]) -> None:
         self._batches = batches
         self._starts = np.cumsum([0, *(batch.rows for batch in batches)])
+        self.views = sum(batch.views for batch in batches)
         self.clicks = sum(batch.clicks for batch in batches)
 
     @classmethod
@@ -130,6 +131,10 @@ class StoredLog:
         some = np.concatenate([part["request"][:: len(self) // about].copy() for part in self.only(())])
         last = np.sort(some)[len(some) * about // len(self)]  # the keys are hashes, so the smallest are a random draw
         return Events.stack([part.take(part["request"] <= last) for part in self])
+
+    def shown(self) -> "StoredLog":
+        """Without the candidates that were not shown."""
+        return self if self.views == len(self) else StoredLog.of(part.take(part.views) for part in self)
 
     def in_time_order(self) -> Iterator[Events]:
         """Parts in stable order of time, or as they are if they have none. Rows of one time may lie in several."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coldrank.events.batch import Events
-from coldrank.events.labels import parse_labels
+from coldrank.events.labels import NUMBER, is_amount, is_empty, parse_amounts, parse_labels, parse_outcome
 from coldrank.events.requests import request_keys
 from coldrank.events.times import parse_times
 from coldrank.features.hashing import mix, salt
@@ -88,12 +88,25 @@ class SheetReader:
         moments = self._parsed(name, values, rows, parse, advice)
         return pa.array(np.rint(moments * 1e6), from_pandas=True).cast(pa.int64(), safe=False).cast(pa.timestamp("us"))
 
-    def labels(self, name: str | None, rows: Rows, negatives: set[bool]) -> Array:
-        """`negatives` gathers whether the log's non-clicks are written as -1, since that may mean more beside a 0."""
+    def _label_cells(self, name: str, rows: Rows) -> pa.Array:
+        cell = self._sheet.require(name) + ("" if self._sheet.is_typed_number(name) else "::VARCHAR")
+        return self._sheet.fetch(cell, rows)
+
+    def unlabelled(self, name: str, rows: Rows) -> Array:
+        return is_empty(self._label_cells(name, rows))
+
+    def labels(self, name: str | None, rows: Rows, negatives: set[bool], unshown: Array | None = None) -> Array:
+        """`negatives` gathers whether the log's non-clicks are written as -1, since that may mean more beside a 0.
+
+        The rows in the mask `unshown` need no label, and get false.
+        """
         if not name:
             return np.ones(len(rows), bool)
-        cell = self._sheet.require(name) + ("" if self._sheet.is_typed_number(name) else "::VARCHAR")
-        values = self._sheet.fetch(cell, rows)
+        if unshown is not None and unshown.any():
+            labels = np.zeros(len(rows), bool)
+            labels[~unshown] = self.labels(name, np.asarray(rows)[~unshown], negatives)
+            return labels
+        values = self._label_cells(name, rows)
         labels = self._parsed(name, values, rows, parse_labels, _LABEL_ADVICE)
         for value in values.filter(~labels).unique().to_pylist():
             negatives.add("-" in str(value))
@@ -101,6 +114,30 @@ class SheetReader:
                 problem = f"the log has both 0 and -1, so -1 may be no plain non-click. {_LABEL_ADVICE}"
                 raise self._sheet.error(name, problem, rows[values.index(value).as_py()])
         return labels
+
+    def outcome(self, data: Data, name: str, rows: Rows) -> Array:
+        """The column of one of `data.outcomes`."""
+        if name == data.position and not self._sheet.matches(name):
+            return np.full((len(rows), 1), np.nan, np.float32)
+        if is_amount(data, name):
+            values, advice = self.numbers(name, rows), "Mend it, or remove such rows"
+        else:
+            values = self._label_cells(name, rows)
+            advice = "If the label is an amount, such as a watch time, give it `kind: number` under data.objectives"
+        return self._parsed(name, values, rows, partial(parse_outcome, data, name), advice)
+
+    def scores(self, name: str, rows: Rows) -> Array:
+        """float32 [n]: the ranker's scores, with NaN where the log has none."""
+        if not self._sheet.matches(name):
+            return np.full(len(rows), np.nan, np.float32)
+        advice = "train.teacher_column needs your ranker's score, or nothing"
+        return self._parsed(name, self.numbers(name, rows), rows, parse_amounts, advice)[:, 0]
+
+    def numbers(self, name: str, rows: Rows) -> pa.Array:
+        """The values of a column of numbers that is no feature."""
+        if name not in self._sql:
+            self._sql[name] = cells.feature(self._sheet, guess_notation(self._sheet, {name: NUMBER}), name, NUMBER)
+        return _narrowed(self._sheet.fetch(self._sql[name], rows), "number")
 
     def times(self, rows: Rows) -> Array | None:
         if not self._time:
@@ -136,31 +173,28 @@ def requests_of(data: Data, keys: Columns, source: Source, rows: Array) -> Array
 
 
 def log_batches(source: Source, spec: Spec, elsewhere: Collection[str], needs_teacher: bool) -> Iterator[Events]:
-    """A log before any join. A file may lack a column that another has, or that is known `elsewhere`."""
+    """A log before any join. A file may lack a column that another has, or that is known `elsewhere`.
+
+    A row that has the ranker's score and no label is a candidate that was not shown.
+    """
     data, teacher, negatives, done = spec.data, spec.train.teacher_column, set[bool](), 0
     columns = spec.columns("user", "context", "item") | ({data.request_id: CATEGORY} if data.request_id else {})
     needed = [name for name in columns if name not in elsewhere]
-    for sheet in source.sheets([*columns, *filter(None, (data.label, data.time, teacher))], needed):
+    if needs_teacher:
+        needed += filter(None, (teacher, data.position))
+    for sheet in source.sheets([*columns, *data.outcomes, *filter(None, (data.label, data.time, teacher))], needed):
         own = {name: column for name, column in columns.items() if name == data.item_id or sheet.matches(name)}
         ids = (data.user_id, data.item_id, data.request_id)
         reader = SheetReader(sheet, own, ids, data.time, data.formats.get("train"))
-        taught = _probability(sheet, teacher) if teacher and (needs_teacher or _is_full(sheet, teacher)) else None
         for rows in sheet.batches():
-            labels, times = reader.labels(data.label, rows, negatives), reader.times(rows)
+            scores = unshown = None
+            if teacher and data.label:
+                scores = reader.scores(teacher, rows)
+                unshown = reader.unlabelled(data.label, rows) & ~np.isnan(scores)
+            labels, times = reader.labels(data.label, rows, negatives, unshown), reader.times(rows)
             values, keys = reader.read(rows, data.item_id)
             requests, done = requests_of(data, keys, source, done + np.arange(len(rows))), done + len(rows)
             keys.pop(data.request_id or "", None)
-            taught_here = taught and sheet.fetch(taught, rows)
-            yield Events.of(keys, labels, pa.table(values), time=times, request=requests, teacher=taught_here)
-
-
-def _probability(sheet: Sheet, name: str) -> str:
-    format = guess_notation(sheet, {name: Column(kind="number")})
-    value = f"try_cast({cells.number(sheet, format, name)} AS FLOAT)"
-    problem = "is no probability. train.teacher_column needs a number from 0 to 1 on every row"
-    sheet.refuse(name, f"({value} BETWEEN 0 AND 1) IS NOT TRUE", problem)
-    return value
-
-
-def _is_full(sheet: Sheet, name: str) -> bool:
-    return bool(sheet.matches(name)) and sheet.ask(f"count({sheet.text(name)})")[0] == sheet.rows
+            keys |= {name: reader.outcome(data, name, rows) for name in data.outcomes}
+            views = None if unshown is None else ~unshown
+            yield Events.of(keys, labels, pa.table(values), time=times, request=requests, teacher=scores, view=views)

@@ -26,7 +26,7 @@ def activity_of(spec: Spec, log: StoredLog) -> Activity:
         if user_id:
             users.count(part.columns[user_id][:, 0])
         faded = np.rint(_ONE_CLICK * part["label"] * _fading(period, part.times)).astype(np.int64)
-        items.add(_items(spec, part), np.c_[part["label"], np.ones(len(part), np.int64), faded])
+        items.add(_items(spec, part), np.c_[part["label"], part.views, faded])
     (known, _), (keys, totals) = users.totals(), items.totals()
     return Activity(known[known != MISSING], keys, totals / [1, 1, _ONE_CLICK], period)
 

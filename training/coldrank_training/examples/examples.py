@@ -55,7 +55,7 @@ class Examples:
     @classmethod
     def of(cls, spec: Spec, dataset: Dataset) -> "Examples":
         held = {"valid": dataset.valid} | ({"test": dataset.test} if dataset.test else {})
-        prior = dataset.train.clicks / len(dataset.train) if spec.data.label else 0.5
+        prior = dataset.train.clicks / dataset.train.views if spec.data.label else 0.5
         store = empty_store(spec, dataset.users, dataset.trained_items, prior)
         if not is_replayed(spec):
             timeline = Timeline.of(spec, dataset.train, dataset.users)
