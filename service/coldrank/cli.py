@@ -1,7 +1,8 @@
 """The `coldrank` command. Other packages add theirs through the entry-point group `coldrank.commands`."""
 
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
+from typing import Annotated
 
 import typer
 from pydantic import ValidationError
@@ -11,9 +12,24 @@ from coldrank.errors import ColdrankError, explain
 from coldrank.extras import EXTRAS
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"coldrank {version('coldrank')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """The options that come before a command."""
+
+
 def build() -> typer.Typer:
     app = typer.Typer(
         help="Pre-ranking after COLD: a click log goes in, POST /score comes out.",
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -49,4 +49,14 @@ class RequestEncoder:
         if not self._encoder.crosses.dense:
             return None
         both = user | self._raw(source, "item", items, rows, self._counted_item_columns)
-        return self._encoder.crosses.values(source.counted("pair", both) | source.timed("pair", both, time))
+        return self._encoder.crosses.values(self._pair_columns(source, both, time))
+
+    def _pair_columns(self, source: FeatureStore, both: Columns, time: int | None) -> Columns:
+        return source.counted("pair", both) | source.timed("pair", both, time)
+
+    def everything(self, source: FeatureStore, user: Columns, items: Given, time: int | None) -> Columns:
+        """All the columns that the three stages are encoded from: the user's one row, and a row per item."""
+        if not len(items.keys):
+            return user
+        both = user | self.columns(source, "item", items, time=time)
+        return both | self._pair_columns(source, both, time)

@@ -1,7 +1,7 @@
 """Scoring one user against many items, in-process."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -13,6 +13,7 @@ import orjson
 from pydantic import ValidationError
 
 from coldrank.all_items import AllItems, Selection
+from coldrank.arrays import Frame, as_items, as_python
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.private import private_bundle
 from coldrank.bundle.snapshot import FeatureSnapshot
@@ -21,6 +22,7 @@ from coldrank.engines.base import Device, Engine, EngineName, EngineOptions, Que
 from coldrank.engines.native.engine import NativeEngine
 from coldrank.engines.opening import open_engine
 from coldrank.errors import OverloadError, RequestError, SpecError, StoreError, explain
+from coldrank.explain import Explainer, check_explainable
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.encoder import Tensors
 from coldrank.features.store import FeatureStore
@@ -28,7 +30,7 @@ from coldrank.features.values import Array, Columns, take
 from coldrank.filters import Filters
 from coldrank.ids import Ids
 from coldrank.live.catalog import LiveCatalog, Standing
-from coldrank.request import MAX_CANDIDATES, Given, Id, Items, ScoreRequest, read_time
+from coldrank.request import MAX_CANDIDATES, Given, Id, Items, ScoreRequest, Sent, read_time
 from coldrank.top_k import best_first
 
 _ALL = slice(None)
@@ -41,16 +43,18 @@ class TooManyToEncode(Exception):
 @dataclass(slots=True)
 class Ranking:
     model: str  # the version that scored
-    items: Sequence[Any]  # ids as they were sent or stored; positions in the request, if the spec has no item id
+    items: Sent  # ids as they were sent or stored; positions in the request, if the spec has no item id
     scores: Array  # float32 click probabilities
     unknown_items: int
     seconds: dict[str, float] = field(default_factory=dict, compare=False)  # by stage
     candidates: int = field(default=0, compare=False)  # those that the request listed, or that "all" came to
+    explanation: dict[str, Any] | None = field(default=None, compare=False)  # if the request asked for one
 
     def reply(self) -> dict[str, Any]:
         """The body of the reply, for orjson."""
         items = orjson.Fragment(self.items.json()) if isinstance(self.items, Ids) else self.items
-        return {"model": self.model, "items": items, "scores": self.scores, "unknown_items": self.unknown_items}
+        reply = {"model": self.model, "items": items, "scores": self.scores, "unknown_items": self.unknown_items}
+        return reply if self.explanation is None else reply | {"explain": self.explanation}
 
 
 class _Stopwatch:
@@ -76,6 +80,7 @@ class _Job:
     deadline: float | None
     most_encoded: int | None
     watch: _Stopwatch
+    replied: Given | None = None  # the items of the reply, if they are to be explained
 
 
 class Ranker:
@@ -113,6 +118,7 @@ class Ranker:
         self._snapshot, self._encoder = self.bundle.snapshot, RequestEncoder(self.bundle)
         self._reader = self._encoder.reader
         self._filters, self._all = Filters(self.bundle.spec, self._reader), AllItems(self._snapshot.items)
+        self._explain = Explainer(self.bundle)
 
     def __enter__(self) -> Self:
         return self
@@ -126,18 +132,23 @@ class Ranker:
     def score(
         self,
         *,
-        items: Items,
+        items: Items | Array | Mapping[str, Any] | Frame,
         user: dict[str, Any] | None = None,
         context: dict[str, Any] | None = None,
         top_k: int | None = None,
-        bids: list[float] | None = None,
+        bids: list[float] | Array | None = None,
         where: dict[str, Any] | None = None,
-        exclude: list[Id] | None = None,
+        exclude: list[Id] | Array | None = None,
         time: str | float | datetime | None = None,
+        explain: bool = False,
     ) -> Ranking:
-        """The arguments are the keys of `POST /score`. Raises `RequestError`."""
-        document = {"user": user, "context": context, "items": items, "top_k": top_k, "bids": bids}
-        return self.rank(ScoreRequest.of(document | {"where": where, "exclude": exclude, "time": time}))
+        """The arguments are the keys of `POST /score`. Raises `RequestError`.
+
+        A numpy array or a series may stand for any list, and a data frame for an object of columns.
+        """
+        document = {name: as_python(each) for name, each in (("top_k", top_k), ("bids", bids), ("exclude", exclude))}
+        document |= {"user": user, "context": context, "items": as_items(items)}
+        return self.rank(ScoreRequest.of(document | {"where": where, "time": time, "explain": explain}))
 
     def rank(
         self,
@@ -153,6 +164,8 @@ class Ranker:
         Raises `TooManyToEncode` if more than `most_encoded` ids would have to go through the item stage.
         """
         watch, source = _Stopwatch(), self._source(live)
+        if request.explain:
+            check_explainable(request, self.catalog_size(live) if request.is_for_all else request.size())
         moment = self._moment(request, live)
         user = self._encoder.columns(source, "user", self._reader.user(request.user, request.context), time=moment)
         job = _Job(request, live, source, user, self._encoder.user(user), moment, deadline, most_encoded, watch)
@@ -162,7 +175,11 @@ class Ranker:
         else:
             (ids, scores, unknown), count = self._rank_listed(job), request.size()
         watch.lap("top_k")
-        return Ranking(self.version, ids, scores, unknown, watch.seconds, count)
+        ranking = Ranking(self.version, ids, scores, unknown, watch.seconds, count)
+        if job.replied is not None:
+            columns = self._encoder.everything(source, user, job.replied, moment)
+            ranking.explanation = self._explain(request, source, columns, len(ids), moment)
+        return ranking
 
     def _moment(self, request: ScoreRequest, live: LiveCatalog | None) -> int | None:
         """In microseconds. None stands for the time of the bundle's newest event."""
@@ -170,7 +187,7 @@ class Ranker:
             return None if live is None else live.features.clock
         return read_time(request.time, self.bundle.spec.data.csv, self._snapshot.origin.last_time)
 
-    def _rank_listed(self, job: _Job) -> tuple[Sequence[Any], Array, int]:
+    def _rank_listed(self, job: _Job) -> tuple[Sent, Array, int]:
         """The ids and scores of the reply, and the number of unknown candidates."""
         request, live = job.request, job.live
         items = self._reader.items(request.items, self._max_candidates)
@@ -184,6 +201,7 @@ class Ranker:
             kept = self._filters.passing(request, job.source, items, rows).nonzero()[0]
             ids, items, rows, bids = _ids_at(ids, kept), items.at(kept), rows[kept], _some(bids, kept)
             standing = Standing(standing.unknown[kept], standing.fresh[kept], _some(standing.slots, kept))
+        job.replied = items if request.explain else None
         if not len(rows):
             return [], np.empty(0, np.float32), unknown
 
@@ -191,15 +209,16 @@ class Ranker:
         scores = self._scores(job, items, rows, standing, gone, bids)
         if request.top_k is None:
             return (
-                ids if isinstance(ids, Ids) else list(ids),
+                ids if isinstance(ids, Ids | np.ndarray) else list(ids),
                 scores if gone is None else np.maximum(scores, 0),
                 unknown,
             )
         top_k = request.top_k if gone is None else min(request.top_k, len(rows) - int(gone.sum()))
         order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), top_k)
+        job.replied = job.replied and job.replied.at(order)
         return _ids_at(ids, order), scores[order], unknown
 
-    def _rank_all(self, job: _Job, selection: Selection) -> tuple[Sequence[Any], Array]:
+    def _rank_all(self, job: _Job, selection: Selection) -> tuple[Sent, Array]:
         """The ids and scores of the reply.
 
         It scores a chunk at a time, and keeps only the best so far. Among equal scores, the earlier place wins.
@@ -218,7 +237,9 @@ class Ranker:
             order = best_first(found, top_k)
             best, scores = places[order], found[order]
             job.watch.lap("top_k")
-        return job.source.attributes.ids(*selection.items(best)), scores
+        keys, rows = selection.items(best)
+        job.replied = Given((), keys, {}, {}) if job.request.explain else None
+        return job.source.attributes.ids(keys, rows), scores
 
     def select(self, request: ScoreRequest, live: LiveCatalog | None = None) -> Selection:
         """The candidates of a request for all items. Raises `RequestError`."""
@@ -328,8 +349,8 @@ def _positions(mask: Array) -> Array | slice | None:
     return None if not count else _ALL if count == len(mask) else mask.nonzero()[0]
 
 
-def _ids_at(ids: Sequence[Any], positions: Array) -> Sequence[Any]:
-    return ids[positions] if isinstance(ids, Ids) else [ids[at] for at in positions.tolist()]
+def _ids_at(ids: Sent, positions: Array) -> Sent:
+    return ids[positions] if isinstance(ids, Ids | np.ndarray) else [ids[at] for at in positions.tolist()]
 
 
 def _some(values: Array | None, at: Array | slice) -> Array | None:

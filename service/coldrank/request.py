@@ -1,7 +1,7 @@
 """A scoring request: its shape, and its raw values as columns."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
+from coldrank.arrays import listed
 from coldrank.errors import RequestError, problems, shown, suggest
 from coldrank.events.times import microseconds
 from coldrank.features.bags import BagEncoder
@@ -23,6 +24,7 @@ from coldrank.spec import Column, Csv, Section, Spec
 MAX_CANDIDATES = 100_000
 Id = int | str
 Items = list[Id] | list[dict[str, Any]] | dict[str, list[Any]] | Literal["all"]
+Sent = Sequence[Any] | Array  # one column of a request. Only `Ranker` is given arrays
 _SECTIONS: tuple[Section, ...] = ("user", "context", "item")
 _NO_ID = np.full(1, MISSING)
 _FIELDS = {"user": "user", "context": "context", "item": "items"}
@@ -66,6 +68,7 @@ class ScoreRequest(Body):
         None, description="The moment to score for: ISO 8601, or a count since 1970. By default, the newest event's"
     )
     timeout_ms: float | None = Field(None, gt=0, description="Refuse the request if it cannot be answered in time")
+    explain: bool = Field(False, description="Also return the values that were scored. It takes the write token")
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -88,7 +91,11 @@ class ScoreRequest(Body):
     def size(self) -> int:
         """The number of candidates that it lists, as far as that shows before the items are checked."""
         items: Any = next(iter(self.items.values()), None) if isinstance(self.items, dict) else self.items
-        return len(items) if isinstance(items, list | Ids) else 0
+        return len(items) if _is_column(items) else 0
+
+
+def _is_column(values: Any) -> bool:
+    return isinstance(values, list | Ids) or (isinstance(values, np.ndarray) and values.ndim > 0)
 
 
 def parse_json(body: bytes) -> Any:
@@ -101,7 +108,7 @@ def parse_json(body: bytes) -> Any:
 def values_sent(items: Any, name: str) -> tuple[list[Any], str] | None:
     """One column of a request's checked `items`, if they have it, and how to name a value by `{name}` and `{at}`."""
     if isinstance(items, dict):
-        return (items[name], "items.{name}[{at}]") if name in items else None
+        return (listed(items[name]), "items.{name}[{at}]") if name in items else None
     if isinstance(items, list) and items and isinstance(items[0], dict) and any(name in item for item in items):
         return [item.get(name) for item in items], "items[{at}].{name}"
     return None
@@ -127,7 +134,7 @@ def read_time(value: Any, csv: Csv, trained_to: int | None) -> int:
 class Given:
     """The users or items that a request names, and the values that it gives for them."""
 
-    ids: Sequence[Any]  # as sent; positions, if the spec has no id
+    ids: Sent  # as sent; positions, if the spec has no id
     keys: Array  # int64 [n]
     columns: Columns
     gaps: dict[str, Array]  # bool [n], for the columns that are null in some rows
@@ -220,7 +227,7 @@ class Reader:
         id_column = self._ids["item"]
         if isinstance(items, dict):
             count = _common_length(items)
-        elif isinstance(items, list | Ids):
+        elif _is_column(items):
             count = len(items)
         else:
             raise RequestError("items", f'expected a list, an object of columns or "all", got {shown(items)}')
@@ -238,7 +245,7 @@ class Reader:
 
     def ids(self, ids: Any, field: str, limit: int = MAX_CANDIDATES) -> Given:
         """A list of items' ids."""
-        if not isinstance(ids, list):
+        if not _is_column(ids):
             raise RequestError(field, f"expected a list of ids, got {shown(ids)}")
         if len(ids) > limit:
             raise RequestError(field, f"{len(ids):,} ids are past the limit of {limit:,}")
@@ -257,7 +264,7 @@ class Reader:
                 raise self._unknown(self._columns[section], name, where, at)
         return self._identified(section, {name: [row.get(name) for row in rows] for name in names}, len(rows), where)
 
-    def _identified(self, section: Section, values: dict[str, list[Any]], count: int, where: str) -> Given:
+    def _identified(self, section: Section, values: Mapping[str, Sent], count: int, where: str) -> Given:
         given = self._read(self._columns[section], self._ids[section], values, count, where)
         if (name := self._ids[section]) and count and given.keys.min() == MISSING:
             at = int(given.keys.argmin())
@@ -265,28 +272,44 @@ class Reader:
         return given
 
     def _read(
-        self, known: dict[str, Column], id_column: str | None, values: dict[str, list[Any]], count: int, where: str
+        self, known: dict[str, Column], id_column: str | None, values: Mapping[str, Sent], count: int, where: str
     ) -> Given:
         given = Given(range(count), np.full(count, MISSING), {}, {})
-        for name, raw in values.items():
+        for name, sent in values.items():
             if name not in known:
                 if name not in self._ignored:
                     raise self._unknown(known, name, where.removesuffix("[{at}]"), 0)
+            elif isinstance(sent, np.ndarray) and self._needs_no_look(name, sent, known[name]):
+                column = self._encode(name, sent, known[name], where)
+                if name == id_column:
+                    given.ids, given.keys = sent, column[:, 0]
+                elif name in self._wanted:
+                    given.columns[name] = column
+                    given.gaps |= {name: gaps} if (gaps := is_missing(column)).any() else {}
             elif name == id_column:
-                given.ids, given.keys = raw, self.column(name, raw, known[name], where)[:, 0]
+                given.ids, given.keys = sent, self.column(name, raw := listed(sent), known[name], where)[:, 0]
                 _refuse_flags(raw, given.keys, name, where)
             elif name in self._wanted:
-                raw = self._respell(name, raw)
+                raw = self._respell(name, listed(sent))
                 given.columns[name] = column = self._encode(name, raw, known[name], where)
                 if (count < 100 or is_missing(column).any()) and None in raw:  # a long list is slow to search
                     given.gaps[name] = np.array([value is None for value in raw])
         return given
 
+    def _needs_no_look(self, name: str, values: Array, column: Column) -> bool:
+        """Whether an array holds numbers that each mean just what they say, so that it is read as a whole."""
+        is_plain = type(values) is np.ndarray and values.ndim == 1 and name not in self._digits
+        return (
+            is_plain
+            and values.dtype.kind in ("iuf" if kind_of(column).is_amount else "iu")
+            and self._respell.skips(name)
+        )
+
     def column(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
         """Raw values of one of the spec's columns. `where` names a wrong one, by `{name}` and `{at}`."""
         return self._encode(name, self._respell(name, raw), column, where)
 
-    def _encode(self, name: str, raw: list[Any], column: Column, where: str) -> Array:
+    def _encode(self, name: str, raw: Sent, column: Column, where: str) -> Array:
         try:
             return read_column(raw, column, self._digits.get(name, 0))
         except BadValue as error:
@@ -299,7 +322,7 @@ class Reader:
         return RequestError(where.format(name=str(name)[:200], at=at), problem)
 
 
-def read_column(raw: list[Any], column: Column, digits: int) -> Array:
+def read_column(raw: Sent, column: Column, digits: int) -> Array:
     """With `digits`, the column holds zero-padded codes, and an integer gets its zeros back."""
     if digits:
         raw = [str(value).zfill(digits) if type(value) is int else value for value in raw]
@@ -316,7 +339,7 @@ def _refuse_flags(ids: list[Any], keys: Array, name: str, where: str) -> None:
 def _common_length(columns: dict[str, Any]) -> int:
     count = None
     for name, values in columns.items():
-        if not isinstance(values, list):
+        if not _is_column(values):
             raise RequestError(f"items.{name}"[:200], f"expected a list with one value per item, got {shown(values)}")
         if count is not None and len(values) != count:
             raise RequestError(f"items.{name}"[:200], f"has {len(values)} values, and the column before it {count}")

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from importlib.metadata import version
 
 import pytest
 
@@ -31,6 +32,11 @@ def test_one_message_and_a_failing_status(arguments, says, spec_path, bundle_pat
     [line] = result.stderr.splitlines()
     assert says in line
     assert not list(tmp_path.iterdir())
+
+
+def test_version():
+    result = coldrank("--version")
+    assert (result.returncode, result.stdout) == (0, f"coldrank {version('coldrank')}\n")
 
 
 def test_score_keeps_replies_in_step_with_requests(bundle_path, tmp_path):

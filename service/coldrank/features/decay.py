@@ -5,6 +5,7 @@ views and clicks for each half-life, as they stood at the last event. Events giv
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Decay:
     def __init__(self, feature: Counter, prior: float | None) -> None:
         """`prior` is the label rate, or None for a log of positives."""
         self._half_lives = np.array([seconds_of(each) * SECOND for each in feature.half_lives])
-        count = len(self._half_lives)
+        self._names, count = feature.half_lives, len(self._half_lives)
         self.row_width, self.width = _COUNTS + 2 * count, count + 3 if prior is None else 3 * count + 4
         self._prior, self._memory = prior or 0.0, _MEMORY * float(self._half_lives.max())
         self._strength = max(5.0, 0.4 / prior) if prior else 0.0  # views at the prior's rate that every key starts with
@@ -74,6 +75,22 @@ class Decay:
         when = pointer(moments), len(moments), newest
         tallies.check(core.cr_decayed(self._settings, table, *wanted, *when, pointer(values), values.size))
         return np.log(values, out=values)
+
+    def explained(self, values: Array) -> dict[str, Any]:
+        """One row of `values` as counts by half-life, and ages. An event that is as good as none has no age."""
+        plain, count = np.exp(values.astype(np.float64)).tolist(), len(self._names)
+
+        def counts(start: int) -> dict[str, float]:
+            return {name: round(plain[start + at] - 1, 5) for at, name in enumerate(self._names)}
+
+        def age(recency: float) -> float | None:
+            return round(self._memory / _MINUTE / recency - 1, 3) if recency > 1 else None
+
+        newest, first, last = plain[count : count + 3]
+        ages = {"first": round(first - 1, 3) if first > 1 or last > 1 else None, "last": age(last)}
+        found = {"views": counts(0)} | ({"clicks": counts(count + 4)} if self._prior else {})
+        ages |= {"last_click": age(plain[count + 3])} if self._prior else {}
+        return found | {"minutes_since": ages | {"newest_event": round(newest - 1, 3)}}
 
     def _in_numpy(self, tallies: Tallies, keys: Array, moments: Array, newest: int) -> Array:
         rows = tallies.read(keys.ravel()).reshape(*keys.shape, self.row_width)

@@ -45,7 +45,7 @@ class Recents:
     values, summed with weights that fade. Last comes the largest similarity."""
 
     def __init__(self, feature: Related) -> None:
-        self._length = feature.length
+        self._length, self._names = feature.length, feature.half_lives
         self.half_lives = np.array([seconds_of(each) * SECOND for each in feature.half_lives])
         self.row_width, self.width = 2 * feature.length, len(self.half_lives) + 1
         rates = (1 / self.half_lives).tolist()
@@ -89,6 +89,11 @@ class Recents:
         candidates = pointer(np.ascontiguousarray(keys)), len(keys)
         tallies.check(core.cr_related(self._settings, *tables, *askers, *candidates, pointer(sums), sums.size))
         return np.log1p(sums, out=sums)
+
+    def explained(self, values: Array) -> dict[str, Any]:
+        """One row of `values` as similarities."""
+        *sums, largest = (np.expm1(values.astype(np.float64)) / _SCALE).round(5).tolist()
+        return {"sums": dict(zip(self._names, sums, strict=True)), "largest": largest}
 
     def _in_numpy(self, tallies: Tallies, neighbours: Neighbours, users: Array, keys: Array, moments: Array) -> Array:
         users, moments = np.broadcast_to(users, len(keys)), np.broadcast_to(moments, len(keys))

@@ -55,6 +55,10 @@ class Respeller:
             changes |= self._decimals(name, {value for value in raw if type(value) is float})
         return [changes.get(value, value) for value in raw] if changes else raw
 
+    def skips(self, name: str) -> bool:
+        """Whether every integer stays as it is, and in a column of numbers every decimal too."""
+        return name == self._item_id or not self._missing
+
     def keeps(self, name: str, value: str | float) -> bool:
         """Whether text, an integer, or a decimal in a column of numbers stays as it is."""
         return value not in self._blanks.get(name, ()) and not (self._missing and self._is_missing(value))

@@ -32,6 +32,9 @@ class Age:
             raise ValueError(f"{len(times)} times do not fit a column of the shape {column.shape}")
         return values
 
+    def explained(self, values: Array) -> dict[str, float] | None:
+        return None if values[1] else {"minutes": round(float(np.expm1(float(values[0]))), 3)}
+
 
 class Dial:
     """A model reads a 1 for the hour or the weekday, and a 0 for each of the others."""
@@ -42,6 +45,10 @@ class Dial:
 
     def values(self, times: Array) -> Array:
         return np.asarray(self._rows.take(times // self._unit % self.width, axis=0))
+
+    def explained(self, values: Array) -> int:
+        """The hour, or the weekday from 0 for Monday."""
+        return int(values.argmax())
 
 
 Timed = Decay | Recents | Age | Dial

@@ -19,6 +19,7 @@ class ScoreReply(BaseModel):
     )
     scores: list[float] = Field(description="Click probabilities")
     unknown_items: int = Field(description="Candidates that the catalog lacks; they are scored all the same")
+    explain: dict[str, Any] | None = Field(None, description="If asked for: the `time`, the `user` and the `items`")
 
 
 class Written(BaseModel):
@@ -83,7 +84,7 @@ def _json(model: type[BaseModel], **more: Any) -> dict[str, Any]:
 
 _REFUSALS = {
     "401": "The token is missing or wrong",
-    "403": "Writes are off",
+    "403": "Writes are off, or `explain` is",
     "408": "The body came too slowly",
     "413": "The body is too large",
     "422": "The request is wrong at `field`",
@@ -113,7 +114,7 @@ def own_paths(bundle: Bundle, guarded: bool) -> dict[str, Any]:
     scoring = _operation(
         "Score one user against many items",
         ScoreReply,
-        "401 408 413 422 503",
+        "401 403 408 413 422 503",
         requestBody=_body(ScoreRequest, score),
         **({"security": [{"scoring": []}]} if guarded else {}),
     )

@@ -7,13 +7,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from coldrank.all_items import CHUNK
-from coldrank.errors import ColdrankError
+from coldrank.errors import ColdrankError, WritesOffError
 from coldrank.http.footprint import rough_footprint
 from coldrank.http.memory import LONG_BODY, Claim
 from coldrank.http.metrics import Metrics
 from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
-from coldrank.http.wire import read_body, refusal, require_token, send_json, to_json
+from coldrank.http.wire import has_token, read_body, refusal, require_token, send_json, to_json
 from coldrank.ids import Ids
 from coldrank.ranker import Ranking, TooManyToEncode
 from coldrank.request import ScoreRequest
@@ -43,9 +43,9 @@ class ScoreEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._guarded:
-                require_token(scope, self._settings.score_token, "COLDRANK_SCORE_TOKEN")
-            reply = await self._answer(await read_body(scope, receive, self._settings), scope["claim"])
+            if self._guarded and not (self._settings.token and has_token(scope, self._settings.token)):
+                self._authorise(scope, explains=False)
+            reply = await self._answer(await read_body(scope, receive, self._settings), scope)
         except ColdrankError as error:
             self._metrics.refused(error.status)
             scope["error"] = error
@@ -55,12 +55,21 @@ class ScoreEndpoint:
         else:
             await send_json(send, reply)
 
+    def _authorise(self, scope: Scope, *, explains: bool) -> None:
+        """An explanation holds a user's data, so it takes the write token in place of the scoring one."""
+        if explains:
+            if not self._settings.token:
+                raise WritesOffError("explain: shows users' data, so the server needs a COLDRANK_TOKEN to ask for")
+            require_token(scope, self._settings.token, "COLDRANK_TOKEN")
+        elif self._guarded:
+            require_token(scope, self._settings.score_token, "COLDRANK_SCORE_TOKEN")
+
     def _is_brief(self, request: ScoreRequest, candidates: int, body: bytes) -> bool:
         """Threads only pay where the network, which runs without the GIL, takes longer than the Python around it."""
         engine = self._serving.version.ranker.engine
         if engine.seconds_per_candidate is None or not (isinstance(request.items, Ids) or request.is_for_all):
             return False
-        if request.is_filtered and len(body) > _LONGEST_BRIEF_FILTER:
+        if request.explain or (request.is_filtered and len(body) > _LONGEST_BRIEF_FILTER):
             return False
         limit = (
             _BRIEF_ON_ONE_THREAD if engine.concurrency == 1 else _BRIEF_WHEN_IDLE if self.scheduler.is_idle else _BRIEF
@@ -83,13 +92,16 @@ class ScoreEndpoint:
         select = partial(self._serving.select, request)
         return await self.scheduler.run(select, cost, deadline, self._is_brief(request, cost, body))
 
-    async def _answer(self, body: bytes, claim: Claim) -> bytes:
-        arrived = time.perf_counter()
+    async def _answer(self, body: bytes, scope: Scope) -> bytes:
+        arrived, claim = time.perf_counter(), scope["claim"]
+        if self._guarded and b'"explain"' not in body:  # the write token has come this far in case it is there
+            self._authorise(scope, explains=False)
         if len(body) > LONG_BODY:
             request = await claim.on_parser_thread(ScoreRequest.parse, body)
         else:
             request = ScoreRequest.parse(body)
             claim.add_objects(_short_footprint(body, request))
+        self._authorise(scope, explains=request.explain)
         parsed, deadline = time.perf_counter(), arrived + (request.timeout_ms or self._settings.timeout_ms) / 1000
         size, rank = await self._sized(request, body, claim, deadline)
 

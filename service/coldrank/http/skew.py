@@ -45,7 +45,8 @@ class Skew:
         some = slice(None, None, -(-request.size() // _CANDIDATES))
         given: Any = request.items
         items = {name: values[some] for name, values in given.items()} if isinstance(given, dict) else given[some]
-        request = request.model_copy(update={"items": items} | dict.fromkeys(("top_k", "bids", "where", "exclude")))
+        unset = dict.fromkeys(("top_k", "bids", "where", "exclude", "explain"))
+        request = request.model_copy(update={"items": items} | unset)
         try:
             scores, inputs = version.rank(request).scores, version.ranker.inputs(request, version.live)
         except (RequestError, OverloadError):  # it was meant for the model before a swap, or the scorers are away
