@@ -4,15 +4,25 @@ import importlib.util
 import platform
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
 from coldrank.engines.base import Device, EngineOptions, described, usable_cores
-from coldrank.errors import ColdrankError
+from coldrank.errors import ColdrankError, DeviceError
 from coldrank.extras import EXTRAS
 from coldrank.native import library
+
+_FOR_A_GPU = "for a GPU: NVIDIA driver 580 or later, the [cuda] extra, and in Docker the NVIDIA Container Toolkit"
+_ASK_TORCH = """
+from coldrank.engines.torch.cuda import probe_cuda
+from coldrank.errors import DeviceError
+try:
+    print("yes", probe_cuda())
+except DeviceError as error:
+    print("no", error)
+"""
 
 
 class Finding(NamedTuple):
@@ -40,39 +50,49 @@ def diagnose(bundle: Path | None, options: EngineOptions) -> Iterator[Finding]:
     repair = "pip uninstall onnxruntime onnxruntime-gpu, then install coldrank again"
     broken = len(builds) != 1
     yield Finding("ONNX Runtime", " and ".join(builds) or "not installed", repair if broken else "", broken)
-    if builds:
-        yield _cuda(options.device)
+    if options.engine == "torch":
+        yield _serving_device(options.device, _probe_torch, "torch")
+    elif builds:
+        from coldrank.engines.session import probe_cuda
+
+        yield _serving_device(options.device, probe_cuda, "ONNX Runtime")
     for extra, packages in EXTRAS.items():
         absent = [package for package in packages if not _version(package)]
         state = f"lacks {', '.join(absent)}" if absent else ", ".join(f"{each} {_version(each)}" for each in packages)
         yield Finding(f"[{extra}]", state, f"install coldrank with its [{extra}] extra" if absent else "")
     if importlib.util.find_spec("torch"):
-        yield _torch()
+        yield _training_device()
     if bundle and builds:
         yield _bundle(bundle, options)
 
 
-def _cuda(device: Device) -> Finding:
-    from coldrank.engines.session import probe_cuda
-
+def _serving_device(device: Device, probe: Callable[[], object], engine: str) -> Finding:
     try:
-        probe_cuda()
-    except ColdrankError as error:
-        fix = "for a GPU: NVIDIA driver 580 or later, the [cuda] extra, and in Docker the NVIDIA Container Toolkit"
-        return Finding("serving device", f"cpu ({error})", fix, device == "cuda")
-    return Finding("serving device", "cuda: a matrix product ran on the CUDA provider")
+        return Finding("serving device", f"cuda: {engine} ran its kernels on {probe()}")
+    except DeviceError as error:
+        return Finding("serving device", f"cpu ({error})", _FOR_A_GPU, device == "cuda")
 
 
-def _torch() -> Finding:
-    """Asked in a process of its own, since serving never imports torch unbidden."""
-    question = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
-    answer = subprocess.run([sys.executable, "-P", "-c", question], capture_output=True, text=True, check=False)
-    if answer.returncode:
-        cause = answer.stderr.strip().rpartition("\n")[2]
-        return Finding("training device", f"torch does not import: {cause}", "install torch again", fault=True)
-    if name := answer.stdout.strip():
-        return Finding("training device", f"cuda: {name}")
-    return Finding("training device", "cpu", "for a GPU: an NVIDIA driver, and a CUDA build of torch")
+def _training_device() -> Finding:
+    try:
+        return Finding("training device", f"cuda: torch ran its kernels on {_probe_torch()}")
+    except DeviceError as error:
+        if isinstance(error.__cause__, subprocess.CalledProcessError):
+            return Finding("training device", str(error), "install torch again", fault=True)
+        return Finding("training device", f"cpu ({error})", "for a GPU: an NVIDIA driver, and a CUDA build of torch")
+
+
+def _probe_torch() -> str:
+    """In a process of its own, since serving never imports torch unbidden."""
+    try:
+        answer = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True, check=True)
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.strip().rpartition("\n")[2] or f"its process ended with status {error.returncode}"
+        raise DeviceError(f"torch does not work: {cause}") from error
+    works, _, said = answer.stdout.strip().partition(" ")
+    if works != "yes":
+        raise DeviceError(said)
+    return said
 
 
 def _bundle(path: Path, options: EngineOptions) -> Finding:

@@ -36,6 +36,12 @@ class DeviceError(ColdrankError):
     """The device that was asked for is not usable."""
 
 
+class DeviceLostError(DeviceError):
+    """The GPU has failed in a way that lasts until the process ends."""
+
+    status = 503
+
+
 class RequestError(ColdrankError):
     """A request is wrong at `field`."""
 

@@ -74,13 +74,10 @@ def test_large_tables_lie_beside_the_graph(run_path, bundle_path, tmp_path, monk
 
 def test_a_binding_gives_what_a_plain_run_gives(bundle_path):
     """The call that the CUDA provider is run through, here on the CPU."""
-    import onnxruntime
-
     bundle = Bundle(bundle_path)
     session = Session(bundle.graph("item"), bundle_path, "cpu")
     inputs = session.typed(bundle.snapshot.encoder.encode(bundle.snapshot.encoder.blank(3), 3))
-    placed = inputs | {"item_ids": onnxruntime.OrtValue.ortvalue_from_numpy(inputs["item_ids"])}
-    for bound, plain in zip(session.run_bound(placed), session.run(inputs).values(), strict=True):
+    for bound, plain in zip(session.run_bound(inputs), session.run(inputs).values(), strict=True):
         np.testing.assert_array_equal(bound, plain)
 
 

@@ -13,16 +13,16 @@ class Fanout:
     """The calling thread always works. Others join in only while fewer than `threads` are busy, and only for enough
     work, since waking a thread with a cold cache costs as much as scoring hundreds of candidates."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, most: int) -> None:
+        self._threads, self._most = threads, most
         self._busy = 0
         self._seconds_each = _WORTH_A_THREAD  # per candidate, lately
         self._lock = threading.Lock()
         self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "coldrank-sub-batch")
 
-    def run(self, work: Callable[[slice], None], count: int, most: int) -> None:
+    def run(self, work: Callable[[slice], None], count: int) -> None:
         """Call `work` on even slices of `range(count)`, none longer than `most`."""
-        pieces = -(-count // most)
+        pieces = -(-count // self._most)
         size = -(-count // pieces)
         waiting = deque(slice(start, start + size) for start in range(0, count, size))
 
@@ -34,7 +34,7 @@ class Fanout:
                     return
                 started = time.perf_counter()
                 work(piece)
-                if count > most:  # a lone piece is mostly overhead
+                if pieces > 1:  # a lone piece is mostly overhead
                     self._seconds_each = min((time.perf_counter() - started) / size, 1.1 * self._seconds_each)
 
         wanted = min(len(waiting), int(count * self._seconds_each / _WORTH_A_THREAD))

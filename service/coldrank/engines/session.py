@@ -1,8 +1,6 @@
 """ONNX Runtime sessions that run where they were told to, or fail."""
 
-import ctypes
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from io import StringIO
@@ -13,28 +11,27 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from coldrank.engines import driver
+from coldrank.engines.driver import DeviceArray, Gpu
 from coldrank.engines.widen import widen
 from coldrank.errors import DeviceError, StoreError
 from coldrank.features.encoder import Tensors
 
 _CUDA = "CUDAExecutionProvider"
 _HEAVY = {"Gather", "GatherElements", "Gemm", "MatMul", "QGemm"}  # on the CPU, each would copy its table per request
-
-
-@functools.cache
-def cuda_problem() -> str | None:
-    """Why CUDA cannot work, as far as that shows without a session."""
-    if _CUDA not in ort.get_available_providers():
-        return "this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu and not onnxruntime"
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
-        return "no NVIDIA driver was found"
-    if status := driver.cuInit(0):
-        return f"the NVIDIA driver found no usable GPU (CUDA error {status})"
-    with redirect_stdout(StringIO()):
-        ort.preload_dlls()
-    return None
+_OLDEST_CARD, _OLDEST_DRIVER = (7, 5), (13, 0)  # compute capability, and CUDA version
+_NO_KERNELS = "no kernel image"  # in CUDA's message about a card that a library was not compiled for
+_GET_THE_PROVIDER = "pip uninstall onnxruntime onnxruntime-gpu, then install coldrank with its [cuda] extra"
+# cuBLAS knows more cards than ONNX Runtime's own kernels do, so a matrix product alone would prove little.
+_PROBE = """
+<ir_version: 10, opset_import: ["" : 18]>
+probe (float16[4, 4] table, int32[2, 2] rows) => (float16[2, 4] result) <int64[1] axes = {1}> {
+    picked = Gather(table, rows)
+    pooled = ReduceSum<keepdims = 0>(picked, axes)
+    product = MatMul(pooled, table)
+    result = Relu(product)
+}
+"""
 
 
 @contextmanager
@@ -42,6 +39,7 @@ def _on_the_gpu() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        driver.check()
         raise DeviceError(f"the CUDA provider failed: {error}") from error
 
 
@@ -62,6 +60,8 @@ class Session:
         self.outputs = [value.name for value in model.graph.output]
         if device == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            # Or the weights would come from an arena that rounds their size up to a power of two.
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         graph = (model if device == "cuda" else widen(model)).SerializeToString()
         provider = (_CUDA, {"use_tf32": "0"}) if device == "cuda" else "CPUExecutionProvider"
         try:
@@ -75,7 +75,7 @@ class Session:
     def _require_cuda(self) -> None:
         """Without its libraries, ONNX Runtime logs an error and hands back a working CPU session."""
         if self._session.get_providers()[0] != _CUDA:
-            raise DeviceError("the CUDA provider did not start; it needs driver 580 or later and the `cuda` extra")
+            raise DeviceError("the CUDA provider did not start; install coldrank with its [cuda] extra")
         for part in self._session.get_provider_graph_assignment_info():
             heavy = {node.op_type for node in part.get_nodes()} & _HEAVY
             if heavy and part.ep_name != _CUDA:
@@ -88,8 +88,7 @@ class Session:
             return placed
         if any(array.size >= 2**31 for array in placed.values()):
             raise DeviceError("the catalog is past the 2^31 values that CUDA's Gather can index; try --engine torch")
-        with _on_the_gpu():
-            return {name: ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0) for name, array in placed.items()}
+        return {name: DeviceArray(array) for name, array in placed.items()}
 
     def typed(self, tensors: Tensors) -> Tensors:
         return {name: np.ascontiguousarray(tensors[name], kind) for name, kind in self.types.items() if name in tensors}
@@ -101,23 +100,49 @@ class Session:
 
     def run_bound(self, inputs: dict[str, Any]) -> Any:
         """Run through an IOBinding, which reads device memory where it lies. It has no lock, so none is shared."""
-        binding = self._session.io_binding()
-        for name, value in inputs.items():
-            if isinstance(value, np.ndarray):
-                binding.bind_cpu_input(name, value)
-            else:
-                binding.bind_ortvalue_input(name, value)
-        for name in self.outputs:
-            binding.bind_output(name, "cpu")
         with _on_the_gpu():
+            binding = self._session.io_binding()
+            for name, value in inputs.items():
+                if isinstance(value, DeviceArray):
+                    binding.bind_input(name, "cuda", 0, value.dtype.type, value.shape, value.address)
+                else:
+                    binding.bind_cpu_input(name, value)
+            for name in self.outputs:
+                binding.bind_output(name, "cpu")
             self._session.run_with_iobinding(binding)
-        return binding.copy_outputs_to_cpu()
+            return binding.copy_outputs_to_cpu()
+
+    def close(self) -> None:
+        """Free the weights and the working memory."""
+        self._session = None
 
 
-def probe_cuda() -> None:
-    """Raise `DeviceError` unless a matrix product really runs on the CUDA provider."""
-    if problem := cuda_problem():
-        raise DeviceError(problem)
-    text = '<ir_version: 10, opset_import: ["" : 18]> probe (float16[8, 8] x) => (float16[8, 8] y) { y = MatMul(x, x) }'
-    session = Session(onnx.parser.parse_model(text), Path(), "cuda")
-    session.run(session.place({"x": np.eye(8)}))
+def probe_cuda() -> Gpu:
+    """The GPU, once real kernels have run on it and given the right answer. Raises `DeviceError` with the cause."""
+    gpu = driver.find_gpu()
+    if _CUDA not in ort.get_available_providers():
+        raise DeviceError(f"{gpu} is there, but this build of ONNX Runtime has no CUDA provider; {_GET_THE_PROVIDER}")
+    # Before any session, since CUDA's libraries may end the process on a card that they no longer know.
+    if gpu.capability < _OLDEST_CARD:
+        raise DeviceError(f"{gpu} is too old for CUDA 13, which needs compute capability 7.5, as in a T4")
+    if gpu.cuda < _OLDEST_DRIVER:
+        raise DeviceError(f"the NVIDIA driver supports CUDA {gpu.cuda[0]}.{gpu.cuda[1]}; install driver 580 or later")
+    _run_kernels(gpu)
+    return gpu
+
+
+@functools.cache  # of a success
+def _run_kernels(gpu: Gpu) -> None:
+    with redirect_stdout(StringIO()):
+        ort.preload_dlls()
+    driver.open_context()
+    table, rows = np.arange(-8, 8).reshape(4, 4), np.array([[3, 2], [0, 3]])
+    try:
+        session = Session(onnx.parser.parse_model(_PROBE), Path(), "cuda")
+        found = session.run(session.place({"table": table}) | session.typed({"rows": rows}))["result"]
+    except DeviceError as error:
+        if _NO_KERNELS in str(error):
+            raise DeviceError(f"this build of ONNX Runtime has no kernels for {gpu}; use --engine torch") from error
+        raise
+    if not np.array_equal(found, np.maximum(table[rows].sum(axis=1) @ table, 0)):
+        raise DeviceError(f"{gpu} gave a wrong answer to a small test")

@@ -1,6 +1,8 @@
 """A data set, encoded for one choice of features."""
 
 import math
+import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +13,7 @@ import torch
 from coldrank.bundle.activity import Activity
 from coldrank.bundle.origin import Origin
 from coldrank.bundle.snapshot import FeatureSnapshot
+from coldrank.engines.torch.cuda import probe_cuda
 from coldrank.errors import DataError, DeviceError, SpecError
 from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder, Tensors
@@ -30,9 +33,18 @@ _CHUNK = 32768
 
 
 def pick_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise DeviceError("CUDA is not in use: torch finds no GPU, or was built without CUDA")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    """`auto` takes the GPU only if torch can really run on it. Under `torchrun`, each rank tries its own."""
+    if name == "cpu":
+        return torch.device("cpu")
+    try:
+        probe_cuda(torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % max(torch.cuda.device_count(), 1)))
+    except DeviceError as error:
+        if name == "cuda":
+            raise DeviceError(f"CUDA is not in use: {error}") from error
+        if torch.cuda.is_available():
+            warnings.warn(f"Training on the CPU, since {error}", stacklevel=1)
+        return torch.device("cpu")
+    return torch.device("cuda")
 
 
 def features_for(model: str, spec: Spec, features: Sequence[str] | None = None) -> list[str]:

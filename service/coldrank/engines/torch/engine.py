@@ -4,9 +4,10 @@ import numpy as np
 import torch
 
 from coldrank.bundle.bundle import Bundle
+from coldrank.engines import driver
 from coldrank.engines.base import EngineOptions, Query, Scored
 from coldrank.engines.torch.batcher import Batcher
-from coldrank.engines.torch.cuda import cuda_problem
+from coldrank.engines.torch.cuda import FIRST_GPU, probe_cuda, release_memory
 from coldrank.engines.torch.network import Network
 from coldrank.engines.torch.runner import SIZES, Runner
 from coldrank.errors import DeviceError
@@ -30,25 +31,31 @@ class TorchEngine:
     ) -> None:
         if bundle.card.precision == "int8":
             raise DeviceError("--engine torch cannot run an int8 bundle; export in fp16, or use the default engine")
-        self.note = "" if options.device == "cpu" else cuda_problem() or ""
-        if self.note and options.device == "cuda":
-            raise DeviceError(f"CUDA is not in use: {self.note}")
-        cuda = options.device != "cpu" and not self.note
-        self.device = "cuda" if cuda else "cpu"
+        self.device, self.note = "cpu", ""
+        if options.device != "cpu":
+            try:
+                probe_cuda()
+                self.device = "cuda"
+            except DeviceError as error:
+                if options.device == "cuda":
+                    raise DeviceError(f"CUDA is not in use: {error}") from error
+                self.note = str(error)
+        cuda = self.device == "cuda"
         self._width = min(options.sub_batch or _WIDTH, _WIDTH)
         if options.threads:
             torch.set_num_threads(options.threads)
         # Partial sums in fp16 could overflow where the export's check, which looks at whole sums, found room.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         try:
-            network = Network(bundle, torch.device(self.device), cuda if half is None else half)
-            self._batchers = {
-                inline: Batcher(Runner(network, self._width, inline, graphs), SIZES[-1])
+            network = Network(bundle, FIRST_GPU if cuda else torch.device("cpu"), cuda if half is None else half)
+            self._runners = {
+                inline: Runner(network, self._width, inline, graphs)
                 for inline in ((True, False) if len(bundle.snapshot.items) else (True,))
             }
-        except RuntimeError as error:  # out of memory, or a GPU that this build has no kernels for
+        except RuntimeError as error:  # such as a lack of memory
             reason = str(error).partition("\n")[0]
             raise DeviceError(f"torch cannot load {bundle.folder.path} on the {self.device}: {reason}") from error
+        self._batchers = {inline: Batcher(runner, SIZES[-1]) for inline, runner in self._runners.items()}
 
     def prepare_items(self, encoded: Tensors) -> Tensors:
         """The item stage is part of the captured graph."""
@@ -57,7 +64,11 @@ class TorchEngine:
     def score(self, query: Query) -> Scored:
         starts = range(0, len(query.rows), self._width)
         tiles = [_tile(query, slice(start, start + self._width)) for start in starts]
-        ranked = self._batchers[query.items is not None].run(tiles)
+        try:
+            ranked = self._batchers[query.items is not None].run(tiles)
+        except RuntimeError:
+            driver.check()
+            raise
         scores = np.concatenate([scores for scores, _ in ranked])
         if query.top_k is None or query.top_k >= min(len(scores), self._width):
             return Scored(scores)
@@ -66,7 +77,11 @@ class TorchEngine:
         return Scored(scores[best], best)
 
     def close(self) -> None:
-        """There is no thread to stop, and the device's memory goes with the last reference to the engine."""
+        if self.device == "cuda":
+            self._batchers.clear()
+            while self._runners:
+                self._runners.popitem()[1].close()
+            release_memory()
 
 
 def _tile(query: Query, piece: slice) -> Tensors:

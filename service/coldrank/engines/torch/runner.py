@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from coldrank.engines.torch.cuda import capture, open_stream
+from coldrank.engines.torch.cuda import Lane
 from coldrank.engines.torch.graph import torch_type
 from coldrank.engines.torch.network import Network
 from coldrank.features.encoder import Tensors
@@ -43,8 +43,13 @@ class Runner:
         self._host_out = torch.zeros(most, 2, width, dtype=torch.float32, pin_memory=cuda)  # scores, and their order
         self._device_out = self._host_out.to(device, copy=True)
 
-        self._stream = open_stream() if cuda else None
-        self._graphs = capture(self.compute, SIZES, self._stream) if self._stream is not None and graphs else {}
+        self._lane = Lane() if cuda else None
+        if self._lane and graphs:
+            self._lane.capture(self.compute, SIZES)
+
+    def close(self) -> None:
+        if self._lane:
+            self._lane.close()
 
     def compute(self, size: int) -> None:
         """What a graph holds: from the device's input buffer to its output buffer."""
@@ -61,10 +66,10 @@ class Runner:
                 buffer[at, : len(tile[name])] = tile[name]
 
         size = next(size for size in SIZES if size >= count)
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._lane.stream) if self._lane else nullcontext():
             self._device_in[:count].copy_(self._host_in[:count], non_blocking=True)
-            if self._graphs:
-                self._graphs[size].replay()
+            if self._lane and self._lane.graphs:
+                self._lane.graphs[size].replay()
             else:
                 self.compute(size)
             self._host_out[:count].copy_(self._device_out[:count])  # it waits for the stream, without the GIL
