@@ -16,6 +16,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coldrank.bundle.bundle import Bundle
+from coldrank.engines import driver
 from coldrank.errors import ColdrankError
 from coldrank.http.docs import docs_routes
 from coldrank.http.logs import RequestLog
@@ -63,6 +64,8 @@ class Service(FastAPI):
 
         @self.get("/readyz", summary="The model is loaded and warm")
         async def readyz() -> dict[str, str]:
+            if serving.version.ranker.engine.device == "cuda":
+                driver.raise_if_lost()
             return {"status": "ready", "model": serving.version.ranker.version}
 
         @self.get(

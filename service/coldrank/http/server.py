@@ -2,63 +2,62 @@
 
 import gc
 import logging.config
-import multiprocessing
 import os
-import signal
+import socket
 import sys
 import tempfile
-import threading
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvicorn
-from uvicorn.config import STARTUP_FAILURE
 
 from coldrank.bundle.private import Hold, private_bundle
 from coldrank.engines.base import described, usable_cores
-from coldrank.errors import ColdrankError, StateError
 from coldrank.http.address import listen, url
-from coldrank.http.draining import DrainingServer, exit_on_signals
+from coldrank.http.draining import exit_on_signals
+from coldrank.http.gpu_watch import server_for
 from coldrank.http.logs import LOGGING
 from coldrank.http.protocol import Protocol
 from coldrank.http.settings import Settings
-from coldrank.http.workers import supervise
+from coldrank.http.workers import in_a_child, supervise
 from coldrank.live.opening import open_store
 from coldrank.live.pacing import paced
 from coldrank.ranker import Ranker
 from coldrank.serving import Served, Serving
 
 log = logging.getLogger("coldrank")
-_RESTART_SECONDS = 2
 _RECORD = "served.json"
 
 
 class _Loader:
-    """Loads and warms a model. Every load after the first happens beside requests, and so is paced."""
+    """Loads and warms a model. Every load after the first happens beside requests, and so is paced.
+
+    It also goes to the first one's device, so that `auto` never moves a running server from its GPU to the CPU.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._is_serving = settings, False
 
     def __call__(self, bundle: Path) -> Ranker:
         settings = self._settings
+        shares_cores = settings.workers > 1 and settings.device != "cuda"
         with paced(self._is_serving) as pause:
             ranker = Ranker(
                 private_bundle(bundle, pause),
                 device=settings.device,
                 engine=settings.engine,
                 native_path=settings.native_path,
-                threads=settings.threads or max(usable_cores() // settings.workers, 1),
+                threads=settings.threads or (max(usable_cores() // settings.workers, 1) if shares_cores else None),
                 sub_batch=settings.sub_batch,
                 max_candidates=settings.max_candidates,
             )
             pause()
             ranker.warm_up()
             pause()
-        self._is_serving = True
+        self._settings, self._is_serving = settings.model_copy(update={"device": ranker.engine.device}), True
         return ranker
 
 
@@ -76,31 +75,14 @@ class _Factory:
     def __call__(self) -> Any:
         from coldrank.http.app import Service  # prometheus_client reads its folder from the environment on import
 
-        try:
-            serving = self._serving or _serving(self._settings, self._meeting)
-            if self._meeting:
-                serving.join(self._meeting)
-            service = Service(serving, self._settings)
-        except StateError as error:  # a startup failure would also stop the workers that are scoring
-            log.error("A worker cannot start yet: %s", error)
-            time.sleep(_RESTART_SECONDS)
-            sys.exit(1)
-        except ColdrankError as error:
-            log.error("error: %s", error)
-            sys.exit(STARTUP_FAILURE)
-        if self._serving is None:
-            threading.Thread(target=_stop_with_parent, daemon=True).start()
+        serving = self._serving or _serving(self._settings, self._meeting)
+        if self._meeting:
+            serving.join(self._meeting)
+        service = Service(serving, self._settings)
         if self._settings.state:
             sys.setswitchinterval(0.0005)  # how long a write's Python can keep a request from running
         gc.freeze()  # a full collection would otherwise walk every module, in the middle of a request
         return service
-
-
-def _stop_with_parent() -> None:
-    """Or the workers of a killed server would keep its port."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        signal.raise_signal(signal.SIGTERM)
 
 
 def _config(settings: Settings, serving: Serving | None = None, meeting: Path | None = None) -> uvicorn.Config:
@@ -120,29 +102,55 @@ def _config(settings: Settings, serving: Serving | None = None, meeting: Path | 
     )
 
 
+class _Loaded(NamedTuple):
+    version: str
+    device: str
+    engine: str  # in words
+
+    @classmethod
+    def of(cls, serving: Serving) -> "_Loaded":
+        ranker = serving.version.ranker
+        return cls(ranker.version, ranker.engine.device, described(ranker.engine))
+
+
 def serve(settings: Settings) -> None:
-    """Load and warm the model here first, so that a bad bundle or device stops the command before any worker starts."""
+    """The model is loaded and warmed first, so that a bad bundle or device stops the command before the port opens."""
     logging.config.dictConfig(LOGGING)
-    serving = _serving(settings)
-    version, device = attrgetter("version", "engine.device")(serving.version.ranker)
-    running = described(serving.version.ranker.engine)
     if (settings.state is None) == bool(settings.token):
         log.warning("Writes are off: they need both --state and COLDRANK_TOKEN")
-    settings = settings.model_copy(update={"device": device})
-    with listen(settings.host, settings.port) as listener:
-        address = url(*listener.getsockname()[:2])
-        log.info("Serving model %s at %s, %s", version, address, running)
+    if settings.workers == 1:
+        serving = _serving(settings)
+        loaded = _Loaded.of(serving)
         exit_on_signals()
-        if settings.workers == 1:
-            DrainingServer(_config(settings, serving)).run([listener])
-            return
-        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # mapped files on a full disk kill a worker
-        with tempfile.TemporaryDirectory(prefix="coldrank-workers-", dir=memory) as shared:
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
-            serving.served.write(record := Path(shared, _RECORD))
+        with _listening(settings, loaded) as listener:
+            server_for(loaded.device)(_config(settings, serving)).run([listener])
+        return
+    exit_on_signals()
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # mapped files on a full disk kill a worker
+    with tempfile.TemporaryDirectory(prefix="coldrank-workers-", dir=memory) as shared:
+        record = Path(shared, _RECORD)
+        with in_a_child(partial(_trial, settings, record)) as loaded:
             keep_copy = _CopyKeeper(record)
-            del serving
-            supervise(_config(settings, meeting=Path(shared)), listener, keep_copy)
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
+        config = _config(settings.model_copy(update={"device": loaded.device}), meeting=Path(shared))
+        with _listening(settings, loaded) as listener:
+            supervise(server_for(loaded.device), config, listener, keep_copy)
+
+
+@contextmanager
+def _trial(settings: Settings, record: Path) -> Iterator[_Loaded]:
+    """The first load of a server with workers. It is for a process that then ends, since only the end of a process
+    frees its CUDA context, which takes hundreds of MiB of the GPU."""
+    logging.config.dictConfig(LOGGING)
+    serving = _serving(settings)
+    serving.served.write(record)
+    yield _Loaded.of(serving)
+
+
+def _listening(settings: Settings, loaded: _Loaded) -> socket.socket:
+    listener = listen(settings.host, settings.port)
+    log.info("Serving model %s at %s, %s", loaded.version, url(*listener.getsockname()[:2]), loaded.engine)
+    return listener
 
 
 class _CopyKeeper:

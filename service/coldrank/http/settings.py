@@ -27,7 +27,7 @@ class Settings(FromEnvironment):
     engine: EngineName = Field("auto", description=ENGINE_HELP)
     native_path: str | None = Field(None, description=PATH_HELP)
     threads: int | None = Field(
-        None, ge=1, le=1024, description="Scoring threads per worker (default: cores / workers)"
+        None, ge=1, le=1024, description="Scoring threads per worker (default: cores / workers, or 4 on a GPU)"
     )
     sub_batch: int | None = Field(
         None, ge=1, description="Most candidates that a thread scores at a time (default: by engine)"
