@@ -45,7 +45,7 @@ def theirs(spec: Spec, dataset: Dataset) -> tuple[float, float]:
     from deepctr_torch.models import DeepFM
 
     train, features, x = dataset.train.read(), [], {}
-    for name, column in spec.columns("user", "context", "item").items():
+    for name, column in spec.columns().items():
         values = np.concatenate([train.columns[name], dataset.valid.columns[name]])
         if column.kind == "number":
             features.append(DenseFeat(name))

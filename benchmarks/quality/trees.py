@@ -34,7 +34,7 @@ class Matrix:
 
     def __init__(self, encoder: Encoder, train: Events, with_ids: bool) -> None:
         spec = encoder.spec
-        kinds = {name: kind_of(column) for name, column in spec.inputs("user", "context", "item").items()}
+        kinds = {name: kind_of(column) for name, column in spec.inputs().items()}
         left_out = () if with_ids else (spec.data.user_id, spec.data.item_id)
         kinds = {name: kind for name, kind in kinds.items() if name in spec.all_features() and name not in left_out}
         self._numbers = [name for name, kind in kinds.items() if not kind.keyed]

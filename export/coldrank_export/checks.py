@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from itertools import product
+from itertools import cycle, islice, product
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,13 @@ def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
         }
         return {case: row | stranger for case, row in rows.items()} | {"missing": stranger}
 
-    real = (sample.items or [{}]) * _MANY
-    odd_items, odd_contexts = odd(spec.inputs("item"), item_id), odd(spec.inputs("context"), None)
+    real = sample.as_candidates(list(islice(cycle(sample.items or [{}]), _MANY)))
+    odd_items, odd_contexts = odd(spec.inputs("item", "candidate"), item_id), odd(spec.inputs("context"), None)
     user, context = (sample.users or [{}])[0], (sample.contexts or [{}])[0]
     if item_id:
         ids = [{item_id: each} for each in sample.item_ids[:: len(sample.item_ids) // _MANY + 1]]
         yield "real ids", {user_id: user[user_id]} if user_id in user else {}, context, ids
-    yield "real rows", user, context, real[:_MANY]
+    yield "real rows", user, context, real
     for case, row in odd_items.items():
         yield f"{case} item values", user, context, [row]
     for case, row in odd(spec.inputs("user"), user_id).items():
@@ -61,7 +61,7 @@ def _flat(snapshot: FeatureSnapshot, case: Case) -> Batch:
     respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
     columns = {
         name: to_column(respell(name, [row.get(name) for row in rows]), column)
-        for name, column in snapshot.spec.inputs("user", "context", "item").items()
+        for name, column in snapshot.spec.inputs().items()
     }
     return to_torch(snapshot.encoder.encode(snapshot.completed(columns, fill_gaps=True), len(rows)))
 

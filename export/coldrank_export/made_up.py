@@ -1,4 +1,4 @@
-"""A sample whose users and contexts are nobody's."""
+"""A sample whose users, contexts and candidate values are nobody's."""
 
 import numpy as np
 
@@ -21,6 +21,5 @@ def with_made_up_users(sample: Sample, encoder: Encoder) -> Sample:
         }
         return [{name: each[at] for name, each in columns.items() if each[at] is not None} for at in range(len(real))]
 
-    return sample.model_copy(
-        update={"users": made_up("user", sample.users), "contexts": made_up("context", sample.contexts)}
-    )
+    drawn = {"users": made_up("user", sample.users), "contexts": made_up("context", sample.contexts)}
+    return sample.model_copy(update=drawn | {"candidates": made_up("candidate", sample.candidates)})

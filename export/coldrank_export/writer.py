@@ -138,8 +138,8 @@ def _judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Qu
 
 def code_digits(spec: Spec, sample: Sample) -> dict[str, int]:
     """Columns of codes that have one length and may start with 0. A client that sends one as a number loses the 0."""
-    rows, found = sample.users + sample.contexts + sample.items, {}
-    for name, column in spec.columns("user", "context", "item").items():
+    rows, found = sample.users + sample.contexts + sample.candidates + sample.items, {}
+    for name, column in spec.columns().items():
         if kind_of(column).raw_form == "code" and name not in (spec.data.user_id, spec.data.item_id):
             codes = [text for row in rows if re.fullmatch("[0-9]+", text := str(row.get(name)))]
             lengths = [len(code) for code in codes if len(code) > 1 and code[0] == "0"]

@@ -4,7 +4,7 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.features.crosses import Entity
 from coldrank.features.encoder import Tensors
 from coldrank.features.store import FeatureStore
-from coldrank.features.values import Array, Columns
+from coldrank.features.values import Array, Columns, missing_column
 from coldrank.request import Given, Reader
 
 
@@ -17,9 +17,10 @@ class RequestEncoder:
     def __init__(self, bundle: Bundle) -> None:
         self._encoder = bundle.snapshot.encoder
         inputs = self._encoder.inputs
-        wanted = [*inputs["user"], *inputs["item"]]
+        wanted = [*inputs["user"], *inputs["item"], *inputs["candidate"]]
         self.reader = Reader(bundle.spec, wanted, bundle.card.digits, self._encoder.bags.values())
-        counted = {operand for name in self._encoder.crosses.dense for operand in self._encoder.operands[name]}
+        self._per_candidate = {*self._encoder.crosses.dense, *self._encoder.crosses.candidates.coded}
+        counted = {operand for name in self._per_candidate for operand in self._encoder.operands[name]}
         self._counted_item_columns = [name for name in inputs["item"] if name in counted]
 
     def _raw(self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None, names: list[str]) -> Columns:
@@ -45,11 +46,18 @@ class RequestEncoder:
     def pair(
         self, source: FeatureStore, user: Columns, items: Given, rows: Array | None = None, time: int | None = None
     ) -> Tensors | None:
-        """The dense values of each candidate, if the model has any."""
-        if not self._encoder.crosses.dense:
+        """The dense values and the codes of each candidate, if the model has any."""
+        if not self._per_candidate:
             return None
-        both = user | self._raw(source, "item", items, rows, self._counted_item_columns)
-        return self._encoder.crosses.values(self._pair_columns(source, both, time))
+        both = user | self._raw(source, "item", items, rows, self._counted_item_columns) | self.candidate(items)
+        return self._encoder.crosses.values(both | self._pair_columns(source, both, time))
+
+    def candidate(self, items: Given) -> Columns:
+        """The candidates' own values. A column that the request left out is missing."""
+        return {
+            name: items.candidate[name] if name in items.candidate else missing_column(column, len(items.keys))
+            for name, column in self._encoder.inputs["candidate"].items()
+        }
 
     def _pair_columns(self, source: FeatureStore, both: Columns, time: int | None) -> Columns:
         return source.counted("pair", both) | source.timed("pair", both, time)
@@ -58,5 +66,5 @@ class RequestEncoder:
         """All the columns that the three stages are encoded from: the user's one row, and a row per item."""
         if not len(items.keys):
             return user
-        both = user | self.columns(source, "item", items, time=time)
+        both = user | self.columns(source, "item", items, time=time) | self.candidate(items)
         return both | self._pair_columns(source, both, time)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from coldrank.arrays import listed
+from coldrank.column_text import ColumnText, TextReader, scan_columns
 from coldrank.errors import RequestError, problems, shown, suggest
 from coldrank.events.times import microseconds
 from coldrank.features.bags import BagEncoder
@@ -19,15 +21,19 @@ from coldrank.features.respell import Respeller
 from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, take, to_column
 from coldrank.ids import Ids, scan_ids
 from coldrank.kinds import kind_of
-from coldrank.spec import Column, Csv, Section, Spec
+from coldrank.spec import COLUMN_SECTIONS, Column, Csv, Section, Spec
 
 MAX_CANDIDATES = 100_000
 Id = int | str
 Items = list[Id] | list[dict[str, Any]] | dict[str, list[Any]] | Literal["all"]
 Sent = Sequence[Any] | Array  # one column of a request. Only `Ranker` is given arrays
-_SECTIONS: tuple[Section, ...] = ("user", "context", "item")
 _NO_ID = np.full(1, MISSING)
-_FIELDS = {"user": "user", "context": "context", "item": "items"}
+_HOMES = {
+    "user": "belongs under 'user'",
+    "context": "belongs under 'context'",
+    "candidate": "is a candidate's value, which is sent under 'items' with each request, and never stored",
+    "item": "belongs under 'items'",
+}
 _YEAR = 365 * 86_400 * 10**6  # microseconds
 _YEARS_AWAY = 10  # how far the time of a request may lie before the end of the training log, or after today
 
@@ -72,11 +78,20 @@ class ScoreRequest(Body):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        """A list of plain ids becomes `Ids`. A request with a fault is read again whole, for the exact message."""
+        """A list of plain ids becomes `Ids`, and a column of plain values `ColumnText`.
+
+        A request with a fault is read again whole, for the exact message.
+        """
         if scanned := scan_ids(body, MAX_CANDIDATES):
             with suppress(RequestError):
                 request = super().parse(scanned[1])
                 request.items = scanned[0]  # type: ignore[assignment]
+                return request
+        elif found := scan_columns(body):
+            with suppress(RequestError):
+                request = super().parse(found[1])
+                items: Any = request.items  # of a name that comes twice, the last counts
+                items |= {name.decode(): column for name, column in found[0] if items[name.decode()] == []}
                 return request
         return super().parse(body)
 
@@ -95,7 +110,7 @@ class ScoreRequest(Body):
 
 
 def _is_column(values: Any) -> bool:
-    return isinstance(values, list | Ids) or (isinstance(values, np.ndarray) and values.ndim > 0)
+    return isinstance(values, list | Ids | ColumnText) or (isinstance(values, np.ndarray) and values.ndim > 0)
 
 
 def parse_json(body: bytes) -> Any:
@@ -138,6 +153,7 @@ class Given:
     keys: Array  # int64 [n]
     columns: Columns
     gaps: dict[str, Array]  # bool [n], for the columns that are null in some rows
+    candidate: Columns = dataclass_field(default_factory=dict)  # values that belong to this request, and to no table
 
     def over(self, stored: Columns) -> Columns:
         """The given values, and the stored ones wherever none was given."""
@@ -148,7 +164,8 @@ class Given:
 
     def at(self, positions: Array | slice) -> "Given":
         """Some of them, without their ids."""
-        return Given((), self.keys[positions], take(self.columns, positions), take(self.gaps, positions))
+        columns, gaps, candidate = (take(each, positions) for each in (self.columns, self.gaps, self.candidate))
+        return Given((), self.keys[positions], columns, gaps, candidate)
 
 
 class Reader:
@@ -159,9 +176,14 @@ class Reader:
     ) -> None:
         data = spec.data
         self._respell = Respeller(data, bags)
-        self._columns = {section: spec.inputs(section) for section in _SECTIONS}
-        self._ids = {"user": data.user_id, "context": None, "item": data.item_id}
+        self._homes = {name: section for section in COLUMN_SECTIONS for name in spec.inputs(section)}
+        # What an object of each kind may hold. A candidate is an item, with the values of one request.
+        self._columns = {"user": spec.inputs("user"), "item": spec.inputs("item")}
+        self._columns["candidate"] = spec.inputs("item", "candidate")
+        self._ids = {"user": data.user_id, "item": data.item_id, "candidate": data.item_id}
         self._wanted, self._digits = set(wanted), digits
+        self._candidate = {name: column for name, column in spec.inputs("candidate").items() if name in self._wanted}
+        self._from_text = TextReader(spec, {name: c for name, c in self._candidate.items() if name not in digits})
         plain = self._wanted - digits.keys() | {data.user_id}
         self._shared = spec.inputs("user", "context")  # what is the same for all the candidates of a request
         self._plain = {name: kind_of(column) for name, column in self._shared.items() if name in plain}
@@ -226,7 +248,7 @@ class Reader:
     def items(self, items: Any, limit: int = MAX_CANDIDATES) -> Given:
         id_column = self._ids["item"]
         if isinstance(items, dict):
-            count = _common_length(items)
+            count = _common_length(items, id_column)
         elif _is_column(items):
             count = len(items)
         else:
@@ -234,9 +256,9 @@ class Reader:
         if count > limit:
             raise RequestError("items", f"{count:,} candidates are past the limit of {limit:,}")
         if isinstance(items, dict):
-            return self._identified("item", items, count, "items.{name}[{at}]")
+            return self._identified("candidate", items, count, "items.{name}[{at}]")
         if isinstance(items, list) and (not items or isinstance(items[0], dict)):
-            return self.rows("item", items, "items")
+            return self.rows("candidate", items, "items")
         if not id_column:
             raise RequestError("items", "the spec has no item id, so send a list of objects or an object of columns")
         if isinstance(items, Ids):
@@ -269,6 +291,9 @@ class Reader:
         if (name := self._ids[section]) and count and given.keys.min() == MISSING:
             at = int(given.keys.argmin())
             raise RequestError(where.format(name=name, at=at), "an id is required, and may not be null or empty")
+        for name in self._candidate.keys() & given.columns.keys():
+            given.candidate[name] = given.columns.pop(name)
+            given.gaps.pop(name, None)
         return given
 
     def _read(
@@ -279,6 +304,10 @@ class Reader:
             if name not in known:
                 if name not in self._ignored:
                     raise self._unknown(known, name, where.removesuffix("[{at}]"), 0)
+            elif isinstance(sent, ColumnText) and name == id_column and (ids := sent.as_ids()):
+                given.ids, given.keys = ids, ids.keys
+            elif isinstance(sent, ColumnText) and (read := self._from_text(name, sent)) is not None:
+                given.columns[name] = read
             elif isinstance(sent, np.ndarray) and self._needs_no_look(name, sent, known[name]):
                 column = self._encode(name, sent, known[name], where)
                 if name == id_column:
@@ -316,9 +345,8 @@ class Reader:
             raise RequestError(where.format(name=name, at=error.position), str(error)) from error
 
     def _unknown(self, known: dict[str, Column], name: Any, where: str, at: int) -> RequestError:
-        home = next((other for other in _SECTIONS if name in self._columns[other]), None)
-        hint = suggest(str(name), known)
-        problem = f"this column belongs under {_FIELDS[home]!r}" if home else f"the spec has no such column{hint}"
+        home, hint = self._homes.get(name), suggest(str(name), known)
+        problem = f"this column {_HOMES[home]}" if home else f"the spec has no such column{hint}"
         return RequestError(where.format(name=str(name)[:200], at=at), problem)
 
 
@@ -336,12 +364,13 @@ def _refuse_flags(ids: list[Any], keys: Array, name: str, where: str) -> None:
             raise RequestError(where.format(name=name, at=at), f"expected an id, got {shown(ids[at])}")
 
 
-def _common_length(columns: dict[str, Any]) -> int:
-    count = None
+def _common_length(columns: dict[str, Any], id_column: str | None) -> int:
+    """The ids say how many items there are, or else the first column does."""
+    count = len(ids) if _is_column(ids := columns.get(id_column or "", ())) else None
     for name, values in columns.items():
         if not _is_column(values):
             raise RequestError(f"items.{name}"[:200], f"expected a list with one value per item, got {shown(values)}")
         if count is not None and len(values) != count:
-            raise RequestError(f"items.{name}"[:200], f"has {len(values)} values, and the column before it {count}")
+            raise RequestError(f"items.{name}"[:200], f"has {len(values)} values for {count} items")
         count = len(values)
     return count or 0

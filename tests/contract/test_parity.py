@@ -42,7 +42,7 @@ def test_through_restarts_checkpoints_and_swaps(seed, spec_path, run_path, bundl
     users, items, clicks = (random.integers(size, size=COUNT) for size in (8, 40, 2))
     times = np.cumsum(random.random(COUNT) < 0.15)
     columns = run.snapshot.joined({"user_id": users[:, None], "item_id": items[:, None]}, COUNT)
-    raw = {name: columns[name] for name in spec.columns("user", "context", "item")}
+    raw = {name: columns[name] for name in spec.columns()}
     later = Events.of(raw, clicks, time=(LATER + times) * 10**6)
     whole = Timeline.of(spec, StoredLog.of([*dataset.train, later]), dataset.users)
     offline = whole.log.read(len(dataset.train)).columns

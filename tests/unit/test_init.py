@@ -171,7 +171,7 @@ def test_no_outcome_of_the_published_kuairand_log_becomes_a_feature(tmp_path):
     log = Path(os.environ["COLDRANK_DATA"]) / "native/kuairand/log_standard_*"
     roles = ("--label", "is_click", "--user-id", "user_id", "--item-id", "video_id", "--time", "time_ms")
     spec, said = run(log, tmp_path / "spec.yaml", *roles)
-    assert set(spec.columns("user", "context", "item")) == {"user_id", "video_id", "tab", "hourmin", "duration_ms"}
+    assert set(spec.columns()) == {"user_id", "video_id", "tab", "hourmin", "duration_ms"}
     assert "duration_ms" in spec.features.item
     assert all(name in said.split("Set aside")[1] for name in ("long_view", "is_hate", "play_time_ms"))
 

@@ -26,21 +26,26 @@ def draw_requests(
 
     Ids are drawn evenly from the whole catalog. The other two forms carry every item column of the sample's rows, and
     a bundle with no ids to send gets columns instead. An item repeats only if there are too few to go round.
+
+    If the model reads candidate values, every form carries those too, so that ids are then one column among them.
     """
     if not 1 <= candidates <= MAX_CANDIDATES:
         raise SpecError(f"candidates: expected 1 to {MAX_CANDIDATES:,}, got {candidates:,}")
     sample, item_id, random = bundle.sample(), bundle.spec.data.item_id, np.random.default_rng(seed)
     rows: list[Row] = sample.items or [{item_id: 1} if item_id else {}]
     rows = [row for row in rows if not item_id or item_id in row] or rows
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    own = list(bundle.snapshot.encoder.inputs["candidate"])
+    names = [*dict.fromkeys(name for row in rows for name in row), *own]
 
     def some(pool: list[Any], size: int) -> list[Any]:
         return [pool[at] for at in random.choice(len(pool), size, replace=size > len(pool)).tolist()]
 
     def items() -> Any:
+        values = some(sample.candidates or [{}], candidates) if own else [{}] * candidates
         if form == "ids" and item_id and sample.item_ids:
-            return some(sample.item_ids, candidates)
-        chosen = some(rows, candidates)
+            ids = some(sample.item_ids, candidates)
+            return {item_id: ids} | {name: [row.get(name) for row in values] for name in own} if own else ids
+        chosen = [row | more for row, more in zip(some(rows, candidates), values, strict=True)]
         return chosen if form == "rows" or not names else {name: [row.get(name) for row in chosen] for name in names}
 
     def body() -> bytes:

@@ -36,10 +36,12 @@ class Constant(_Step):
 
 class Lookup(_Step):
     """The crosses' embeddings, side by side. Per token, with code = the user's code + the item's, it is the row
-    min(|slots[code % len(slots)] + code|, last) of the table."""
+    min(|slots[code % len(slots)] + code|, last) of the table.
+
+    Without `user_codes`, `item_codes` has a row for each candidate, and holds the whole codes."""
 
     operation: Literal["lookup"] = "lookup"
-    user_codes: str
+    user_codes: str | None
     item_codes: str
     slots: str
     table: str

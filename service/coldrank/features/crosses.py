@@ -1,4 +1,5 @@
 """The host's share of the features of the pair stage: those that read both sides, and the item's timed ones.
+`candidates` has those that read a candidate's own values.
 
 Each side is reduced to short *codes* ahead of time. The graph then adds two codes for a `combine`, or compares them
 for a `match`, so a cross's index depends on raw values alone and never on a vocabulary's size.
@@ -11,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from coldrank.errors import SpecError
+from coldrank.features.candidates import NUMBER_WIDTH, CandidateEncoder
 from coldrank.features.counts import COUNTER_WIDTH, counter_values
 from coldrank.features.hashing import codes, salt
 from coldrank.features.state import Inputs
@@ -46,11 +48,12 @@ def check_size(name: str, feature: Feature, inputs: Inputs) -> None:
 class CrossEncoder:
     def __init__(self, features: dict[str, Feature], spec: Spec, inputs: Inputs) -> None:
         self._inputs = inputs
+        self.candidates = candidates = CandidateEncoder(features, spec, inputs)
 
         def crosses(kind: type[Combine | Match]) -> list[Cross]:
             found = []
             for name, feature in features.items():
-                if isinstance(feature, kind):
+                if isinstance(feature, kind) and name not in candidates.coded:
                     split = {
                         entity: tuple(o for o in operands(feature) if spec.side(o) == entity) for entity in ENTITIES
                     }
@@ -66,7 +69,9 @@ class CrossEncoder:
         ]
         # The features of `pair_values`, in its order, with their numbers of columns.
         self.dense = dict.fromkeys(self.counters, COUNTER_WIDTH) | {n: inputs.timed[n].width for n in self._timed}
-        self.names = [cross.name for cross in self.combines + self.matches] + list(self.dense)
+        self.dense |= dict.fromkeys(candidates.numbers, NUMBER_WIDTH)
+        combined, matched = ([cross.name for cross in each] for each in (self.combines, self.matches))
+        self.names = [*combined, *candidates.coded, *matched, *self.dense]
         widths = [cross.tuples for cross in self.combines]
         self._salts = {
             entity: np.repeat(np.array([salt(f"{entity}:{cross.name}") for cross in self.combines], np.uint64), widths)
@@ -96,22 +101,27 @@ class CrossEncoder:
         return tensors
 
     def pairs(self, columns: Columns) -> Array:
-        """The sum of codes of every complete tuple, to be counted."""
-        if not self.combines:
-            return np.empty(0, np.int32)
-        user, item = (self._combine_keys(entity, columns) for entity in ENTITIES)
-        sums = codes(user, self._salts["user"]) + codes(item, self._salts["item"])
-        return np.asarray(sums[(user != MISSING) & (item != MISSING)])
+        """The whole code of every complete tuple, to be counted. For two sides, that is the sum of theirs."""
+        words = (self.candidates.words(name, columns) for name in self.candidates.coded)
+        found = [np.empty(0, np.int32), *(each[each != MISSING].astype(np.int32) for each in words)]
+        if self.combines:
+            user, item = (self._combine_keys(entity, columns) for entity in ENTITIES)
+            sums = codes(user, self._salts["user"]) + codes(item, self._salts["item"])
+            found.append(sums[(user != MISSING) & (item != MISSING)])
+        return np.concatenate(found)
 
     def values(self, columns: Columns) -> dict[str, Array]:
-        """float32 `pair_values` for the counters and the timed features, where there are any."""
+        """The tensors with a row per candidate, where there are any: float32 `pair_values` and int32 `pair_codes`."""
+        tensors = {"pair_codes": self.candidates.codes(columns)} if self.candidates.coded else {}
         if not self.dense:
-            return {}
+            return tensors
         values, start = np.empty((len(columns[next(iter(self.dense))]), sum(self.dense.values())), np.float32), 0
         for name, width in self.dense.items():
             if name in self._timed:
                 self._inputs.write_timed(name, columns, values, start)
+            elif name in self.candidates.numbers:
+                self.candidates.write_number(name, columns, values, start)
             else:
                 values[:, start : start + width] = counter_values(columns[name], self._inputs.prior)
             start += width
-        return {"pair_values": values}
+        return tensors | {"pair_values": values}

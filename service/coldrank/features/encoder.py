@@ -41,10 +41,11 @@ class Encoder:
         }
         read = {source for name, sources in self.operands.items() for source in sources or (name,)}
         read |= {source for sources in self.tallied.values() for source in sources}
-        # Per entity: the raw columns and histories that some feature reads.
+        # For the user, the item and the candidate: the raw columns and histories that some feature reads.
         self.inputs = {
             "user": {name: column for name, column in spec.inputs("user", "context").items() if name in read},
             "item": {name: column for name, column in spec.inputs("item").items() if name in read},
+            "candidate": {name: column for name, column in spec.inputs("candidate").items() if name in read},
         }
 
     def encode_entity(self, entity: Entity, columns: Columns, count: int) -> Tensors:
@@ -61,7 +62,7 @@ class Encoder:
 
     def blank(self, count: int = 1) -> Columns:
         """Rows in which everything is missing."""
-        inputs = self.inputs["user"] | self.inputs["item"]
+        inputs = self.inputs["user"] | self.inputs["item"] | self.inputs["candidate"]
         counts: Columns = {name: np.zeros((count, 2), np.int64) for side in self.counters.values() for name in side}
         for side in self.timed.values():
             counts |= {name: np.zeros((count, each.width), np.float32) for name, each in side.items()}

@@ -26,7 +26,7 @@ class Inputs:
     """The raw columns and histories of a spec, each with its kind and what was fitted to it."""
 
     def __init__(self, spec: Spec, statistics: Statistics) -> None:
-        self.kinds = {name: kind_of(column) for name, column in spec.inputs("user", "context", "item").items()}
+        self.kinds = {name: kind_of(column) for name, column in spec.inputs().items()}
         self.fitted = {name: Fitted(width, statistics.edges.get(name, ())) for name, width in statistics.widths.items()}
         self.prior = statistics.prior
         known, prior = spec.all_features(), statistics.prior if spec.data.label else None

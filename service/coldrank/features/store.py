@@ -145,7 +145,7 @@ class FeatureStore:
 
         With `fill_gaps`, so does each missing value in the columns that they have.
         """
-        inputs = self.spec.inputs("user", "context", "item")
+        inputs = self.spec.inputs()
         whole = columns | {name: missing_column(inputs[name], count) for name in inputs if name not in columns}
         for entity in ENTITIES:
             names = [name for name in self.table(entity).columns if fill_gaps or name not in columns]

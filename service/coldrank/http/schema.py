@@ -10,6 +10,7 @@ from coldrank.live.bodies import Feedback, Items, Users
 from coldrank.live.catalog import LiveCatalog
 from coldrank.ranker import Ranker
 from coldrank.request import ScoreRequest
+from coldrank.spec import COLUMN_SECTIONS
 
 
 class ScoreReply(BaseModel):
@@ -71,7 +72,7 @@ class ModelInfo(BaseModel):
             users=len(snapshot.users),
             columns={
                 section: {name: column.kind for name, column in snapshot.spec.inputs(section).items()}
-                for section in ("user", "context", "item")
+                for section in COLUMN_SECTIONS
             },
             attributes={name: column.kind for name, column in attributes.kinds.items()},
             quality=card.quality,

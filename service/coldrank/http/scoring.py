@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from coldrank.all_items import CHUNK
+from coldrank.column_text import has_only_plain_candidates
 from coldrank.errors import ColdrankError, WritesOffError
 from coldrank.http.footprint import rough_footprint
 from coldrank.http.memory import LONG_BODY, Claim
@@ -66,8 +67,9 @@ class ScoreEndpoint:
 
     def _is_brief(self, request: ScoreRequest, candidates: int, body: bytes) -> bool:
         """Threads only pay where the network, which runs without the GIL, takes longer than the Python around it."""
-        engine = self._serving.version.ranker.engine
-        if engine.seconds_per_candidate is None or not (isinstance(request.items, Ids) or request.is_for_all):
+        ranker, items = self._serving.version.ranker, request.items
+        is_plain = isinstance(items, Ids) or request.is_for_all or has_only_plain_candidates(items, ranker.bundle.spec)
+        if (engine := ranker.engine).seconds_per_candidate is None or not is_plain:
             return False
         if request.explain or (request.is_filtered and len(body) > _LONGEST_BRIEF_FILTER):
             return False

@@ -68,7 +68,7 @@ def read_events(
 ) -> Events:
     """Their raw values are kept as text, spelt as they would be in the training log."""
     _check_count(rows, "events")
-    data, inputs = spec.data, spec.inputs("user", "context", "item")
+    data, inputs = spec.data, spec.inputs()
     accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, data.request_id, spec.train.teacher_column}
     respell, columns, values = respell or Respeller(data), Columns(), {}
     for name in dict.fromkeys(chain.from_iterable(rows)):

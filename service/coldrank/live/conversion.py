@@ -24,7 +24,7 @@ class Converter:
         A user who had come back by then goes on as before, since their earlier and later events cannot be told apart.
         """
         self._migrated_at, self._histories = migrated_at, snapshot.spec.histories()
-        self.digits, self._inputs = digits, snapshot.spec.inputs("user", "context", "item")
+        self.digits, self._inputs = digits, snapshot.spec.inputs()
         self.respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
         self._definitions = {name: column.model_dump_json().encode() for name, column in self._inputs.items()}
         self._types = {name: missing_column(column, 0).dtype for name, column in self._inputs.items()}

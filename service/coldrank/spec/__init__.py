@@ -3,6 +3,7 @@
 from coldrank.spec.base import Strict
 from coldrank.spec.data import Csv, Data, Format, Objective
 from coldrank.spec.features import (
+    COLUMN_SECTIONS,
     Clock,
     Column,
     Combine,
@@ -22,6 +23,7 @@ from coldrank.spec.root import Side, Spec
 from coldrank.spec.settings import Model, Train
 
 __all__ = [
+    "COLUMN_SECTIONS",
     "Clock",
     "Column",
     "Combine",

@@ -9,8 +9,9 @@ from coldrank.kinds import KINDS
 from coldrank.spec.base import Strict
 from coldrank.spec.durations import Duration
 
-Section = Literal["user", "context", "item", "cross"]
-SECTIONS: tuple[Section, ...] = ("user", "context", "item", "cross")
+Section = Literal["user", "context", "candidate", "item", "cross"]
+COLUMN_SECTIONS: tuple[Section, ...] = ("user", "context", "candidate", "item")  # those that hold raw columns
+SECTIONS: tuple[Section, ...] = (*COLUMN_SECTIONS, "cross")
 _TAGS = ("combine", "match", "counter", "history", "related", "since", "clock")
 
 
@@ -148,6 +149,7 @@ def is_timed(feature: Feature) -> bool:
 class Features(Strict):
     user: dict[str, Feature] = {}  # noqa: RUF012
     context: dict[str, Feature] = {}  # noqa: RUF012
+    candidate: dict[str, Feature] = {}  # noqa: RUF012
     item: dict[str, Feature] = {}  # noqa: RUF012
     cross: dict[str, Feature] = {}  # noqa: RUF012
 

@@ -7,9 +7,10 @@ import yaml
 from pydantic import ValidationError
 
 from coldrank.errors import SpecError, explain
+from coldrank.spec.features import SECTIONS
 from coldrank.spec.root import Spec
 
-_MAY_BE_BLANK = ("user", "context", "item", "cross", "model", "train", "ignore", "csv", "formats", "objectives")
+_MAY_BE_BLANK = (*SECTIONS, "model", "train", "ignore", "csv", "formats", "objectives")
 
 
 class _Loader(yaml.SafeLoader):

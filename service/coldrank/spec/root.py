@@ -10,6 +10,7 @@ from coldrank.kinds import kind_of
 from coldrank.spec.base import Strict
 from coldrank.spec.data import Data
 from coldrank.spec.features import (
+    COLUMN_SECTIONS,
     SECTIONS,
     Clock,
     Column,
@@ -30,6 +31,7 @@ from coldrank.spec.settings import Model, Train
 # Where a feature is computed: once per request (user and context), once per item, or once per candidate.
 Side = Literal["user", "item", "pair"]
 VERSION = 1
+_CANDIDATE_KINDS = ("number", "category", "list")
 
 
 @cache
@@ -53,7 +55,11 @@ class Spec(Strict):
         return {name: feature for _, name, feature in self.features.placed()}
 
     def columns(self, *sections: Section) -> dict[str, Column]:
-        """The raw columns of these sections. An id is one even when it is no feature, as is what a `since` reads."""
+        """The raw columns of these sections, by default of all.
+
+        An id is one even when it is no feature, as is what a `since` reads.
+        """
+        sections = sections or COLUMN_SECTIONS
         ids = {"user": self.data.user_id, "item": self.data.item_id}
         found = {name: _column("category") for section in sections if (name := ids.get(section))}
         for section, name, feature in self.features.placed():
@@ -67,7 +73,8 @@ class Spec(Strict):
         return {name: feature for name, feature in self.features.user.items() if isinstance(feature, History)}
 
     def inputs(self, *sections: Section) -> dict[str, Column]:
-        """What the encoder reads in these sections: the raw columns, and each history as a user's list."""
+        """What the encoder reads in these sections, by default in all: the raw columns, and each history as a list."""
+        sections = sections or COLUMN_SECTIONS
         lists = {name: _column("list", history.length) for name, history in self.histories().items()}
         return self.columns(*sections) | (self._as_read(lists) if "user" in sections else {})
 
@@ -80,6 +87,8 @@ class Spec(Strict):
             return "item"
         if name in self.inputs("user", "context"):
             return "user"
+        if name in self.columns("candidate"):
+            return "pair"
         feature = self.all_features()[name]
         if isinstance(feature, Clock | Related):
             return "user" if isinstance(feature, Clock) else "pair"
@@ -151,8 +160,11 @@ class Spec(Strict):
         for home, key in (("user", data.user_id), ("item", data.item_id)):
             if name == key and (section != home or getattr(feature, "kind", None) != "category"):
                 return f"is the {home} id, so it must be a category under features.{home}"
+        if section == "candidate":
+            return self._candidate_problem(feature)
         if isinstance(feature, Column):
-            return "is a plain column, which belongs under user, context or item" if section == "cross" else None
+            homes = "user, context, candidate or item"
+            return f"is a plain column, which belongs under {homes}" if section == "cross" else None
         if (isinstance(feature, Counter | History) or is_timed(feature)) and not data.time:
             return "needs data.time, to know when each row happened"
         if isinstance(feature, Clock):
@@ -164,6 +176,20 @@ class Spec(Strict):
         if isinstance(feature, History):
             return self._history_problem(section, feature)
         return self._cross_problem(section, name, feature)
+
+    def _candidate_problem(self, feature: Feature) -> str | None:
+        if not isinstance(feature, Column):
+            return "is no plain column. A combine or a counter of a candidate's value belongs under features.cross"
+        if feature.kind not in _CANDIDATE_KINDS:
+            return f"is a {feature.kind}, and a candidate's value is a number, a category or a list"
+        if feature.hash_buckets:
+            return "hash_buckets does not apply to a candidate's value"
+        if not self.data.label:
+            return (
+                "needs data.label. In a log of positives only the chosen items have such values, and the negatives "
+                "that training draws have none, so the values would give the label away. Move it to data.ignore"
+            )
+        return None
 
     def _history_problem(self, section: Section, feature: History) -> str | None:
         if section != "user" or not self.data.user_id:
@@ -194,12 +220,16 @@ class Spec(Strict):
         return None
 
     def _cross_problem(self, section: Section, name: str, feature: Feature) -> str | None:
-        inputs = self.inputs("user", "context", "item")
+        inputs = self.inputs()
         if len(set(operands(feature))) < len(operands(feature)):
             return "names a column twice"
         for operand in operands(feature):
             if operand not in inputs:
-                return f"{operand!r} is no column under user, context or item{suggest(operand, inputs)}"
+                return f"{operand!r} is no column under user, context, candidate or item{suggest(operand, inputs)}"
+            if operand in self.columns("candidate") and isinstance(feature, Match):
+                return f"{operand!r} is a candidate's value, which a match cannot read; use a combine"
+            if operand in self.columns("candidate") and section != "cross":
+                return f"{operand!r} is a candidate's value, so this belongs under features.cross"
             if isinstance(feature, Match | Counter) and not kind_of(inputs[operand]).keyed:
                 return f"{operand!r} is a {inputs[operand].kind}; a match or a counter reads categories and lists"
             if isinstance(feature, Counter) and operand in self.histories():

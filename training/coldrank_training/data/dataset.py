@@ -125,7 +125,7 @@ def _joined_batches(
     source: Source, spec: Spec, sides: dict[str, Table], spellings: Spellings | None = None, needs_teacher: bool = False
 ) -> Iterator[Events]:
     """`sides` holds the side tables, by the id column that each joins on."""
-    columns = spec.columns("user", "context", "item")
+    columns = spec.columns()
     elsewhere = {name for table in sides.values() for name in table.columns}
     for batch in log_batches(source, spec, elsewhere, needs_teacher):
         if spellings:

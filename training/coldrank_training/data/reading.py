@@ -178,7 +178,7 @@ def log_batches(source: Source, spec: Spec, elsewhere: Collection[str], needs_te
     A row that has the ranker's score and no label is a candidate that was not shown.
     """
     data, teacher, negatives, done = spec.data, spec.train.teacher_column, set[bool](), 0
-    columns = spec.columns("user", "context", "item") | ({data.request_id: CATEGORY} if data.request_id else {})
+    columns = spec.columns() | ({data.request_id: CATEGORY} if data.request_id else {})
     needed = [name for name in columns if name not in elsewhere]
     if needs_teacher:
         needed += filter(None, (teacher, data.position))

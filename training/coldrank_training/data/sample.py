@@ -34,6 +34,7 @@ def draw_sample(spec: Spec, train: StoredLog, users: Table, items: Table, spelli
         users=_rows(with_id(users, user_id), spec.columns("user"), 1000, spellings),
         contexts=_rows(contexts, spec.columns("context"), 1000, spellings),
         items=_rows(with_id(items, item_id), spec.columns("item"), 2000, spellings),
+        candidates=_rows(log.columns, own, 2000, spellings) if (own := spec.columns("candidate")) else [],
         item_ids=[spellings.value(item_id, key) for key in items.index.keys.tolist()] if item_id else [],
     )
 

@@ -24,7 +24,7 @@ class Spellings:
 
     def __init__(self, spec: Spec) -> None:
         self._ids = (spec.data.user_id, spec.data.item_id)
-        self._kinds = {name: kind_of(column) for name, column in spec.columns("user", "context", "item").items()}
+        self._kinds = {name: kind_of(column) for name, column in spec.columns().items()}
         self._texts: dict[str, dict[int, str]] = defaultdict(dict)
 
     def note(self, values: Mapping[str, pa.ChunkedArray], columns: Columns) -> None:

@@ -36,7 +36,7 @@ def replayed(log: StoredLog, store: Store) -> tuple[StoredLog, Store]:
 def empty_store(spec: Spec, users: Table, items: Table, prior: float = 0.5) -> FeatureStore:
     """A store for all the spec's counters, histories and timed features, before any event. It can encode nothing."""
     names = [name for name, feature in spec.all_features().items() if isinstance(feature, Counter) or is_timed(feature)]
-    widths = dict.fromkeys(spec.inputs("user", "context", "item"), 1)
+    widths = dict.fromkeys(spec.inputs(), 1)
     encoder = Encoder(spec, Statistics(features=tuple(names), widths=widths, edges={}, prior=prior), Vocabularies())
     timed = encoder.timed["user"] | encoder.timed["pair"]
     counts = {name: Counts.empty(getattr(timed.get(name), "row_width", 2)) for name in encoder.tallied}

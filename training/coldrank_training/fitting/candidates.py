@@ -10,7 +10,7 @@ from torch import Tensor
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES, Entity
-from coldrank.features.values import Array, Columns, take
+from coldrank.features.values import Array, Columns, missing_column, take
 from coldrank.spec import Spec
 from coldrank_export.staged import Batch, Staged, to_torch
 from coldrank_training.data.log import Dataset
@@ -23,14 +23,16 @@ POOL_PARTS = 8  # a pool's rows come from this many parts of the log
 def catalog_rows(spec: Spec, dataset: Dataset, random: np.random.Generator, most: int = POOL) -> Columns:
     """Up to `most` distinct items as raw columns: the catalog's, or the log's own if there is no item id.
 
-    The catalog is as it would be without the test rows, so that those shape no model.
+    The catalog is as it would be without the test rows, so that those shape no model. Its items were in no request, so
+    their candidate values are missing.
     """
     table, names = dataset.trained_items, spec.columns("item")
     if not len(table):
-        log = dataset.train.only(names).draw(most, random, POOL_PARTS)
+        log = dataset.train.only(spec.columns("item", "candidate")).draw(most, random, POOL_PARTS)
         return log.columns or {"": np.arange(len(log))[:, None]}
     rows = random.choice(len(table), min(most, len(table)), replace=False)
-    return {name: table.read(name, rows) if name in table.columns else table.index.keys[rows, None] for name in names}
+    items = {name: table.read(name, rows) if name in table.columns else table.index.keys[rows, None] for name in names}
+    return items | {name: missing_column(column, len(rows)) for name, column in spec.columns("candidate").items()}
 
 
 def query_rows(snapshot: FeatureSnapshot, log: Events, random: np.random.Generator, most: int = POOL) -> Columns:
@@ -42,7 +44,8 @@ def query_rows(snapshot: FeatureSnapshot, log: Events, random: np.random.Generat
 class Pairs:
     """Any of some users with any of some items, for the models that share one encoder.
 
-    Timed features are read from the snapshot, unless the items bring values of their own.
+    Timed features are read from the snapshot, unless the items bring values of their own. An item keeps its candidate
+    values, whoever it is paired with.
     """
 
     def __init__(self, snapshot: FeatureSnapshot, users: Columns, items: Columns, device: torch.device) -> None:
@@ -59,10 +62,12 @@ class Pairs:
         self._crossed = {name for entity in ENTITIES for name in encoder.crosses.encode(entity, encoder.blank())}
         counted = {source for name in encoder.crosses.dense for source in encoder.operands[name]}
         counted |= {source for sources in encoder.tallied.values() for source in sources}
+        counted |= {source for sources in encoder.crosses.candidates.sources.values() for source in sources}
         self._timed = {name: items[name] for name in encoder.timed["pair"] if name in items}
         self._counted = {
             entity: {n: raw[entity][n] for n in encoder.inputs[entity] if n in counted} for entity in ENTITIES
         }
+        self._counted["item"] |= {name: items[name] for name in encoder.inputs["candidate"]}
 
     def batch(self, users: Tensor, items: Tensor, user_at: Tensor, item_at: Tensor) -> "PairBatch":
         """Pair p is `users[user_at[p]]` with `items[item_at[p]]`. All four are on the CPU."""
@@ -70,7 +75,7 @@ class Pairs:
             self._counted["item"], items[item_at].numpy()
         )
         timed = take(self._timed, items[item_at].numpy()) or self._snapshot.timed("pair", columns)
-        values = self._snapshot.encoder.crosses.values(self._snapshot.counted("pair", columns) | timed)
+        values = self._snapshot.encoder.crosses.values(columns | self._snapshot.counted("pair", columns) | timed)
         user, item = (
             rows_of(self._encoded[entity], rows.to(self._device))
             for entity, rows in zip(ENTITIES, (users, items), strict=True)

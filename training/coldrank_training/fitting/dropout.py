@@ -8,6 +8,7 @@ from coldrank.features.counts import COUNTER_WIDTH
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank_export.staged import Batch, to_torch
+from coldrank_training.fitting.candidate_dropout import CandidateDropout
 
 SHARE = 0.04
 
@@ -32,6 +33,7 @@ class FeatureDropout:
     def __init__(self, encoder: Encoder, device: torch.device, new_item_shares: Tensor | None = None) -> None:
         self._new_item_shares, self._counted = new_item_shares, COUNTER_WIDTH * len(encoder.crosses.counters)
         self._blank = to_torch(encoder.encode(encoder.blank(), 1), device)
+        self._candidates = CandidateDropout(encoder, device)
         self._owners, self._keyed, self._untimed = {}, {}, {}
         for entity, bag in encoder.bags.items():
             self._owners[entity] = torch.from_numpy(bag.owners).to(device)
@@ -57,6 +59,7 @@ class FeatureDropout:
             for name in crossed.keys() & x.keys():
                 at = rows, crossed[name]
                 x[name][at] = torch.where(level > 0.5, self._blank[name][:, crossed[name]], x[name][at])
+        self._candidates(x, generator)
         if "new_user" in x:
             x["new_user"][: count + 1] = 1
         if (shares := self._new_item_shares) is not None:

@@ -38,7 +38,7 @@ def logged(spec: Spec, rows: StoredLog) -> Iterator[Events]:
 
 
 def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Encoder:
-    inputs, train = spec.inputs("user", "context", "item"), examples.train
+    inputs, train = spec.inputs(), examples.train
     fitted = {name: kind_of(column).fit(_batches(train, name), len(train)) for name, column in inputs.items()}
     timed = [name for name in features if is_timed(spec.all_features()[name])]
     some = train.only(timed).draw(_RANGE_ROWS, np.random.default_rng(0)).columns if timed else {}

@@ -1,7 +1,7 @@
 """From the encoder's tensors to one embedding per feature: fields [rows, F, D]."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -104,6 +104,7 @@ class Combines(nn.Module):
 
     `slots[code % size]` holds `row - code`, so adding the code back gives the row for the pair that owns the slot, and
     something at least `size` away for any other. Of two frequent pairs that share a slot, the more frequent keeps it.
+    A feature that reads a candidate's values brings whole codes, which are looked up in the same way.
     """
 
     slots: Tensor
@@ -117,12 +118,16 @@ class Combines(nn.Module):
         slots[places] = rows - pairs[rows]
         self.register_buffer("slots", torch.from_numpy(slots), persistent=False)
         self.register_buffer("last", torch.tensor(len(pairs), dtype=torch.int32), persistent=False)
-        widths = [cross.tuples for cross in encoder.crosses.combines]
+        summed, whole = encoder.crosses.combines, encoder.crosses.candidates.coded
+        self._summed, self._whole = bool(summed), bool(whole)
+        widths = [*(cross.tuples for cross in summed), *whole.values()]
         self.pooled = Pooled(len(pairs) + 1, size, np.repeat(np.arange(len(widths)), widths), spread=0)
-        self._singles = widths.count(1)
+        self._singles = len(list(takewhile(lambda width: width == 1, widths)))
 
     def forward(self, x: Batch, squash: bool) -> Tensor:
-        codes = x["user_codes"] + x["item_codes"]
+        codes = x["user_codes"] + x["item_codes"] if self._summed else x["pair_codes"]
+        if self._summed and self._whole:
+            codes = torch.cat([codes, x["pair_codes"]], dim=1)
         owner = self.slots.gather(0, (codes % len(self.slots)).flatten()).view(-1, codes.shape[1])
         rows = torch.minimum((owner + codes).abs(), self.last)
         fields: Tensor = self.pooled(rows, (rows != self.last).float() if self.training else None)
@@ -132,19 +137,19 @@ class Combines(nn.Module):
 
 
 class CrossFields(nn.Module):
-    """The fields of the pair stage: combines, then matches, then counters and timed features."""
+    """The fields of the pair stage: combines and a candidate's categories, then matches, then the dense features."""
 
     mask: Tensor
 
     def __init__(self, encoder: Encoder, size: int, squash: bool) -> None:
         super().__init__()
         crosses = encoder.crosses
-        self.combines = Combines(encoder, size) if crosses.combines else None
+        self.combines = Combines(encoder, size) if crosses.combines or crosses.candidates.coded else None
         self._matches = [(cross.widths["user"], cross.widths["item"]) for cross in crosses.matches]
         self._counted, self._size, self._squash = bool(crosses.dense), size, squash
         widths = [MATCH_WIDTH] * len(crosses.matches) + list(crosses.dense.values())
         # Each value times a vector of its own, summed per feature, as one product with a block-diagonal matrix.
-        timed = sum(each.width for each in encoder.timed["pair"].values())
+        timed = sum(crosses.dense[name] for name in (*encoder.timed["pair"], *crosses.candidates.numbers))
         spreads = torch.tensor([_INITIAL_SPREAD] * (sum(widths) - timed) + [_TIMED_SPREAD] * timed)[:, None]
         self.vectors = nn.Parameter(torch.randn(sum(widths), size) * spreads) if widths else None
         blocks = np.repeat(np.eye(len(widths), dtype=np.float32), widths, axis=0)

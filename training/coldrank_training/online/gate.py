@@ -79,7 +79,7 @@ def evaluator_of(spec: Spec, events: Events) -> Evaluator:
 @torch.no_grad()
 def frozen_level(run: Run, held: Events) -> float:
     """The mean score that the run gives these events with its own counters, which no feedback has moved."""
-    raw = {name: held.columns[name] for name in run.snapshot.spec.inputs("user", "context", "item")}
+    raw = {name: held.columns[name] for name in run.snapshot.spec.inputs()}
     columns = run.snapshot.completed(raw, times=held["time"])
     return float(run.model.probabilities(to_torch(run.snapshot.encoder.encode(columns, len(held)))).mean())
 

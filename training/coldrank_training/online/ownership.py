@@ -42,6 +42,8 @@ def _keys(encoder: Encoder, name: str, columns: Columns) -> Array:
     """[n, L]: some rows' keys for a feature, as its counter or its vocabulary spells them."""
     if name in encoder.tallied:
         return tuples([columns[source] for source in encoder.tallied[name]])
+    if name in encoder.crosses.candidates.coded:
+        return encoder.crosses.candidates.words(name, columns)
     inputs = Inputs(encoder.spec, encoder.statistics)
     for cross in encoder.crosses.combines:
         if cross.name == name:
@@ -95,7 +97,7 @@ def _known_values(run: Run, name: str) -> Array:
     """[n, 1]: a column's values in the run's tables and held-out rows. Of a number, one per bucket."""
     snapshot, spec = run.snapshot, run.snapshot.spec
     source = history.history if (history := spec.histories().get(name)) else name
-    parts = [missing_column(spec.inputs("user", "context", "item")[name], 0)]
+    parts = [missing_column(spec.inputs()[name], 0)]
     parts += [log.columns[source] for log in run.holdouts.values() if source in log.columns]
     for entity in ENTITIES:
         table = snapshot.table(entity)

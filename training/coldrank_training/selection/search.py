@@ -41,7 +41,7 @@ def crosses(spec: Spec, features: Iterable[str]) -> list[str]:
 
 
 def per_candidate(spec: Spec, features: Iterable[str]) -> list[str]:
-    """The crosses, and the item's timed features, which change too often to be cached."""
+    """The crosses, a candidate's values, and the item's timed features, which change too often to be cached."""
     known = spec.all_features()
     return [n for n in features if spec.side(n) == "pair" or (spec.side(n) == "item" and is_timed(known[n]))]
 
@@ -102,7 +102,7 @@ class Search:
         def keeping(features: Sequence[str], kept: Sequence[str]) -> frozenset[str]:
             """What a dropped feature read takes its place."""
             dropped = [name for name in features if name in costly and name not in kept]
-            read = {name for each in dropped for name in operands(known[each]) if name in known}
+            read = {name for each in dropped for name in operands(known[each]) if name in known} - set(costly)
             return frozenset(set(features) - set(dropped) | read)
 
         sets = [(every, costly), (every, wanted), (opened, wanted), (every, wanted[: len(wanted) // 2])]

@@ -40,7 +40,7 @@ def sample_queries(bundle: Bundle, engine: Engine) -> list[Query]:
     )
     nameless = {item_id: "unknown"} if item_id else {}
     try:
-        items = encoder.reader.items([nameless | row for row in _spread(sample.items, _ITEMS)])
+        items = encoder.reader.items([nameless | row for row in sample.as_candidates(_spread(sample.items, _ITEMS))])
         contexts = _spread(sample.contexts, _USERS)
         users = [
             encoder.columns(snapshot, "user", encoder.reader.user(user, contexts[at % len(contexts)]))

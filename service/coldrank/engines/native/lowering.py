@@ -172,10 +172,19 @@ class _Lowering:
         hashed, size = self._operands(place, "Mod")
         sizes = self._constants[last].item() + 1, self._constants[size].item()
         _require(hashed == codes and sizes == (len(table), len(self._constants[slots])), node)
-        user, item = self._user_and_item(self._operands(codes, "Add"))
-        width = user.count * table.shape[1]
-        step = Lookup(width=width, user_codes=user.tensor, item_codes=item.tensor, slots=slots, table=node.input[0])
-        return self._add(step).reshape(1, user.count, -1)
+        is_joined = codes in self._makers and self._makers[codes].op_type == "Concat"
+        parts = self._operands(codes, "Concat") if is_joined else [codes]
+        return np.concatenate([self._lookup(part, slots, node.input[0]) for part in parts], axis=1)
+
+    def _lookup(self, codes: str, slots: str, table: str) -> Array:
+        """The embeddings of the candidates' own codes, or of the sums of the user's and the items'."""
+        if codes in self._inputs:
+            user, item = None, self._keys(codes)
+        else:
+            user, item = self._user_and_item(self._operands(codes, "Add"))
+        width, user_codes = item.count * self._constants[table].shape[1], user.tensor if user else None
+        step = Lookup(width=width, user_codes=user_codes, item_codes=item.tensor, slots=slots, table=table)
+        return self._add(step).reshape(1, item.count, -1)
 
     def _count(self, comparison: onnx.NodeProto) -> Array:
         if comparison.op_type == "Equal":

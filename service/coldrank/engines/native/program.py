@@ -66,7 +66,8 @@ class Program:
                 operation, arguments = "read", [self._floats(values.reshape(1, -1), step.scales)]
             case Lookup():
                 tables = constants[step.slots].reshape(-1, 1), constants[step.table]
-                arguments = [*map(self._input, (step.user_codes, step.item_codes)), *map(self._constant, tables)]
+                user = -1 if step.user_codes is None else self._input(step.user_codes)
+                arguments = [user, self._input(step.item_codes), *map(self._constant, tables)]
             case Overlap():
                 arguments = self._keys(step.user) + self._keys(step.item)
             case Present():

@@ -24,7 +24,7 @@ typedef struct {
  * letter is the number of a tensor and a, b, ... are the numbers of earlier steps. bundle/plan.py has the meanings. */
 enum cr_operation {
     CR_READ,    /* T */
-    CR_LOOKUP,  /* USER_CODES, ITEM_CODES, SLOTS, TABLE */
+    CR_LOOKUP,  /* USER_CODES, ITEM_CODES, SLOTS, TABLE; or -1, PAIR_CODES, SLOTS, TABLE */
     CR_OVERLAP, /* USER_KEYS, start, count, ITEM_KEYS, start, count */
     CR_PRESENT, /* USER_KEYS, start, count */
     CR_COLUMNS, /* any number of: a, first column in a, first column in the result, count */
@@ -67,6 +67,16 @@ const char *cr_run(cr_model *model, void **inputs, const int64_t *input_bytes, i
  * `list` gets the start and the end of the whole list. Returns the number of ids, or -1 if the list is anything but
  * up to `capacity` plain ids. The rest of the body is not checked. */
 int64_t cr_scan_ids(const char *body, int64_t size, int64_t *keys, int32_t *spans, int64_t capacity, int32_t *list);
+
+/* Where `items` is an object of columns, find those that hold only numbers, nulls and ASCII text with no escapes.
+ * Each gets five numbers in `columns`: the start and the end of its name, those of its list, and its count of values.
+ * Returns how many there are, or -1 if `items` is anything else or has over `capacity` of them. */
+int64_t cr_scan_columns(const char *body, int64_t size, int32_t *columns, int64_t capacity);
+
+/* Read such a column, whose `[` is at `start`, as keys or as numbers. A null is missing.
+ * Returns 0, or -1 if a value needs a closer look. */
+int32_t cr_read_keys(const char *body, int64_t size, int64_t start, int64_t *keys, int32_t *spans, int64_t count);
+int32_t cr_read_numbers(const char *body, int64_t size, int64_t start, double *numbers, int64_t count);
 
 /* Write `count` spans of the body as a JSON list. Returns its length, or -1 if a span or the capacity is wrong. */
 int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t count, char *text, int64_t capacity);

@@ -3,27 +3,10 @@
  * Only plain ids are read here: integers, and short ASCII text with no escapes. For anything else the scan gives up,
  * and the general parser reads the request, so every check and message has one home. features/values.py defines keys.
  */
-#include <stdbool.h>
 #include <strings.h>
 
 #include "core.h"
-#include "hash.h"
-
-static inline bool is_digit(char each) { return (unsigned char)(each - '0') < 10; }
-
-static inline const char *skip_space(const char *at, const char *end) {
-    while (at < end && *at <= ' ' && (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t')) at++;
-    return at;
-}
-
-/* The value of the next eight bytes if they are all digits, and otherwise -1. */
-static inline int64_t eight_digits(const char *at) {
-    uint64_t digits = bytes_at(at, 8) ^ 0x3030303030303030;
-    if ((digits | (digits + 0x0606060606060606)) & 0xf0f0f0f0f0f0f0f0) return -1;
-    digits = (digits * 10 + (digits >> 8)) & 0x00ff00ff00ff00ff;
-    digits = (digits * 100 + (digits >> 16)) & 0x0000ffff0000ffff;
-    return (int64_t)((digits * 10000 + (digits >> 32)) & 0xffffffff);
-}
+#include "json.h"
 
 /* Read an integer without leading zeros, which is its own key if it fits in 64 signed bits. Returns its end, or NULL
  * if there is none or it needs a closer look. */
@@ -55,8 +38,7 @@ static bool needs_closer_look(const char *text, size_t size) {
 
 /* Read an id in quotes. Returns its end, or NULL. */
 static const char *read_text(const char *quote, const char *end, int64_t *key) {
-    const char *text = quote + 1, *at = text;
-    while (at < end && *at >= ' ' && *at <= '~' && *at != '"' && *at != '\\') at++;
+    const char *text = quote + 1, *at = skip_plain_text(text, end);
     size_t size = at - text;
     if (at == end || *at != '"' || size == 0 || size > LONGEST_HASHED) return NULL;
     if (read_integer(text, at, key) != at) {
@@ -66,14 +48,18 @@ static const char *read_text(const char *quote, const char *end, int64_t *key) {
     return at + 1;
 }
 
-/* Read the ids that follow a `[`. Returns the end of the list, or NULL. */
-static const char *read_list(const char *body, const char *at, const char *end, int64_t *keys, int32_t *spans,
-                             int64_t capacity, int64_t *count) {
+/* Read the ids that follow a `[`, and with `gaps` also nulls. Returns the end of the list, or NULL. */
+static const char *read_list(const char *body, const char *at, const char *end, bool gaps, int64_t *keys,
+                             int32_t *spans, int64_t capacity, int64_t *count) {
     for (int64_t id = 0; id < capacity; id++) {
         if ((at = skip_space(at, end)) == end) return NULL;
         spans[2 * id] = (int32_t)(at - body);
-        at = *at == '"' ? read_text(at, end, &keys[id]) : read_integer(at, end, &keys[id]);
-        if (!at || keys[id] == INT64_MIN) return NULL;
+        if (gaps && is_null(at, end)) {
+            keys[id] = INT64_MIN, at += 4;
+        } else {
+            at = *at == '"' ? read_text(at, end, &keys[id]) : read_integer(at, end, &keys[id]);
+            if (!at || keys[id] == INT64_MIN) return NULL;
+        }
         spans[2 * id + 1] = (int32_t)(at - body);
         if ((at = skip_space(at, end)) == end || (*at != ',' && *at != ']')) return NULL;
         if (*at++ == ']') return *count = id + 1, at;
@@ -83,28 +69,23 @@ static const char *read_list(const char *body, const char *at, const char *end, 
 
 int64_t cr_scan_ids(const char *body, int64_t size, int64_t *keys, int32_t *spans, int64_t capacity, int32_t *list) {
     if (size < 0 || size > INT32_MAX) return -1;
-    int64_t count = -1, depth = 0;
-    for (const char *at = body, *end = body + size; at < end;) {
-        char each = *at++;
-        depth += (each == '{' || each == '[') - (each == '}' || each == ']');
-        if (each != '"') continue;
-        const char *name = at;
-        bool escaped = false;
-        for (; at < end && *at != '"'; at++)
-            if (*at == '\\' && at + 1 < end) escaped = true, at++;
-        if (at == end) return -1;
-        size_t length = at - name;
-        at = skip_space(at + 1, end);
-        if (depth != 1 || at == end || *at != ':') continue;
-        if (escaped) return -1; /* it could spell "items" */
-        if (length != 5 || memcmp(name, "items", 5)) continue;
-        at = skip_space(at + 1, end);
-        if (count >= 0 || at == end || *at != '[') return -1;
-        list[0] = (int32_t)(at - body);
-        if (!(at = read_list(body, at + 1, end, keys, spans, capacity, &count))) return -1;
-        list[1] = (int32_t)(at - body);
+    int64_t count = -1;
+    for (cursor key = {.at = body, .end = body + size}; next_key(&key);) {
+        if (key.depth != 1) continue;
+        if (key.escaped) return -1;
+        if (!is_at_items(&key)) continue;
+        if (count >= 0 || *key.at != '[') return -1;
+        list[0] = (int32_t)(key.at - body);
+        if (!(key.at = read_list(body, key.at + 1, key.end, false, keys, spans, capacity, &count))) return -1;
+        list[1] = (int32_t)(key.at - body);
     }
     return count;
+}
+
+int32_t cr_read_keys(const char *body, int64_t size, int64_t start, int64_t *keys, int32_t *spans, int64_t count) {
+    if (size > INT32_MAX || start < 0 || start >= size) return -1;
+    int64_t found;
+    return read_list(body, body + start + 1, body + size, true, keys, spans, count, &found) && found == count ? 0 : -1;
 }
 
 int64_t cr_join_ids(const char *body, int64_t size, const int32_t *spans, int64_t count, char *text, int64_t capacity) {

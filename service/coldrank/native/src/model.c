@@ -55,7 +55,9 @@ static bool keys_are_sound(const cr_model *model, const step *self, int argument
 }
 
 static bool lookup_is_sound(const cr_model *model, const step *self) {
-    const cr_tensor *user = tensor_at(model, self, 0, CR_USER, true), *item = tensor_at(model, self, 1, CR_ITEM, true);
+    bool whole = self->arguments[0] == -1; /* each candidate brings its whole codes */
+    const cr_tensor *item = tensor_at(model, self, 1, whole ? CR_PAIR : CR_ITEM, true);
+    const cr_tensor *user = whole ? item : tensor_at(model, self, 0, CR_USER, true);
     const cr_tensor *slots = tensor_at(model, self, 2, CR_CONSTANT, true);
     const cr_tensor *table = tensor_at(model, self, 3, CR_CONSTANT, false);
     if (!user || !item || !slots || !table || user->width != item->width || slots->width != 1) return false;
@@ -134,7 +136,7 @@ static void lay_out(cr_model *model, step *self) {
     model->value_count += round_up(self->shared ? padded : TILE * self->stride, LINE / sizeof(float)) + PADDING;
     if (self->operation == CR_LOOKUP) {
         self->ring = model->ring_count;
-        model->ring_count += (size_t)LOOKAHEAD * TILE * model->tensors[self->arguments[0]].width;
+        model->ring_count += (size_t)LOOKAHEAD * TILE * model->tensors[self->arguments[1]].width;
     }
 }
 

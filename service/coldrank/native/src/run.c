@@ -53,21 +53,23 @@ static void return_worker(cr_model *model, worker *work) {
 typedef struct {
     const int32_t *rows;
     int count, turn;
+    int64_t first; /* its place in the sub-batch */
 } tile;
 
 static tile tile_at(const int32_t *rows, int64_t count, int64_t number) {
     if (number < 0 || number * TILE >= count) return (tile){0};
-    return (tile){rows + number * TILE, (int)smaller(TILE, count - number * TILE), (int)(number % LOOKAHEAD)};
+    int64_t first = number * TILE;
+    return (tile){rows + first, (int)smaller(TILE, count - first), (int)(number % LOOKAHEAD), first};
 }
 
 /* A lookup's two dependent reads, each a tile ahead of the next, so that many wait for memory at once. */
-static void advance_lookup(const step *lookup, worker *work, tile next, tile after) {
+static void advance_lookup(const step *lookup, worker *work, int64_t start, tile next, tile after) {
     const cr_tensor *tensors = work->model->tensors, *table = &tensors[lookup->arguments[3]];
-    const uint32_t *user = (const uint32_t *)work->data[lookup->arguments[0]];
+    const uint32_t *user = lookup->arguments[0] < 0 ? NULL : (const uint32_t *)work->data[lookup->arguments[0]];
     const uint32_t *items = (const uint32_t *)work->data[lookup->arguments[1]];
     const uint32_t *slots = (const uint32_t *)work->data[lookup->arguments[2]];
     const char *embeddings = table->data;
-    size_t tokens = tensors[lookup->arguments[0]].width, bytes = row_bytes(table);
+    size_t tokens = tensors[lookup->arguments[1]].width, bytes = row_bytes(table);
     uint32_t mask = (uint32_t)(tensors[lookup->arguments[2]].bytes / 4 - 1);
     uint32_t last = (uint32_t)(table->bytes / bytes - 1);
 
@@ -80,9 +82,9 @@ static void advance_lookup(const step *lookup, worker *work, tile next, tile aft
     }
     ring = work->rings + lookup->ring + after.turn * TILE * tokens;
     for (int row = 0; row < after.count; row++) {
-        const uint32_t *item = items + after.rows[row] * tokens;
+        const uint32_t *item = items + (user ? after.rows[row] : start + after.first + row) * tokens;
         for (size_t token = 0; token < tokens; token++) {
-            uint32_t code = *ring++ = user[token] + item[token];
+            uint32_t code = *ring++ = (user ? user[token] : 0) + item[token];
             __builtin_prefetch(&slots[code & mask]);
         }
     }
@@ -92,7 +94,7 @@ static void advance_lookup(const step *lookup, worker *work, tile next, tile aft
  *
  * A prefetch that misses the TLB stalls whatever runs beside it, but many such misses overlap. So each row's first
  * line is fetched here, in a burst, and its other lines are listed for the matrix products to fetch as they go. */
-static void look_ahead(worker *work, const int32_t *rows, int64_t count, int64_t number) {
+static void look_ahead(worker *work, const int32_t *rows, int64_t start, int64_t count, int64_t number) {
     const cr_model *model = work->model;
     const char **line = work->lines;
     tile next = tile_at(rows, count, number + 1), after = tile_at(rows, count, number + 2);
@@ -102,13 +104,13 @@ static void look_ahead(worker *work, const int32_t *rows, int64_t count, int64_t
         tile ahead = tensor->type == CR_INT32 ? tile_at(rows, count, number + LOOKAHEAD) : next;
         size_t bytes = row_bytes(tensor);
         for (int row = 0; row < ahead.count; row++) {
-            const char *start = work->data[at] + ahead.rows[row] * bytes;
-            __builtin_prefetch(start, 0, 2);
-            for (size_t to = LINE - (uintptr_t)start % LINE; to < bytes; to += LINE) *line++ = start + to;
+            const char *item = work->data[at] + ahead.rows[row] * bytes;
+            __builtin_prefetch(item, 0, 2);
+            for (size_t to = LINE - (uintptr_t)item % LINE; to < bytes; to += LINE) *line++ = item + to;
         }
     }
     for (int at = 0; at < model->step_count; at++)
-        if (model->steps[at].operation == CR_LOOKUP) advance_lookup(&model->steps[at], work, next, after);
+        if (model->steps[at].operation == CR_LOOKUP) advance_lookup(&model->steps[at], work, start, next, after);
     work->next_line = work->lines, work->last_line = line;
     work->lines_per_block = model->blocks ? (line - work->lines) / model->blocks + 1 : 0;
 }
@@ -131,7 +133,7 @@ static void write_outputs(const worker *work, float *result, int rows) {
 
 static void run_sub_batch(const request *job, worker *work, int64_t start, int64_t count) {
     for (int64_t number = -LOOKAHEAD; number * TILE < count; number++) {
-        look_ahead(work, job->rows + start, count, number);
+        look_ahead(work, job->rows + start, start, count, number);
         tile now = tile_at(job->rows + start, count, number);
         if (now.count) {
             work->rows = now.rows, work->first = start + number * TILE, work->turn = now.turn;
