@@ -53,5 +53,5 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	touch "$@"
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) ".[train,load,cluster,dev]"
+	$(INSTALL) ".[train,load,cluster,kafka,dev]"
 	touch "$@" "$(VENV)/.demo"

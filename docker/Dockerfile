@@ -11,8 +11,8 @@ RUN pip wheel --no-deps --wheel-dir /dist . && cp constraints.txt /dist/
 # The other targets add to this one, and so share its layers.
 FROM slim AS base
 COPY --from=wheel /dist /dist
-# The Redis client, for --state redis://, without the rest of the cluster extra.
-RUN pip install --constraint /dist/constraints.txt /dist/*.whl redis
+# The Redis client, for --state redis://, without the rest of the cluster extra, and the Kafka client.
+RUN pip install --constraint /dist/constraints.txt /dist/*.whl redis confluent-kafka
 # An install goes on without the scoring core, and an image must not.
 RUN python -c "from coldrank.native.library import problem; exit(problem or 0)"
 # A new volume takes its owner from the folder that it is mounted on.

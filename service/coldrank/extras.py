@@ -5,4 +5,5 @@ EXTRAS = {
     "train": ("torch", "duckdb", "onnxscript", "scipy", "matplotlib", "jinja2", "ruamel.yaml"),
     "load": ("locust",),
     "cluster": ("ray", "redis"),
+    "kafka": ("confluent_kafka",),
 }

@@ -4,6 +4,7 @@ import typer
 
 from coldrank.commands.bench import bench
 from coldrank.commands.cluster import cluster
+from coldrank.commands.consume import consume, rejected
 from coldrank.commands.doctor import doctor
 from coldrank.commands.events import events
 from coldrank.commands.models import models
@@ -14,5 +15,7 @@ from coldrank.commands.serve import serve
 def register(app: typer.Typer) -> None:
     for command in (serve, cluster, score, bench, doctor):
         app.command()(command)
+    for command in (consume, rejected):
+        events.command()(command)
     app.add_typer(models, name="models")
     app.add_typer(events, name="events")

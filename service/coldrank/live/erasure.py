@@ -1,4 +1,4 @@
-"""Erasing deleted users from the event log, the checkpoints and the store's files.
+"""Erasing deleted users from the event log, the checkpoints, the messages set aside and the store's files.
 
 Every reader already passes over a deleted user's values, so this changes no score. It has to read the whole log, so it
 runs in the background, and one pass serves all the deletions that are waiting.
@@ -13,6 +13,7 @@ from coldrank.errors import StateError
 from coldrank.live import checkpoints
 from coldrank.live.event_log import events_of, last_deletion, to_bytes
 from coldrank.live.features import LiveFeatures
+from coldrank.live.set_aside import REJECTED, WAITING, SetAside
 from coldrank.live.store import Store
 
 log = logging.getLogger("coldrank")
@@ -38,6 +39,8 @@ def erase(store: Store, latest: Callable[[], LiveFeatures]) -> None:
                         blanked = live.converter.stamped(live.read(events_of(same)))
                         store.rewrite(same.end, to_bytes(blanked.to_arrow()))
         checkpoints.forget_users(live.snapshot, store)
+        for name in (REJECTED, WAITING):
+            SetAside(store, name).forget_users(live.snapshot)
         store.scrub()
     with store.exclusive():
         store.keep({_ERASED: b"%d" % max(position, int(store.record(_ERASED) or 0))})

@@ -1,0 +1,1 @@
+"""Feedback from Kafka. Only `source.py` needs the confluent-kafka package."""
