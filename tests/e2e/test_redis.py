@@ -91,6 +91,21 @@ def test_a_write_survives_a_kill_and_a_risk_from_power_cuts_is_logged(tmp_path, 
         assert (write(store), store.rows("item", [1]), len(store.seen_events(["a", "b"]))) == (3, {1: b"a"}, 2)
 
 
+def test_a_managed_redis_without_a_file_or_admin_commands_serves_once_that_is_asked_for(tmp_path):
+    """ElastiCache has no append-only file, and refuses these commands."""
+    forbidden = ("CONFIG", "BGREWRITEAOF", "BGSAVE", "SAVE", "DEBUG", "REPLICAOF", "SHUTDOWN")
+    renames = [word for command in forbidden for word in ("--rename-command", command, "")]
+    with RedisServer(tmp_path, "--appendonly", "no", "--maxmemory-policy", "volatile-lru", *renames) as server:
+        with refused(r"add \?persistence=managed"):
+            open_store(server.url)
+        with pytest.raises(SpecError, match="persistence=managed"):
+            open_store(f"{server.url}?persistence=none")
+        store, replica = (open_store(f"{server.url}?persistence=managed") for _ in range(2))
+        write(store, {"item": {1: b"a"}}, "ab")
+        store.scrub()
+        assert (replica.head(), replica.rows("item", [1])) == (2, {1: b"a"})
+
+
 def test_a_write_that_is_not_in_the_file_yet_is_not_acknowledged(redis, store, monkeypatch):
     monkeypatch.setattr("coldrank.live.redis.store._BUSY_SECONDS", 0.1)
     redis.client.config_set("appendfsync", "everysec")  # with which Redis answers though it could not write

@@ -19,9 +19,11 @@ def check_server(link: Link) -> None:
             syncing = client.config_get("*appendfsync*")
         except redis.ResponseError:
             syncing = {}
-    if fault := _fault(info):
+    if fault := _fault(info, link.needs_aof):
         raise StateError(f"{link.name} {fault}")
-    if (syncing.get("appendfsync"), syncing.get("no-appendfsync-on-rewrite", "no")) != ("always", "no"):
+    if not info.get("aof_enabled"):
+        log.warning("%s keeps no append-only file, so writes are only as safe as its service makes them", link.name)
+    elif (syncing.get("appendfsync"), syncing.get("no-appendfsync-on-rewrite", "no")) != ("always", "no"):
         log.warning(
             "%s %s, so a power cut there may lose the last acknowledged writes. "
             "Set `appendfsync always` and `no-appendfsync-on-rewrite no`",
@@ -30,7 +32,7 @@ def check_server(link: Link) -> None:
         )
 
 
-def _fault(info: dict[str, Any]) -> str | None:
+def _fault(info: dict[str, Any], needs_aof: bool) -> str | None:
     version, policy = str(info.get("redis_version", 0)), info.get("maxmemory_policy", "")
     if int(version.partition(".")[0]) < 7:
         return f"is version {version}; use 7.0 or later"
@@ -38,7 +40,7 @@ def _fault(info: dict[str, Any]) -> str | None:
         return "is in cluster mode; use a single primary"
     if info.get("role") != "master":
         return "is a read-only replica; give --state the primary"
-    if not info.get("aof_enabled"):
+    if needs_aof and not info.get("aof_enabled"):
         return NO_AOF
     if policy.startswith("allkeys"):  # the volatile ones can evict only the lock, and a write checks that it has that
         return f"has `maxmemory-policy {policy}`, so it would drop acknowledged writes; set it to `noeviction`"

@@ -18,7 +18,8 @@ from coldrank.live.store import OutageError
 _TIMEOUT_SECONDS = 3
 _RESTART = "put its data back, or restart every server and the learner to go on from what it holds"
 NO_AOF = (
-    "keeps no append-only file, so it would lose acknowledged writes; set `appendonly yes` and `appendfsync always`"
+    "keeps no append-only file, so it would lose acknowledged writes; set `appendonly yes` and `appendfsync always`. "
+    "For a managed service that keeps its data by other means, add ?persistence=managed to the URL"
 )
 REFUSALS = {  # by the scripts
     "replaced": f"was flushed, or holds another state than before; {_RESTART}",
@@ -33,6 +34,7 @@ REFUSALS = {  # by the scripts
 class Link:
     def __init__(self, url: str) -> None:
         options = _options(url)
+        self.needs_aof = options.pop("persistence") == "aof"  # as opposed to a service's replicas or its own log
         self._password = options.get("password")
         place = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.name = f"Redis at {place} (database {options.get('db', 0)})"
@@ -79,6 +81,7 @@ class Link:
 def _options(url: str) -> dict[str, Any]:
     """The client's own errors are dropped, since they quote the URL."""
     defaults = {
+        "persistence": "aof",
         "socket_timeout": _TIMEOUT_SECONDS,
         "socket_connect_timeout": _TIMEOUT_SECONDS,
         # For a connection that broke. Every script is safe to send twice.
@@ -88,13 +91,16 @@ def _options(url: str) -> dict[str, Any]:
         parts = urlsplit(url)
         options: dict[str, Any] = defaults | parse_url(url)  # type: ignore[no-untyped-call]
         options |= {"protocol": 2, "decode_responses": False}
+        persistence = options.pop("persistence")
         redis.ConnectionPool(**options).make_connection()  # which checks the options, and does not connect
         path = r"/[^@]+" if parts.scheme == "unix" else r"/?\d*"
-        if re.fullmatch(path, parts.path) and "@" not in parts.query and not parts.fragment:
-            return options
+        is_plain = re.fullmatch(path, parts.path) and "@" not in parts.query and not parts.fragment
+        if is_plain and persistence in ("aof", "managed"):
+            return options | {"persistence": persistence}
     except (ValueError, TypeError, redis.RedisError):
         pass
     raise SpecError(
         "--state: expected redis://[user:password@]host[:port][/database], the same with rediss://, or unix:///path, "
-        "with only redis-py's options after a `?`. Percent-encode any of @ / ? # & in a password"
+        "with only redis-py's options and persistence=managed after a `?`. "
+        "Percent-encode any of @ / ? # & in a password"
     )

@@ -118,13 +118,10 @@ ACQUIRE = _script(
     "allow-oom", "return call('GET', lock) == args[1] or call('SET', lock, args[1], 'NX', 'PX', args[2]) ~= false"
 )
 
-APPEND = _script(
-    "",
-    """
+_APPEND = """
     local token, writer, before, head, size, arrived, payload, new_ids, row_count, mark_count = unpack(args, 1, 10)
     if call('HGET', writers, writer) == head then return end  -- the client sent it again, for want of a reply
     if call('GET', lock) ~= token or field('head') ~= before then return nil, 'fenced' end
-    if not unwritten() then return nil, 'volatile' end
     call('HLEN', marks)  -- these fail now, and not halfway, if a key is of another type
     call('HLEN', records)
     for _, command in ipairs({{'HSET', rows, '', ''}, {'ZADD', order, 0, ''}, {'DEL', lock}}) do
@@ -145,8 +142,9 @@ APPEND = _script(
     call('HSET', writers, writer, head)
     call('HSET', state, 'head', head, 'writer', writer, 'events', events)
     call('DEL', lock)
-    """,
-)
+    """
+APPEND = _script("", f"if not unwritten() then return nil, 'volatile' end {_APPEND}")
+APPEND_WITHOUT_AOF = _script("", _APPEND)
 
 # Records without a write. A checkpoint is what lets events expire, so a full Redis must take one too.
 KEEP = _script("allow-oom", "if call('GET', lock) ~= args[1] then return nil, 'fenced' end keep(2, #args)")

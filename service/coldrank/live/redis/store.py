@@ -109,7 +109,8 @@ class RedisStore(Store):
             if turn.write:
                 # If the outcome stays unknown, this writer's name must not vouch for another write at that position.
                 writer, turn.writer = turn.writer or uuid.uuid4().hex, ""
-                self._run(scripts.APPEND, turn.token, writer, turn.head, *turn.write, *turn.records)
+                append = scripts.APPEND if self._link.needs_aof else scripts.APPEND_WITHOUT_AOF
+                self._run(append, turn.token, writer, turn.head, *turn.write, *turn.records)
                 turn.writer, committed = writer, True
             elif turn.records:
                 self._run(scripts.KEEP, turn.token, *turn.records)
@@ -118,7 +119,8 @@ class RedisStore(Store):
             if not committed:
                 with suppress(StateError), self._link.calling(), suppress(LockError):  # or else it runs out
                     lock.release()
-        self._await_file()
+        if self._link.needs_aof:
+            self._await_file()
 
     def _await_file(self) -> None:
         """With `appendfsync everysec` and a slow disk, Redis answers before it has written to its file at all."""
