@@ -132,6 +132,18 @@ def test_the_images_are_the_dockerfiles_and_the_overlay_names_them_all(variants)
         assert f"USER {pod(variants['base'], component)['spec']['securityContext']['runAsUser']}\n" in dockerfile
 
 
+def test_every_pod_can_write_to_its_volumes_and_the_learner_says_when_it_cannot(objects, tmp_path):
+    for component in ("server", "learner", "redis"):
+        context = pod(objects, component)["spec"]["securityContext"]
+        assert context["fsGroup"] == context["runAsGroup"]
+    [waiting] = pod(objects, "learner")["spec"]["initContainers"]
+    command = [word.replace("/shared", str(tmp_path / "shared")) for word in waiting["command"]]
+    refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (refused.returncode, "ignores fsGroup" in refused.stderr) == (1, True)
+    (tmp_path / "shared/run").mkdir(parents=True)
+    assert subprocess.run(command, timeout=60).returncode == 0
+
+
 def test_each_selector_finds_its_own_pods(objects):
     def selected(labels):
         components = ("server", "learner", "redis")

@@ -14,7 +14,15 @@ spec:
       initContainers:
         - name: wait-for-run  # and meanwhile, a place to copy it to
           image: coldrank-train
-          command: [sh, -c, "until [ -d /shared/run ]; do sleep 1; done"]
+          command:
+            - sh
+            - -c
+            - |
+              if [ ! -w /shared ]; then
+                echo "User 10001 cannot write to /shared, since this storage class ignores fsGroup. See docs/kubernetes.md" >&2
+                exit 1
+              fi
+              until [ -d /shared/run ]; do sleep 1; done
           securityContext: &confined
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
