@@ -1,22 +1,24 @@
 # Every target installs what it needs into $(VENV), at the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?= constraints.txt
 PYTEST_ARGS ?= -n 2 --dist worksteal
 BIN := $(abspath $(VENV))/bin
-INSTALL := "$(BIN)/python" -m pip install --no-compile --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL := "$(BIN)/python" -m pip install --no-compile --disable-pip-version-check --constraint "$(PINS)" --editable
 export PATH := $(BIN):$(PATH)
 # The install compiles nothing, so modules have to be cached as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
 CORE := $(wildcard service/coldrank/native/src/*) service/coldrank/native/build.py
 
-.PHONY: help demo test test-all lint pins
+.PHONY: help demo test test-all test-lowest lint pins
 help:
-	@echo "make demo       simulate a log, train both models, serve them and load-test them"
-	@echo "make test       run all but the slow tests (PYTEST_ARGS='-k name' picks some)"
-	@echo "make test-all   run every test"
-	@echo "make lint       ruff, mypy and import-linter"
-	@echo "make pins       write constraints.txt anew, after a change to the dependencies"
+	@echo "make demo         simulate a log, train both models, serve them and load-test them"
+	@echo "make test         run all but the slow tests (PYTEST_ARGS='-k name' picks some)"
+	@echo "make test-all     run every test"
+	@echo "make test-lowest  run the tests of \`make test\` on the lowest versions that pyproject.toml allows"
+	@echo "make lint         ruff, mypy and import-linter"
+	@echo "make pins         write constraints.txt anew, after a change to the dependencies"
 
 demo: $(VENV)/.demo $(VENV)/.core
 	"$(BIN)/coldrank" demo $(DEMO_ARGS)
@@ -26,6 +28,11 @@ test: $(VENV)/.dev $(VENV)/.core
 
 test-all: $(VENV)/.dev $(VENV)/.core
 	"$(BIN)/pytest" $(PYTEST_ARGS)
+
+test-lowest:
+	mkdir -p "$(VENV)-lowest"
+	$(PYTHON) .ci/lowest.py > "$(VENV)-lowest/lowest.txt"
+	$(MAKE) test VENV="$(VENV)-lowest" PINS="$(VENV)-lowest/lowest.txt"
 
 lint: $(VENV)/.dev
 	"$(BIN)/ruff" check .
@@ -48,10 +55,10 @@ $(VENV)/.core: $(CORE) | $(VENV)/pyvenv.cfg
 		|| echo "The native engine was not built, so a CPU will score on ONNX Runtime."
 	touch "$@"
 
-$(VENV)/.demo: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+$(VENV)/.demo: pyproject.toml $(PINS) | $(VENV)/pyvenv.cfg
 	$(INSTALL) ".[train,load]"
 	touch "$@"
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+$(VENV)/.dev: pyproject.toml $(PINS) | $(VENV)/pyvenv.cfg
 	$(INSTALL) ".[train,load,cluster,kafka,dev]"
 	touch "$@" "$(VENV)/.demo"

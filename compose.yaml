@@ -10,7 +10,7 @@ x-server: &server
   <<: *confined
   build: {context: ., dockerfile: docker/Dockerfile, target: cuda}
   env_file: &settings [{path: .env, required: false}]  # any COLDRANK_* setting
-  restart: on-failure:5
+  restart: unless-stopped  # also after a reboot, which on-failure does not cover
   stop_grace_period: 30s  # the server takes up to 21 s to drain
   deploy:
     resources:
@@ -28,7 +28,7 @@ services:
   demo:
     <<: *confined
     build: {context: ., dockerfile: docker/Dockerfile, target: train}
-    entrypoint: [sh, /opt/coldrank/demo-bundle.sh, /bundle, /trained]
+    entrypoint: [python, /opt/coldrank/demo_bundle.py, /bundle, /trained]
     environment:
       MOUNTED: ${COLDRANK_BUNDLE:-}
     network_mode: none
@@ -64,7 +64,7 @@ services:
     env_file: *settings
     depends_on:
       demo: {condition: service_completed_successfully}
-    restart: on-failure:5
+    restart: unless-stopped
     volumes: ["${COLDRANK_RUN:-demo-run}:/trained:ro", "state:/state", "models:/models"]
 
   live:  # the server that takes feedback and follows the learner's versions

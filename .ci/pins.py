@@ -10,7 +10,7 @@ from pathlib import Path
 TORCH = "torch==2.13.0"
 HEADER = """\
 # Written by `make pins`. Used by `make` and by the images; `pip install .` needs none of it.
-# NVIDIA's libraries are left out, since each build of torch and of ONNX Runtime names its own.
+# NVIDIA's libraries are left out, since each build of torch names its own. docker/nvidia.txt has the cuda image's.
 """
 UNPINNED = re.compile(r"coldrank|triton|(nvidia|cuda)-.*")
 

@@ -7,14 +7,18 @@ import shutil
 import socket
 import subprocess
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 import typer
 
 from coldrank import cli
+from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.folder import Folder
 from coldrank.http.settings import Settings
 from coldrank.live.opening import open_store
+from coldrank_training.run import RUN
 from live_support import RedisServer, write
 from support import serving
 
@@ -125,10 +129,70 @@ def test_the_health_check_tells_a_server_from_none(bundle_path):
         assert status(silent.getsockname()[1]) == 1
 
 
+def demo_step(folder, bundle, mounted=""):
+    """As Compose runs it, from a checkout that has lost its modes and gained CRLF. `coldrank` is found in `folder`."""
+    script = folder / "demo_bundle.py"
+    script.write_bytes((ROOT / "docker/demo_bundle.py").read_bytes().replace(b"\n", b"\r\n"))
+    env = {"MOUNTED": mounted, "PATH": f"{folder}:{os.defpath}"}
+    return subprocess.run([sys.executable, script, bundle, folder / "run"], env=env, capture_output=True, text=True)
+
+
 @pytest.mark.parametrize("reason", ["mounted", "built"])
 def test_the_demo_is_not_built_when_there_is_a_bundle(tmp_path, bundle_path, reason):
-    bundle, mounted = (tmp_path, "./mine") if reason == "mounted" else (bundle_path, "")
-    command = [shutil.which("sh"), ROOT / "docker/demo-bundle.sh", bundle, tmp_path]
-    done = subprocess.run(command, env={"MOUNTED": mounted, "PATH": str(tmp_path)}, capture_output=True, text=True)
-    assert (done.returncode, list(tmp_path.iterdir())) == (0, [])
+    done = demo_step(tmp_path, *((tmp_path / "bundle", "./mine") if reason == "mounted" else (bundle_path, "")))
+    assert (done.returncode, [file.name for file in tmp_path.iterdir()]) == (0, ["demo_bundle.py"])
     assert "not built" in done.stdout
+
+
+def test_the_demo_step_leaves_a_whole_bundle_and_run_or_else_fails(services, tmp_path, bundle_path, run_path):
+    assert services()["demo"]["entrypoint"][:2] == ["python", "/opt/coldrank/demo_bundle.py"]
+    command, bundle = tmp_path / "coldrank", tmp_path / "bundle"
+    bundle.mkdir()
+    command.write_text("#!/bin/sh\nexit 3")
+    command.chmod(0o755)
+    assert (demo_step(tmp_path, bundle).returncode, list(bundle.iterdir())) == (3, [])
+    command.write_text(f'#!/bin/sh\ncp -R "{bundle_path}" "$4/cold" && cp -R "{run_path}" "$4/cold-run"')
+    assert demo_step(tmp_path, bundle).returncode == 0
+    assert Bundle(bundle).version == Bundle(bundle_path).version
+    assert Folder(tmp_path / "run", RUN).id == Folder(run_path, RUN).id
+
+
+def test_what_runs_for_long_comes_back_after_a_reboot(services):
+    restarts = {name: service.get("restart") for name, service in services().items()}
+    assert {name for name, policy in restarts.items() if policy != "unless-stopped"} == {"demo", "locust"}
+
+
+def steps(stage):
+    """All the instructions of a stage, from the first of its base."""
+    base, body = re.search(rf"^FROM (\S+) AS {stage}\n(.*?)(?=^FROM|\Z)", DOCKERFILE, re.M | re.S).groups()
+    own = [line for line in body.replace("\\\n", "").splitlines() if line and not line.startswith("#")]
+    return own if ":" in base else steps(base) + own
+
+
+@pytest.mark.parametrize("target", ["cuda", "cpu", "torch", "load", "train"])
+def test_no_dependency_is_installed_after_the_source_and_each_file_is_there(target, tmp_path):
+    script = [sys.executable, ROOT / "docker/requirements.py", ROOT / "pyproject.toml", tmp_path]
+    subprocess.run(script, check=True)
+    allowed = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
+    copied, has_source = set(), False
+    for step in steps(target):
+        *words, _ = step.split()
+        if words[0] == "RUN":
+            assert not has_source
+            assert set(re.findall(r"/requirements/(\S+)", step)) <= copied
+        elif "--from=package" in words:
+            has_source = True
+        elif "--from=requirements" in words:
+            assert "coldrank" not in (tmp_path / Path(words[-1]).name).read_text()
+            copied.add(Path(words[-1]).name)
+        elif words[0] == "COPY":
+            assert (ROOT / words[-1]).is_file()
+            assert any(fnmatch(words[-1], pattern) for pattern in allowed)
+            copied.add(Path(words[-1]).name)
+    assert has_source
+
+
+def test_any_user_can_enter_the_folder_that_workers_start_in():
+    """A worker changes to its parent's folder as it starts, and under MPS it is not the image's user."""
+    [folder] = [step.split()[1] for step in steps("cuda") if step.startswith("WORKDIR")]
+    assert re.search(rf"install -d -m 755 [^&]*{folder}\b", " ".join(steps("cuda")))
