@@ -72,6 +72,10 @@ class AllItems:
             passes &= self._matches(source, name, condition, added)
         excluded = self._places(filter.excluded, self._index.find(filter.excluded), added)
         passes[excluded[excluded >= 0]] = False
+        if source.shard.count > 1:
+            stored, own = len(self._index), source.shard.rows(len(self._index))
+            passes[: own.start] = passes[own.stop : stored] = False
+            passes[stored:] &= source.shard.holds(added.keys, np.full(len(added), -1), stored)
         slots = None
         for table in live.slots.tables if live else ():
             slots = np.full(len(passes), -1, np.int32) if slots is None else slots
@@ -79,17 +83,20 @@ class AllItems:
         return Selection(passes.nonzero()[0], self._index.keys, added.keys, slots)
 
     def _matches(self, source: FeatureSnapshot, name: str, condition: Condition, added: KeyIndex) -> Array:
-        """bool, by place."""
+        """bool, by place. Another shard's rows are not read."""
         attributes, columns = source.attributes, source.spec.columns("item")
+        own = slice((rows := source.shard.rows(len(self._index))).start, rows.stop)
         if name == source.spec.data.item_id:
-            return np.concatenate([_in_chunks(condition, index.keys[:, None]) for index in (self._index, added)])
+            found = np.concatenate([np.zeros(len(self._index), bool), _in_chunks(condition, added.keys[:, None])])
+            found[own] = _in_chunks(condition, self._index.keys[own, None])
+            return found
         table, layers = (
             (source.items, source.changed_rows["item"]) if name in columns else (attributes.table, attributes.changed)
         )
         blank = missing_column((attributes.kinds | columns)[name], 1)
         found = np.full(len(self._index) + len(added), condition.matches(blank)[0])
         if name in table.columns:
-            found[: len(table)] = _in_chunks(condition, table.columns[name])
+            found[: len(table)][own] = _in_chunks(condition, table.columns[name][own])
         for layer in layers.tables:
             self._spread(_in_chunks(condition, layer.columns[name]), layer.index, added, found)
         return found

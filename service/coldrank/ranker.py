@@ -116,7 +116,7 @@ class Ranker:
         self._max_candidates = max_candidates
         self._threads = self.engine.concurrency if isinstance(self.engine, NativeEngine) else 1
         self._snapshot, self._encoder = self.bundle.snapshot, RequestEncoder(self.bundle)
-        self._reader = self._encoder.reader
+        self._reader, self._first_row = self._encoder.reader, self._snapshot.term_rows.start
         self._filters, self._all = Filters(self.bundle.spec, self._reader), AllItems(self._snapshot.items)
         self._explain = Explainer(self.bundle)
 
@@ -259,6 +259,10 @@ class Ranker:
         """The most candidates that "all" can have. An item that has been written may count twice."""
         return self._all.most(self._source(live))
 
+    def ranks_all_itself(self) -> bool:
+        """False where a request for all items is passed on, and so costs this process nothing per item."""
+        return True
+
     def inputs(self, request: ScoreRequest, live: LiveCatalog | None = None) -> dict[Entity, Columns]:
         """What the encoder reads for a request: one row for the user, and one per item."""
         sides = self._reader.user(request.user, request.context), self._reader.items(request.items)
@@ -293,7 +297,7 @@ class Ranker:
                 yield at, standing.slots[at], live.tensors
             cached &= standing.slots < 0
         if (at := _positions(cached)) is not None:
-            yield at, rows[at], None
+            yield at, rows[at] - self._first_row if self._first_row else rows[at], None
 
     def _scores(
         self,
@@ -329,7 +333,7 @@ class Ranker:
     def warm_up(self, deadline: float | None = None) -> None:
         """Run every path once, so that no request pays for lazy set-up."""
         spec, count = self.bundle.spec, min(2000, self._max_candidates)
-        known = self._snapshot.items.index.keys[:count].tolist()
+        known = self._snapshot.items.index.keys[self._snapshot.term_rows[:count]].tolist()
         for items in (known, [{spec.data.item_id: "\0"} if spec.data.item_id else {}] * count):
             self.rank(ScoreRequest.of({"items": items, "top_k": 10}), deadline=deadline)
 

@@ -10,6 +10,7 @@ from coldrank.bundle.activity import Activity
 from coldrank.bundle.attributes import Attributes
 from coldrank.bundle.folder import Draft, Folder
 from coldrank.bundle.origin import Origin
+from coldrank.bundle.shard import WHOLE, Shard
 from coldrank.features.counts import Counts
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
@@ -30,6 +31,12 @@ class FeatureSnapshot(FeatureStore):
     origin: Origin = field(default_factory=Origin)
     attributes: Attributes = field(default_factory=Attributes)
     activity: Activity | None = None  # of the training log
+    shard: Shard = WHOLE  # the items that this process answers for. Its tables are whole all the same
+
+    @property
+    def term_rows(self) -> range:
+        """The rows of `items` whose terms this process has."""
+        return self.shard.term_rows(len(self.items))
 
     def save(self, draft: Draft) -> None:
         draft.document("spec", self.spec, indent=1)

@@ -51,6 +51,7 @@ class LiveCatalog:
         keys = np.unique(np.concatenate(features.changed_items))
         rows = snapshot.items.index.find(keys)
         exists = (rows >= 0) | snapshot.changed_rows["item"].holds(keys)  # an event may name any id
+        exists &= snapshot.shard.holds(keys, rows, len(snapshot.items))
         return catalog._recomputed(keys[exists], rows[exists]) if exists.any() else catalog
 
     def _prepared(self, keys: Array, rows: Array) -> Tensors:

@@ -19,7 +19,7 @@ class Network:
     def __init__(self, bundle: Bundle, device: torch.device, half: bool) -> None:
         self.device, self._stages = device, bundle.card.stages
         self._user, self._item, self._pair = (Graph(bundle.graph(s), bundle.folder.path, device, half) for s in STAGES)
-        tables = bundle.catalog() if len(bundle.snapshot.items) else {}
+        tables = bundle.catalog() if bundle.snapshot.term_rows else {}
         self._catalog = {name: self._pair.place(table, self._pair.types[name]) for name, table in tables.items()}
 
     def layout(self, width: int, inline: bool) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
