@@ -21,10 +21,12 @@ class Origin(Strict):
     last_time: int | None = None  # of the training log, in microseconds
     newest: int | None = None  # the feature store's `newest`, as it was saved
     trained_at: float | None = None  # when the run was written. A folder that does not say has its own time
-    store: str | None = None  # the live state that online learning followed
+    store: str | None = None  # the live state that the learner followed, or whose exports were trained on
     position: int = 0  # the last write of that store that the tables and counters include
     arrived: float | None = None  # of that write, which tells it from another one at its position after a restore
-    keeps_deletions: bool = False  # whether it says which ids were deleted up to there; format 1 did not
+    keeps_deletions: bool = False  # whether its tables have the rows and deletions up to there, as a learner's do
+    ends_at_position: bool = False  # whether it lacks every later event, however early that event's time is
+    files: tuple[str, ...] = ()  # digests of the log files that it has counted
     gaps: dict[str, Gaps] = {}  # noqa: RUF012  # as shares of the training rows
 
     @classmethod
@@ -48,7 +50,7 @@ class Origin(Strict):
 
     def covers(self, times: Array, arrivals: Array) -> Array:
         """bool [n]: the feedback that the training log held too. What arrived after training is late, not covered."""
-        if self.last_time is None or self.trained_at is None:
+        if self.last_time is None or self.trained_at is None or self.ends_at_position:
             return np.zeros(len(times), bool)
         return np.asarray((times <= self.last_time) & (arrivals < self.trained_at))
 

@@ -96,6 +96,13 @@ class Events:
             return {}
         return dict(zip(self.table[_VALUES].type.names, self.table[_VALUES].flatten(), strict=True))
 
+    @property
+    def has_values(self) -> Array:
+        """bool [n]. A stored event lacks raw values once its user is deleted, and in state format 1."""
+        if _VALUES not in self.table.column_names:
+            return np.zeros(len(self), bool)
+        return np.asarray(self.table[_VALUES].is_valid())
+
     def draws(self, seed: int) -> Array:
         """A number in [0, 1) for each event that follows from its id, so an impression and its click get the same."""
         return np.array([xxh3_64_intdigest(name.encode(), seed) for name in self["id"]], np.float64) / 2.0**64

@@ -30,6 +30,11 @@ def id_column_of(spec: Spec, entity: Entity) -> str | None:
     return spec.data.user_id if entity == "user" else spec.data.item_id
 
 
+def alias_of(users: Array, deleted_at: Array) -> Array:
+    """`deleted_at` has the position of each user's last deletion, or 0."""
+    return np.where(deleted_at > 0, mix(users, deleted_at.view(np.uint64)), users)
+
+
 @dataclass(frozen=True)
 class FeatureStore:
     """Training, the server and the learner all read it and update it through these methods, so their values agree.
@@ -86,8 +91,7 @@ class FeatureStore:
     def aliases(self, users: Array) -> Array:
         """The keys under which embeddings and counters know these users. Each deletion gives a user a new one, so
         whatever was learned or counted before it is out of reach, and they go on as a stranger would."""
-        positions = self.deleted_at(users)
-        return np.where(positions > 0, mix(users, positions.view(np.uint64)), users)
+        return alias_of(users, self.deleted_at(users))
 
     def with_aliases(self, columns: Columns) -> Columns:
         if not self.deletions["user"].tables or (user_id := self.spec.data.user_id) not in columns:

@@ -19,6 +19,7 @@ _GATHERED = 20_000  # events
 LABEL = "label"  # the record with the name of the label that the events are about
 DELETED = "deleted"  # and the one with the position of the last deletion of a user
 NEWEST = "newest"  # and the one with the time of the newest event, in microseconds
+_SPEC = "spec"  # and the one with the spec of the model that was last written through
 _POSITIVES = b"\xff"  # in place of a label's name, which it cannot be since it is not UTF-8
 
 
@@ -36,6 +37,17 @@ def check_label(store: Store, spec: Spec) -> None:
     wanted = f"predicts {shown(spec.data.label)}" if spec.data.label else "has no label"
     advice = " or, if the two are one outcome, use one name" if spec.data.label and stored != _POSITIVES else ""
     raise StoreError(f"--state holds feedback {held}, and this model {wanted}. Give it a state of its own{advice}")
+
+
+def note_spec(store: Store, spec: Spec) -> None:
+    """The events do not say which of their columns are the ids and the time, and `events export` has to know."""
+    if store.record(_SPEC) != (body := spec.model_dump_json().encode()):
+        with store.exclusive():
+            store.keep({_SPEC: body})
+
+
+def served_spec(store: Store) -> Spec | None:
+    return Spec.model_validate_json(body) if (body := store.record(_SPEC)) else None
 
 
 def newest_time(store: Store, *others: int | None) -> int | None:

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from coldrank.errors import SpecError
-from coldrank.live.sqlite import SqliteStore
+from coldrank.live.sqlite import FILE, SqliteStore
 from coldrank.live.store import Store
 
 
-def open_store(location: str | Path) -> Store:
+def open_store(location: str | Path, *, create: bool = True) -> Store:
     """A folder, or the URL of a Redis. No error quotes a URL, which may hold a password."""
     if re.match(r"(rediss?|unix):", str(location), re.IGNORECASE):
         if find_spec("redis") is None:
@@ -19,4 +19,6 @@ def open_store(location: str | Path) -> Store:
         return RedisStore(str(location))
     if "://" in str(location) or not str(location):
         raise SpecError("--state: expected a folder, or a URL that starts with redis://, rediss:// or unix://")
+    if not create and not Path(location, FILE).exists():
+        raise SpecError(f"--state: {location} holds no live state. Give the folder that `coldrank serve` has")
     return SqliteStore(Path(location))

@@ -16,6 +16,7 @@ from coldrank.live.store import Backlog, Batch, Rows, SeenEvent, Store
 from coldrank.migrations import state as migration
 
 VERSION = 2
+FILE = "state.sqlite"
 _APPLICATION = 0x434F4C44  # "COLD"
 _BUSY_SECONDS = 20
 _PAGE = 500  # values bound to one statement
@@ -35,7 +36,7 @@ _SCHEMA = (
 
 class SqliteStore(Store):
     def __init__(self, folder: Path) -> None:
-        self._path, self._local = folder / "state.sqlite", threading.local()
+        self._path, self._local = folder / FILE, threading.local()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / ".lock"):

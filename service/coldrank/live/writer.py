@@ -29,6 +29,7 @@ from coldrank.live.event_log import (
     events_at,
     label_record,
     newest_time,
+    note_spec,
 )
 from coldrank.live.features import LiveFeatures
 from coldrank.live.histories import with_histories
@@ -62,6 +63,8 @@ class Writer:
         if migrated_at(store) and store.record(LABEL) is None:  # format 1 did not name its label
             with store.exclusive():
                 store.keep({LABEL: store.record(LABEL) or label_record(latest().snapshot.spec)})
+        self._noted_spec = latest().snapshot.spec
+        note_spec(store, self._noted_spec)
         if is_pending(store):  # a process died in the middle of erasing
             self._eraser.start(wait=False)
 
@@ -106,7 +109,11 @@ class Writer:
     def record(self, sent: Events, *, final: bool = False) -> Receipt:
         """Store the events that are new, and the clicks that upgrade a known one. A log file's labels are `final`."""
         store = self._store
-        check_times(sent, self._latest().snapshot)  # catching up now, since a long way must not keep other writers out
+        snapshot = self._latest().snapshot  # catching up now, since a long way must not keep other writers out
+        check_times(sent, snapshot)
+        if snapshot.spec is not self._noted_spec:
+            note_spec(store, snapshot.spec)
+            self._noted_spec = snapshot.spec
         if excess(store, len(sent), limit := self._max_unlearned) > 0:
             new = len(set(sent["id"]) - store.seen_events(sent["id"].tolist()).keys())
             if new and excess(store, new, limit) > 0:

@@ -22,6 +22,13 @@ Labels = Annotated[
 ]
 
 
+def _paths(value: object) -> object:
+    paths = value if isinstance(value, list | tuple) else [value]
+    if not paths or not all(isinstance(path, str) and path for path in paths):
+        raise ValueError("expected the path of a file, a folder or a glob, or a list of such paths")
+    return value
+
+
 class Objective(Strict):
     """How a label after the first is predicted."""
 
@@ -69,7 +76,7 @@ class Csv(Strict):
 class Data(Strict):
     model_config = ConfigDict(serialize_by_alias=True)
 
-    train: str
+    train: Annotated[str | tuple[str, ...], BeforeValidator(_paths)] = Field(description="One path, or a list of them")
     valid: str | None = None
     test: str | None = None
     users: str | None = None
@@ -88,6 +95,10 @@ class Data(Strict):
     exact_accents: bool = Field(False, description="Marks a stored model whose keys tell the two forms of é apart")
     csv: Csv = Csv()
     formats: dict[Role, Format] = {}  # noqa: RUF012
+
+    @property
+    def train_paths(self) -> tuple[str, ...]:
+        return (self.train,) if isinstance(self.train, str) else self.train
 
     @property
     def label(self) -> str | None:

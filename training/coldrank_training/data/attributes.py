@@ -32,7 +32,8 @@ def read_attributes(spec: Spec, root: Path, ids: Sequence[int | str]) -> tuple[A
     source = table or Source.of(spec.data, root, "train")
     if not item_id or not source:
         return Attributes(), []
-    attributes = Attributes.of_ids(ids, are_text=_is_typed_text(source.files()[0], item_id))
+    are_text = _is_typed_text(source.files()[0], item_id)
+    attributes = Attributes.of_ids(ids, are_text=are_text, exact_accents=spec.data.exact_accents)
     kinds, columns, problems = dict[str, Column](), Columns(), dict[str, str]()
     for sheet in table.sheets() if table else ():
         names = [name for name in _other_columns(sheet, spec) if name not in problems]

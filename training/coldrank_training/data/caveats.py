@@ -21,7 +21,7 @@ def caveats(spec: Spec, origin: Origin, log: Events, pattern: str) -> list[str]:
         if early := int((log.times <= origin.last_time).sum()):
             found.append(f"{early:,} of the {len(log):,} rows are no later than the last training row. {flattering}")
     else:
-        trained = [Path(path).name for path in (spec.data.train, spec.data.valid) if path]
+        trained = [Path(path).name for path in (*spec.data.train_paths, spec.data.valid) if path]
         files = find_files(Path(), pattern)
         if any(path.match(name) for file in files for path in (file, *file.parents) for name in trained if name):
             found.append(f"{pattern} is named like the training log. {flattering}")

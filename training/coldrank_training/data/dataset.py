@@ -1,71 +1,73 @@
 """From a spec and its files to the rows that a model is trained and judged on."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import orjson
 import pyarrow as pa
 
+from coldrank.bundle.origin import Origin
+from coldrank.bundle.sample import Sample
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.table import Table
-from coldrank.features.values import missing_column
-from coldrank.spec import Data, Section, Spec
+from coldrank.spec import Data, Spec
 from coldrank.spec.data import Role
 from coldrank_training.data.attributes import read_attributes
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import Dataset, StoredLog
-from coldrank_training.data.reading import log_batches
+from coldrank_training.data.log_reader import LogReader, joined_batches
 from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.split import CUTS, split_numbers
-from coldrank_training.data.tables import check_match, every_id, joined, read_table
+from coldrank_training.data.strays import sampled_times
 
 HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
 _UNSHOWN_ROWS = 200_000  # and of its candidates that were not shown
 _LABEL_FIX = "Check data.label, or leave it out if the log holds only clicks or purchases"
 
 
-def load_dataset(spec: Spec, root: Path) -> Dataset:
-    """Reads, joins, splits and checks the spec's files. Their paths are relative to `root`."""
-    data = spec.data
-    spellings = Spellings(spec)
-    roles: tuple[tuple[Role, Section], ...] = (("users", "user"), ("items", "item"))
-    sources = {section: source for role, section in roles if (source := Source.of(data, root, role))}
-    sides = {source.key: read_table(source, spec.columns(section), spellings) for section, source in sources.items()}
+def load_dataset(
+    spec: Spec, root: Path, earlier: FeatureSnapshot | None = None, earlier_sample: Sample | None = None
+) -> Dataset:
+    """Reads, joins, splits and checks the spec's files. Their paths are relative to `root`.
 
-    def read(role: Role) -> StoredLog | None:
-        if not (source := Source.of(data, root, role)):
-            return None
-        log = StoredLog.of(_joined_batches(source, spec, sides, spellings, needs_teacher=role == "train"))
-        _check_labels(log.views, log.clicks, data.label, str(source))
-        return log
-
-    train = read("train")
-    assert train is not None
-    for source in sources.values():
-        check_match(source, sides[source.key], train, spellings)
-    valid, test = read("valid"), read("test")
-
-    def table(section: Section, key: str | None, *logs: StoredLog | None) -> Table:
-        log = StoredLog.chain(filter(None, logs))
-        return every_id(key, spec.columns(section), sides.get(key, Table.empty()), log) if key else Table.empty()
-
-    users, items = table("user", data.user_id, train, valid, test), table("item", data.item_id, train, valid, test)
-    every_row = StoredLog.chain(filter(None, (train, valid)))
-    held_out = valid or StoredLog([])
-    if valid is None:
-        where, cuts = str(root / data.train), CUTS if test is None else CUTS[1:]
+    With the features and the sample of an `earlier` run, it has only the rows which that run has not counted.
+    """
+    data, spellings = spec.data, Spellings(spec)
+    if earlier_sample:
+        spellings.note_sample(earlier_sample)
+    reader, where = LogReader(spec, root, spellings, earlier), str(Source.of(data, root, "train"))
+    (train, valid), test, notes = reader.train_and_valid(), reader.test(), list[str]()
+    if earlier and not train:
+        train, valid = valid, train
+    if not train:
+        problem = "has no row that the earlier run has not counted" if earlier else "has no row to learn from"
+        raise DataError(". ".join([f"{where}: {problem}", *reader.files.notes()]))
+    has_grown = bool(earlier or reader.files.feedback.last)
+    if has_grown and _is_older(valid, train):
+        notes.append("data.valid is older than the newest training rows, so it is learned, and those are held out")
+        train, valid = StoredLog.chain([train, valid]), StoredLog([])
+    if has_grown and test and _is_older(test, train):
+        notes.append("data.test is left out, since it is older than the newest rows that are learned")
+        test = None
+    roles: tuple[tuple[Role, StoredLog | None], ...] = (("train", train), ("valid", valid), ("test", test))
+    for role, log in roles:
+        if log:
+            _check_labels(log.views, log.clicks, data.label, str(Source.of(data, root, role)))
+    users, items = reader.table("user", train, valid, test), reader.table("item", train, valid, test)
+    every_row, held_out = StoredLog.chain([train, valid]), valid
+    if not valid:
+        cuts = CUTS[1:] if data.test or earlier else CUTS
         parts = train.divided(split_numbers(train, cuts, where), len(cuts) + 1)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
             fix = "Use a longer log, or split it yourself and give data.valid"
             _check_labels(part.views, part.clicks, data.label, f"the {name} split of {where}", fix)
         train, valid, held_out = parts[0], parts[1], StoredLog.chain(parts[1:])
-        test = parts[2] if test is None else test
+        test = parts[2] if len(parts) > 2 else test
     for name, part in (("training", train), ("validation", valid)):
         _check_further_labels(data, part, name)
-    notes = []
 
     def held(whole: StoredLog, name: str) -> Events:
         log = whole.shown()
@@ -79,7 +81,7 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
 
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
-    trained_items = table("item", data.item_id, train, valid)
+    trained_items = reader.table("item", train, valid)
     attributes, unread = read_attributes(spec, root, sample.item_ids)
     return Dataset(
         train,
@@ -91,8 +93,11 @@ def load_dataset(spec: Spec, root: Path) -> Dataset:
         every_row,
         held_out,
         trained_items,
-        (*notes, *unread),
+        (*reader.files.notes(), *notes, *unread),
         attributes,
+        reader.files.origin(),
+        reader.late_clicks({key: table for key, table in ((data.user_id, users), (data.item_id, items)) if key}),
+        reader.files.feedback.deleted_since(earlier.origin if earlier else Origin()),
     )
 
 
@@ -105,7 +110,7 @@ def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Eve
         Events.of(each.columns, each.labels, _as_text(each.values)).with_facts(
             time=each.times, request=each.requests, teacher=each.teacher, view=each.views
         )
-        for each in _joined_batches(source, spec, sides)
+        for each in joined_batches(source, spec, sides)
     ]
     log = Events.stack(batches)
     _check_labels(int(log.views.sum()), int(log["label"].sum()), data.label, str(source))
@@ -121,20 +126,9 @@ def _as_text(values: dict[str, pa.ChunkedArray]) -> pa.Table:
     return pa.table({name: text(column) for name, column in values.items()})
 
 
-def _joined_batches(
-    source: Source, spec: Spec, sides: dict[str, Table], spellings: Spellings | None = None, needs_teacher: bool = False
-) -> Iterator[Events]:
-    """`sides` holds the side tables, by the id column that each joins on."""
-    columns = spec.columns()
-    elsewhere = {name for table in sides.values() for name in table.columns}
-    for batch in log_batches(source, spec, elsewhere, needs_teacher):
-        if spellings:
-            spellings.note(batch.values, batch.columns)
-        own = {name: batch.columns.get(name, missing_column(column, len(batch))) for name, column in columns.items()}
-        for key, table in sides.items():
-            own |= joined(own, key, table)
-        outcomes = {name: batch.columns[name] for name in spec.data.outcomes}
-        yield batch.with_columns({name: own[name] for name in columns} | outcomes)
+def _is_older(log: StoredLog, train: StoredLog) -> bool:
+    """Than the newest training rows, whose counts would then give its labels away."""
+    return len(times := sampled_times(log)) > 0 and bool(np.median(times) < sampled_times(train)[-1])
 
 
 def _check_labels(rows: int, clicks: int, label: str | None, where: str, fix: str = _LABEL_FIX) -> None:

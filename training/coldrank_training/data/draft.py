@@ -87,7 +87,7 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
             features[section][name] = column.guess.column
     if not any(features.values()):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in ignored.items())
-        raise DataError(f"{root / data.train}: no column is left to be a feature. {reasons}")
+        raise DataError(f"{Source.of(data, root, 'train')}: no column is left to be a feature. {reasons}")
     _add_proposals(features, plan, data, log, _is_split_by_time(data, root, log))
     formats = {role: format for role, each in profiles.items() if (format := _stated(each, ignored)) != Format()}
     spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features)

@@ -24,14 +24,15 @@ from coldrank_training.data.sheet import Sheet, folded
 
 @dataclass(frozen=True)
 class Source:
-    """A log or a side table: a file, a folder or a glob."""
+    """A log or a side table: a file, a folder or a glob, or several of those."""
 
     root: Path
-    pattern: str
+    patterns: tuple[str, ...]
     csv: Csv
     key: str  # a column that every file has; the header is the first line to name it
     role: Role | Literal["log"] = "log"  # a log that the spec does not name has none
     format: Format = field(default_factory=Format)
+    skipped: frozenset[Path] = frozenset()  # of its files, those that are not read as sheets
 
     @classmethod
     def of(cls, data: Data, root: Path, role: Role) -> "Source | None":
@@ -42,34 +43,42 @@ class Source:
         return replace(log, key=table_key or log.key, role=role, format=data.formats.get(role, Format()))
 
     @classmethod
-    def log(cls, data: Data, root: Path, pattern: str) -> "Source":
+    def log(cls, data: Data, root: Path, pattern: str | tuple[str, ...]) -> "Source":
         """A log with the spec's columns, however it is written."""
         key = data.label or data.item_id
         assert key, "a spec has a label or an item id"
-        return cls(root, pattern, data.csv, key)
+        return cls(root, (pattern,) if isinstance(pattern, str) else pattern, data.csv, key)
 
     @property
     def is_log(self) -> bool:
         return self.role not in ("users", "items")
 
     def __str__(self) -> str:
-        return str(self.root / self.pattern)
+        return ", ".join(str(self.root / pattern) for pattern in self.patterns)
 
     def files(self) -> list[Path]:
-        if files := find_files(self.root, self.pattern):
-            return files
-        raise DataError(f"{self}: no such file. A spec's paths are relative to the spec, or to --data if it is given")
+        """Each once, however many of the paths lead to it."""
+        found: dict[Path, Path] = {}
+        for pattern in self.patterns:
+            if not (files := find_files(self.root, pattern)):
+                advice = "A spec's paths are relative to the spec, or to --data if it is given"
+                raise DataError(f"{self.root / pattern}: no such file. {advice}")
+            found |= {file.resolve(): file for file in files if file.resolve() not in found}
+        return list(found.values())
 
     def sheets(self, wanted: Collection[str] | None = None, needed: Collection[str] = ()) -> Iterator[Sheet]:
         """Each file that has rows, with the wanted columns (by default all). A sheet lasts until the next is asked for.
 
         Some file must have each of the `needed` columns.
         """
-        files, last, unseen = self.files(), None, list(needed)
+        every, last, unseen = self.files(), None, list(needed)
+        files = [file for file in every if file not in self.skipped]
         for file in files:
+            # The stated format is that of the first path, so a later one that has files of another type is guessed.
+            source = self if len(self.patterns) == 1 or _type_of(file) == _type_of(every[0]) else self._unformatted()
             with database() as (db, scratch):
                 try:
-                    sheet = self._load(db, file, scratch, wanted) if file.stat().st_size else None
+                    sheet = source._load(db, file, scratch, wanted) if file.stat().st_size else None
                 except (duckdb.Error, OSError, EOFError, zlib.error) as error:
                     raise DataError(f"{file}: cannot be read: {_cause(error)}") from error
                 if not sheet and len(files) == 1:
@@ -84,9 +93,12 @@ class Source:
         for name in unseen:
             last.require(name)
 
+    def _unformatted(self) -> "Source":
+        return replace(self, format=Format())
+
     def _load(self, db: Database, file: Path, scratch: Path, wanted: Collection[str] | None) -> Sheet | None:
         """None for a text file of blank lines."""
-        kind = Path(file.name.lower().removesuffix(".gz")).suffix
+        kind = _type_of(file)
         format = self.format.model_copy(update={"delimiter": None, "skip": None})
         if kind in (".parquet", ".pq") or _starts_with(file, b"PAR1\x15"):
             names, rows = _parquet(db, file, self.key)
@@ -149,6 +161,10 @@ class Source:
             setting = "its `names` under data.formats" if self.format.names else "data.csv.names"
             raise DataError(f"{file}: has {len(first)} columns, but {setting} lists {len(given)}")
         return format, list(given or numbered), skip
+
+
+def _type_of(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
 def _pattern(file: Path) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from coldrank.bundle.attributes import Attributes
+from coldrank.bundle.origin import Origin
 from coldrank.bundle.sample import Sample
 from coldrank.errors import DiskError
 from coldrank.events.batch import FACTS, Events
@@ -175,3 +176,7 @@ class Dataset:
     trained_items: Table  # `items` as it would be without the test rows
     notes: tuple[str, ...] = ()  # for the user
     attributes: Attributes = field(default_factory=Attributes)  # of `items`
+    origin: Origin = field(default_factory=Origin)  # the files of `every_row`, and where they end in the event log
+    # For a run that starts from an earlier one: the new clicks on its impressions, and the users deleted since.
+    late_clicks: StoredLog = field(default_factory=lambda: StoredLog([]))
+    deleted_users: Array = field(default_factory=lambda: np.empty(0, np.int64))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from coldrank.bundle.sample import Sample
 from coldrank.features.values import MISSING, Columns, key_of
 from coldrank.kinds import kind_of
 from coldrank.spec import Spec
@@ -42,6 +43,14 @@ class Spellings:
                     text = next((str(part).strip() for part in parts if key_of(part) == key), str(value))
                     if text.partition(".")[0] != str(key):
                         texts[key] = text
+
+    def note_sample(self, sample: Sample) -> None:
+        """The texts that an earlier run kept, which are those of all its items' ids and of its usual values."""
+        rows = (*sample.users, *sample.contexts, *sample.items, *({self._ids[1] or "": id} for id in sample.item_ids))
+        for name, value in (cell for row in rows for cell in row.items()):
+            if (kind := self._kinds.get(name)) and kind.keyed:
+                texts = (part for part in kind.elements(value) if isinstance(part, str))
+                self._texts[name] |= {key_of(text, kind.options.exact_accents): text for text in texts}
 
     def value(self, name: str, key: int) -> int | str:
         """Integers that a JSON client might round are text."""

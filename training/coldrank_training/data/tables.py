@@ -7,7 +7,17 @@ import numpy as np
 from coldrank.errors import DataError, shown
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
-from coldrank.features.values import MISSING, Array, Columns, choose, is_missing, missing_column, stack, with_width
+from coldrank.features.values import (
+    MISSING,
+    Array,
+    Columns,
+    choose,
+    is_missing,
+    missing_column,
+    stack,
+    take,
+    with_width,
+)
 from coldrank.spec import Column
 from coldrank_training.data.files import Source
 from coldrank_training.data.key_counts import KeyCounts
@@ -62,6 +72,19 @@ def joined(own: Columns, key: str, table: Table) -> Columns:
     """The table's columns at a log's rows. The log's `own` value wins wherever it has one."""
     rows = table.index.find(own[key][:, 0])
     return {name: _or_else(own.get(name), table.read(name, rows)) for name in table.columns}
+
+
+def over(first: Table, second: Table) -> Table:
+    """The ids and columns of both. The first table's value wins wherever it has one."""
+    keys = np.r_[second.index.keys, first.index.keys[second.index.find(first.index.keys) < 0]]
+    rows = first.index.find(keys)
+    own = {name: first.read(name, rows) for name in first.columns}
+    return Table(KeyIndex(keys), own | joined(own | {"": keys[:, None]}, "", second))
+
+
+def without_ids(table: Table, keys: Array) -> Table:
+    kept = ~np.isin(table.index.keys, keys)
+    return table if kept.all() else Table(KeyIndex(table.index.keys[kept]), take(table.columns, kept))
 
 
 def _or_else(first: Array | None, second: Array) -> Array:

@@ -1,0 +1,1 @@
+"""`events export`: the event log as a log that `train` reads."""
