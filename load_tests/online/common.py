@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import yaml
 
 from coldrank.bench.generator import poisson
@@ -63,12 +64,12 @@ def scratch():
 
 
 @contextmanager
-def live_server(models: Path, state: Path, *options: str):
+def live_server(models: Path, state: Path, *options: str, env: dict[str, str] | None = None):
     """The server, and a client with its token."""
     flags = ["--state", str(state), "--drain-s", "0", *options]
     headers = {"authorization": f"Bearer {TOKEN}"}
     with (
-        serving(models, flags, os.environ | {"COLDRANK_TOKEN": TOKEN}) as server,
+        serving(models, flags, os.environ | {"COLDRANK_TOKEN": TOKEN} | (env or {})) as server,
         httpx.Client(base_url=server.url, headers=headers, timeout=120, trust_env=False) as client,
     ):
         yield server, client
@@ -76,7 +77,10 @@ def live_server(models: Path, state: Path, *options: str):
 
 @contextmanager
 def learner(run: Path, state: Path, models: Path, *options: str):
-    """`coldrank learn`, once it is following the store. It ends by SIGKILL."""
+    """`coldrank learn`, once it is following the store. It ends by SIGKILL.
+
+    It yields a function that gives the learner's log, and fails if the learner has ended. `process` is on it.
+    """
     command = [*COLDRANK, "learn", run, "--state", state, "-o", models, *options]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
 
@@ -89,24 +93,33 @@ def learner(run: Path, state: Path, models: Path, *options: str):
         try:
             while "Learning from" not in check():
                 time.sleep(0.05)
+            check.process = psutil.Process(process.pid)
             yield check
             check()
         finally:
             process.kill()
 
 
-def traffic(random: np.random.Generator, count: int, item=None, rate: float | None = None) -> list[dict]:
-    """New events. Unless a rate is given, even items are liked, which the run has never seen."""
+def traffic(
+    random: np.random.Generator, count: int, item=None, rate: float | None = None, liked_tabs: int | None = None
+) -> list[dict]:
+    """New events, with a taste that the run has never seen. Unless a rate is given, even items are liked.
+
+    With `liked_tabs`, it is the tabs of that parity instead, which a few hundred events are enough to learn.
+    """
     items = [item] * count if item else random.integers(ITEMS, size=count).tolist()
+    tabs = random.integers(4, size=count).tolist()
     return [
         {
             "event_id": f"e{next(_numbers)}",
             "user_id": int(random.integers(USERS)),
             "item_id": each,
-            "tab": int(random.integers(4)),
-            "click": int(random.random() < (rate or 0.6 - 0.5 * (each % 2))),
+            "tab": tab,
+            "click": int(
+                random.random() < (rate or 0.6 - 0.5 * ((each if liked_tabs is None else tab + liked_tabs) % 2))
+            ),
         }
-        for each in items
+        for each, tab in zip(items, tabs, strict=True)
     ]
 
 

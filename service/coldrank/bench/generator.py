@@ -42,7 +42,12 @@ class Trace:
     lag: Array  # the seconds of that which passed before the generator noticed that it was due
     seconds: float
     generator_cpu: float  # share of one core
-    failure: str  # the first, in words
+    failures: dict[int, str]  # by request, in the order in which they failed: the status and the reply, or the error
+
+    @property
+    def failure(self) -> str:
+        """The first, if there was any."""
+        return next(iter(self.failures.values()), "")
 
 
 class _Connection:
@@ -82,7 +87,7 @@ class _Run:
         self._due: list[float] = []
         self._lag: list[float] = []
         self._latency: list[float] = []
-        self._failure = ""
+        self._failures: dict[int, str] = {}
         self.open = self.misses = 0  # requests
         self.started, self._cpu = time.perf_counter(), time.thread_time()
 
@@ -146,7 +151,7 @@ class _Run:
 
     def _settle(self, request: int, failure: str) -> None:
         if failure:
-            self._failure = self._failure or failure
+            self._failures[request] = failure
         else:
             self._latency[request] = time.perf_counter() - self._due[request]
         self.open -= 1
@@ -157,8 +162,9 @@ class _Run:
         while self.open and time.perf_counter() < deadline:
             self.step(deadline)
         seconds, cpu = time.perf_counter() - self.started, time.thread_time() - self._cpu
-        failure = self._failure or (f"no answer within {patience:g} s" if self.open else "")
-        return Trace(np.array(self._latency), np.array(self._lag), seconds, cpu / seconds, failure)
+        unanswered = [*(connection.request for connection in self._busy.values()), *self._waiting]
+        failures = self._failures | dict.fromkeys(unanswered, f"no answer within {patience:g} s")
+        return Trace(np.array(self._latency), np.array(self._lag), seconds, cpu / seconds, failures)
 
     def close(self) -> None:
         for connection in (*self._idle, *self._busy.values()):

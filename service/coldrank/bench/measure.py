@@ -116,9 +116,13 @@ class Target:
         port, limit = self.server.port, limit_ms / 1000
         return self._run(lambda: open_loop(port, self._posts, arrivals, limit, most), limit_ms, qps)[0]
 
+    def trace(self, arrivals: Array) -> Trace:
+        """Of one request at each of these times."""
+        return open_loop(self.server.port, self._posts, arrivals, 10)
+
     def latencies_ms(self, arrivals: Array) -> Array:
-        """Of one request at each of these times; infinite for any that failed."""
-        return 1000 * open_loop(self.server.port, self._posts, arrivals, 10).latency
+        """As `trace`; infinite for any request that failed."""
+        return 1000 * self.trace(arrivals).latency
 
     def warm_up(self, seconds: float = SECONDS) -> None:
         self.flat_out(min(seconds / 4, 0.5))
