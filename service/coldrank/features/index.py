@@ -21,9 +21,12 @@ class KeyIndex:
 
     def __init__(self, keys: Array, slots: Array | None = None) -> None:
         self.keys = np.ascontiguousarray(keys)
-        self._bits = max(4 * len(keys) - 1, 1).bit_length()
-        self._shift = np.uint64(64 - self._bits)
+        self._size_for(len(keys))
         self.slots = self._build() if slots is None else slots
+
+    def _size_for(self, count: int) -> None:
+        self._bits = max(4 * count - 1, 1).bit_length()
+        self._shift = np.uint64(64 - self._bits)
 
     def __reduce__(self) -> tuple[type, tuple[Array, Array]]:
         """A copy makes pointers of its own."""

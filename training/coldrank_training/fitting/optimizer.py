@@ -26,9 +26,10 @@ class TableSettings:
     weight_decay: float = 0.0
     epsilon: float = 1e-8
     sparse: bool = False  # whether a large table updates only the rows that a batch read
+    always_sparse: bool = False  # and whether one of any size does
 
 
-class _SparseTable:
+class SparseTable:
     """Updates only the rows that have a gradient, by what dense Adam would have done to them since their last update.
 
     Over those steps the squared gradient's average fades, and the penalty shrinks the row. Momentum would spread a
@@ -85,37 +86,37 @@ class Optimizer:
     """`tables` gives the settings of each embedding table, by the parameter's name."""
 
     def __init__(self, model: Network, learning_rate: float, tables: Callable[[str], TableSettings]) -> None:
-        self._parameters, self._sparse = dict(model.named_parameters()), dict[Tensor, _SparseTable]()
+        self._parameters, self.sparse = dict(model.named_parameters()), dict[Tensor, SparseTable]()
         owners = {pooled.table: pooled for pooled in model.pooled()}
         groups: list[dict[str, Any]] = [{"params": [each for each in model.parameters() if each not in owners]}]
         for name, table in self._parameters.items():
             if table in owners:
                 settings = tables(name)
-                owners[table].sparse = settings.sparse and len(table) >= SPARSE_FROM
+                owners[table].sparse = settings.always_sparse or (settings.sparse and len(table) >= SPARSE_FROM)
                 rate = settings.lr_factor * learning_rate
                 if owners[table].sparse:
-                    self._sparse[table] = _SparseTable(table, rate, settings)
+                    self.sparse[table] = SparseTable(table, rate, settings)
                 else:
                     options = {"lr": rate, "eps": settings.epsilon, "weight_decay": settings.weight_decay}
                     groups.append({"params": table, **options})
-        self.dense = [each for each in model.parameters() if each not in self._sparse]
+        self.dense = [each for each in model.parameters() if each not in self.sparse]
         self._adam = torch.optim.Adam(groups, learning_rate, fused=True)
 
     def step(self) -> None:
         """Apply the gradients, and clear them."""
         self._adam.step()
         self._adam.zero_grad()
-        for table in self._sparse.values():
+        for table in self.sparse.values():
             table.step()
 
     def sweep(self) -> None:
         """Call it before reading a table's rows other than through the model."""
-        for table in self._sparse.values():
+        for table in self.sparse.values():
             table.sweep()
 
     def state(self) -> Columns:
         """Arrays named `parameter:part`."""
-        states = {**self._adam.state, **{table: each.state for table, each in self._sparse.items()}}
+        states = {**self._adam.state, **{table: each.state for table, each in self.sparse.items()}}
         named = {name: states.get(parameter, {}) for name, parameter in self._parameters.items()}
         return {f"{name}:{part}": each.cpu().numpy() for name, state in named.items() for part, each in state.items()}
 
@@ -126,8 +127,8 @@ class Optimizer:
                 continue
             step = torch.tensor(state[f"{name}:step"]).reshape(())
             parts = {part: torch.tensor(state[key]) for part in _ROW_PARTS if (key := f"{name}:{part}") in state}
-            if parameter in self._sparse:
-                for part, tensor in self._sparse[parameter].state.items():
+            if parameter in self.sparse:
+                for part, tensor in self.sparse[parameter].state.items():
                     tensor.copy_(parts.get(part, step))  # a row with no time of its last update is up to date
             else:
                 parts = {"step": step, "exp_avg": torch.zeros_like(parameter)} | parts
