@@ -12,6 +12,7 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.respell import Respeller
 from coldrank.features.values import MAX_TEXT, MISSING, Array, BadValue, choose, is_missing, to_column
 from coldrank.kinds import kind_of
+from coldrank.kinds.text import Text
 from coldrank.request import Given, Reader, ScoreRequest, values_sent
 from coldrank.spec import Column, Spec
 
@@ -39,6 +40,20 @@ class OneOf:
         else:
             found = self.values.find(_bits(column)) >= 0
         return _in_any_place(found) | is_missing(column) if self.or_missing else _in_any_place(found)
+
+
+@dataclass(frozen=True)
+class HasWords:
+    phrases: Array  # a column of text, whose rows are the wanted values
+
+    def matches(self, column: Array) -> Array:
+        found = np.zeros(len(column), bool)
+        for words in np.unique(self.phrases, axis=0):
+            rows = np.flatnonzero(is_missing(column) == (words[0] == MISSING))
+            for word in words[words != MISSING]:
+                rows = rows[_in_any_place(column[rows] == word)]
+            found[rows] = True
+        return found
 
 
 @dataclass(frozen=True)
@@ -121,11 +136,16 @@ class Filters:
 
     def _condition(self, name: str, wanted: Any, source: FeatureSnapshot) -> Condition:
         column = self._kind(name, source)
+        if kind_of(column).is_vector:
+            raise RequestError(f"where.{name}", "is a vector, which is nothing to filter by")
         if isinstance(wanted, dict):
             return self._between(name, wanted, column, source)
-        if isinstance(wanted, list) and len(wanted) > MAX_VALUES:
-            raise RequestError(f"where.{name}", f"{len(wanted):,} values are past the limit of {MAX_VALUES:,}")
+        most = _FEW_VALUES if (is_text := column.kind == Text.name) else MAX_VALUES
+        if isinstance(wanted, list) and len(wanted) > most:
+            raise RequestError(f"where.{name}", f"{len(wanted):,} values are past the limit of {most:,}")
         raw, field = (wanted, "where.{name}[{at}]") if isinstance(wanted, list) else ([wanted], "where.{name}")
+        if is_text:
+            return HasWords(self._column(name, raw, column, field))
         found = self._column(name, raw, _CATEGORY if kind_of(column).is_list else column, field)
         values = found[~is_missing(found), 0]
         if kind_of(column).is_amount:

@@ -24,6 +24,7 @@ from coldrank.kinds import kind_of
 from coldrank.spec import COLUMN_SECTIONS, Column, Csv, Section, Spec
 
 MAX_CANDIDATES = 100_000
+MAX_VECTOR_NUMBERS = 1 << 24  # of one column of a body, counting the rows that leave their vector out
 Id = int | str
 Items = list[Id] | list[dict[str, Any]] | dict[str, list[Any]] | Literal["all"]
 Sent = Sequence[Any] | Array  # one column of a request. Only `Ranker` is given arrays
@@ -340,6 +341,7 @@ class Reader:
 
     def _encode(self, name: str, raw: Sent, column: Column, where: str) -> Array:
         try:
+            check_room(raw, column)
             return read_column(raw, column, self._digits.get(name, 0))
         except BadValue as error:
             raise RequestError(where.format(name=name, at=error.position), str(error)) from error
@@ -355,6 +357,12 @@ def read_column(raw: Sent, column: Column, digits: int) -> Array:
     if digits:
         raw = [str(value).zfill(digits) if type(value) is int else value for value in raw]
     return to_column(raw, column)
+
+
+def check_room(raw: Sent, column: Column) -> None:
+    """A column of vectors takes room for every row, so a short body could fill the memory. Raises `BadValue`."""
+    if column.length and len(raw) > (most := MAX_VECTOR_NUMBERS // column.length):
+        raise BadValue(f"with vectors of {column.length:,} numbers, send at most {most:,} rows at a time", most)
 
 
 def _refuse_flags(ids: list[Any], keys: Array, name: str, where: str) -> None:

@@ -10,6 +10,7 @@ from coldrank.bundle.attributes import Attributes
 from coldrank.bundle.bundle import Bundle
 from coldrank.column_text import ColumnText
 from coldrank.features.values import MAX_TEXT, key_of
+from coldrank.kinds.text import words_of
 
 _EXACT = 2**53  # a larger key is all but surely the hash of a text
 
@@ -23,7 +24,7 @@ def _texts(document: Any) -> Iterator[str]:
     if isinstance(document, np.ndarray) and document.dtype.kind in "OU":
         document = document.tolist()
     if isinstance(document, str):
-        yield from (document, *document.split("|"))
+        yield from (document, *document.split("|"), *words_of(document))
     elif isinstance(document, dict | list | tuple | ColumnText):
         for each in document.values() if isinstance(document, dict) else document:
             yield from _texts(each)

@@ -24,9 +24,9 @@ def test_names_stay_text_and_settings_become_numbers(tmp_path, encoding):
     ("text", "says"),
     [
         ("features: {}", "at least one"),
-        ("features: {user: {a: categorical}}", r"features\.user\.a.*category, number, list or time.*'categorical'"),
+        ("features: {user: {a: categorical}}", r"features\.user\.a.*category, number, .* or vector.*'categorical'"),
         ("features: {cross: {c: {mach: [u, i]}}}", r"features\.cross\.c.*combine, match, counter.*mach"),
-        ("features: {user: {a: }}", "expected category, number, list or time"),
+        ("features: {user: {a: }}", "expected category, number, .* or vector"),
         ("features: {user: {a: number, a: list}}", "'a' is repeated"),
         ("features: {user: {a: number}, item: {a: number}}", "named twice"),
         ("features: {context: {y: number}}", "learns to predict"),

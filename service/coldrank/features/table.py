@@ -28,7 +28,7 @@ class Table:
         column = self.columns[name]
         blank = blank_of(column)
         if not len(column):
-            return np.full((len(rows), 1), blank)
+            return np.full((len(rows), 1), blank, column.dtype)
         values = column.take(rows, axis=0)
         values[rows < 0] = blank
         return values

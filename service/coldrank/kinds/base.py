@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from coldrank.kinds.columns import MISSING, Array, BadValue, Values, with_width
 
-RawForm = Literal["code", "number", "list", "time", "text"]
+RawForm = Literal["code", "number", "list", "time", "text", "vector"]
 COMMON = 5  # rows of a sample that must share a value before a made-up user may have it
 
 
@@ -27,6 +27,10 @@ class Options(Protocol):
     def padding(self) -> int | str | None: ...
     @property
     def missing(self) -> tuple[str, ...]: ...
+    @property
+    def length(self) -> int | None: ...
+    @property
+    def components(self) -> int | None: ...
     @property
     def exact_accents(self) -> bool: ...
 
@@ -72,7 +76,8 @@ class ColumnKind(ABC):
 
     - "code": it may cast text that is all integers, and undo a spreadsheet's `1,234`;
     - "number": it settles the decimal mark, and turns `NA` and its like into null;
-    - "list": it passes text or Arrow lists as they are. Only this form may hold lists;
+    - "list": it passes text or Arrow lists as they are;
+    - "vector": likewise, with a list's numbers as floats. Only these two forms may hold lists;
     - "time": it reads the times as the file writes them, and passes timestamps;
     - "text": it passes the values as they are.
 
@@ -84,7 +89,7 @@ class ColumnKind(ABC):
     option_names: ClassVar[tuple[str, ...]] = ()  # the fields of `spec.Column` that apply
     raw_form: ClassVar[RawForm] = "text"
     advice: ClassVar[str] = "Export the column again"
-    odd_values: ClassVar[OddValues]
+    odd_values: OddValues
     # A kind whose columns hold numbers says how they become tokens. Keys are looked up in the vocabulary instead.
     tokens: ClassVar[type[Tokens] | None] = None
 
@@ -104,6 +109,10 @@ class ColumnKind(ABC):
     def is_amount(self) -> bool:
         """Whether a row holds one number, whose size matters."""
         return self.raw_form == "number"
+
+    @property
+    def is_vector(self) -> bool:
+        return self.raw_form == "vector"
 
     @property
     def is_category(self) -> bool:

@@ -1,7 +1,8 @@
 """Raw values as columns that no model version owns.
 
 Every column is a 2-D array with one row per record. It holds either int64 *keys*, with `MISSING` where there is no
-value, or float64 numbers, with NaN there. A row may have several of them, and is then padded at its end.
+value, or float64 numbers (for a vector, float32), with NaN there. A row may have several of them, and is then
+padded at its end.
 """
 
 from array import array
@@ -34,7 +35,7 @@ def with_width(column: Array, width: int) -> Array:
     """A column cut or padded to `width` values a row."""
     if column.shape[1] >= width:
         return column if column.shape[1] == width else column[:, :width]
-    padded = np.full((len(column), width), blank_of(column))
+    padded = np.full((len(column), width), blank_of(column), column.dtype)
     padded[:, : column.shape[1]] = column
     return padded
 

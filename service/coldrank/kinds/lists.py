@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import orjson
 import pyarrow as pa
 
-from coldrank.kinds.base import ColumnKind, Fitted, OddValues, common, drawn
+from coldrank.kinds.base import ColumnKind, Fitted, OddValues, RawForm, common, drawn
 from coldrank.kinds.category import Category
 from coldrank.kinds.columns import MISSING, Array, BadValue, Values, convert_each
 from coldrank.kinds.keys import key_of
@@ -35,8 +35,8 @@ _NO_ELEMENT = ("null", "NULL", "None", "nan", "NaN")
 
 class List(ColumnKind):
     name = "list"
-    option_names = ("separator", "max_length", "padding", "hash_buckets")
-    raw_form = "list"
+    option_names: ClassVar[tuple[str, ...]] = ("separator", "max_length", "padding", "hash_buckets")
+    raw_form: ClassVar[RawForm] = "list"
     odd_values = OddValues(empty=[], unseen=["never seen", -77], huge=list(range(2000)), tiny=[1] * 2000)
 
     @classmethod

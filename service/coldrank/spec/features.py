@@ -6,13 +6,14 @@ from pydantic import Discriminator, Field, Tag, model_serializer, model_validato
 
 from coldrank.errors import shown
 from coldrank.kinds import KINDS
+from coldrank.kinds.vector import MAX_LENGTH, MIN_LENGTH
 from coldrank.spec.base import Strict
 from coldrank.spec.durations import Duration
 
 Section = Literal["user", "context", "candidate", "item", "cross"]
 COLUMN_SECTIONS: tuple[Section, ...] = ("user", "context", "candidate", "item")  # those that hold raw columns
 SECTIONS: tuple[Section, ...] = (*COLUMN_SECTIONS, "cross")
-_TAGS = ("combine", "match", "counter", "history", "related", "since", "clock")
+_TAGS = ("combine", "match", "counter", "history", "related", "since", "clock", "similarity")
 
 
 class Column(Strict):
@@ -20,10 +21,12 @@ class Column(Strict):
 
     kind: str  # the name of a registered `ColumnKind`
     separator: str = Field("|", min_length=1, description="Between the values of a list that is written as text")
-    max_length: int | None = Field(None, ge=1, le=1024, description="Values of a list that the model reads")
+    max_length: int | None = Field(None, ge=1, le=1024, description="Values of a list, or words, that the model reads")
     padding: int | Annotated[str, Field(max_length=64)] | None = Field(None, description="What fills up a list")
     missing: tuple[str, ...] = Field((), description="Texts that stand for no number")
     hash_buckets: int | None = Field(None, ge=2, le=2**30, description="Embeddings that the values share by hash")
+    length: int | None = Field(None, ge=MIN_LENGTH, le=MAX_LENGTH, description="Of a vector; by default the files'")
+    components: int | None = Field(None, ge=1, le=512, description="Principal components of a vector that are read")
 
     @property
     def exact_accents(self) -> bool:
@@ -76,6 +79,12 @@ class Match(Strict):
     match: tuple[str, str]
 
 
+class Similarity(Strict):
+    """How alike an item's vector is to the user's or the context's, or to those of the items in a history."""
+
+    similarity: tuple[str, str]
+
+
 class Counter(Strict):
     """Clicks and views of a value, or a tuple of values, strictly before the event.
 
@@ -122,6 +131,7 @@ Feature = Annotated[
     Annotated[Column, Tag("column")]
     | Annotated[Combine, Tag("combine")]
     | Annotated[Match, Tag("match")]
+    | Annotated[Similarity, Tag("similarity")]
     | Annotated[Counter, Tag("counter")]
     | Annotated[History, Tag("history")]
     | Annotated[Related, Tag("related")]
@@ -134,7 +144,7 @@ Feature = Annotated[
 def operands(feature: Feature) -> tuple[str, ...]:
     """The names that a feature is derived from; nothing for a column, a history or a clock."""
     match feature:
-        case Combine(combine=names) | Match(match=names) | Counter(counter=names):
+        case Combine(combine=names) | Match(match=names) | Similarity(similarity=names) | Counter(counter=names):
             return names
         case Related(related=name) | Since(since=name):
             return (name,)

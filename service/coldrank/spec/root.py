@@ -1,5 +1,6 @@
 """The whole spec, and the checks that span its sections."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -22,6 +23,7 @@ from coldrank.spec.features import (
     Match,
     Related,
     Section,
+    Similarity,
     Since,
     is_timed,
     operands,
@@ -68,6 +70,20 @@ class Spec(Strict):
             elif section in sections and isinstance(feature, Since) and feature.since not in self.all_features():
                 found.setdefault(feature.since, _column("time"))
         return self._as_read(found)
+
+    def vectors(self, *sections: Section) -> dict[str, Column]:
+        """The vector columns of these sections, by default of all."""
+        return {name: column for name, column in self.columns(*sections).items() if kind_of(column).is_vector}
+
+    def with_lengths(self, widths: Mapping[str, int]) -> "Spec":
+        """A copy in which each vector has its length, so that whatever reads the spec refuses any other."""
+        if not self.vectors():
+            return self
+        features = self.features.model_dump()
+        for section in COLUMN_SECTIONS:
+            for name, column in self.vectors(section).items():
+                features[section][name] = {"kind": column.kind, "length": widths[name], "components": column.components}
+        return self.model_copy(update={"features": Features.model_validate(features)})
 
     def histories(self) -> dict[str, History]:
         return {name: feature for name, feature in self.features.user.items() if isinstance(feature, History)}
@@ -175,6 +191,8 @@ class Spec(Strict):
             return self._related_problem(section, feature)
         if isinstance(feature, History):
             return self._history_problem(section, feature)
+        if isinstance(feature, Similarity):
+            return self._similarity_problem(section, feature)
         return self._cross_problem(section, name, feature)
 
     def _candidate_problem(self, feature: Feature) -> str | None:
@@ -219,6 +237,21 @@ class Spec(Strict):
             return f"{feature.related!r} is no category of the item{suggest(feature.related, sources)}"
         return None
 
+    def _similarity_problem(self, section: Section, feature: Similarity) -> str | None:
+        if section != "cross":
+            return "a similarity belongs under features.cross"
+        items, histories = self.vectors("item"), self.histories()
+        asking = [
+            *self.vectors("user", "context"),
+            *(n for n in histories if histories[n].history == self.data.item_id),
+        ]
+        for operand in feature.similarity:
+            if operand not in (known := [*items, *asking]):
+                return f"{operand!r} is neither a vector nor a history of the item id{suggest(operand, known)}"
+        if sum(operand in items for operand in feature.similarity) != 1:
+            return "needs one vector of the item, and one of the user or the context, or a history of the item id"
+        return None
+
     def _cross_problem(self, section: Section, name: str, feature: Feature) -> str | None:
         inputs = self.inputs()
         if len(set(operands(feature))) < len(operands(feature)):
@@ -230,6 +263,8 @@ class Spec(Strict):
                 return f"{operand!r} is a candidate's value, which a match cannot read; use a combine"
             if operand in self.columns("candidate") and section != "cross":
                 return f"{operand!r} is a candidate's value, so this belongs under features.cross"
+            if operand in self.vectors():
+                return f"{operand!r} is a vector, which only a similarity reads"
             if isinstance(feature, Match | Counter) and not kind_of(inputs[operand]).keyed:
                 return f"{operand!r} is a {inputs[operand].kind}; a match or a counter reads categories and lists"
             if isinstance(feature, Counter) and operand in self.histories():

@@ -129,6 +129,13 @@ def _list(sheet: Sheet, name: str, column: Column) -> str:
     return text
 
 
+def _vector(sheet: Sheet, name: str) -> str:
+    element, bracket, _ = sheet.type_of(name).partition("[")
+    if not bracket:
+        return f"{sheet.value(name)}::VARCHAR"
+    return sheet.require(name) if element in FLOAT_TYPES else f"try_cast({sheet.require(name)} AS DOUBLE[])"
+
+
 def is_nested(sheet: Sheet, name: str) -> bool:
     """Whether the column holds more than a value or a flat list of values."""
     kind = sheet.type_of(name)
@@ -143,6 +150,8 @@ def feature(sheet: Sheet, format: Format, name: str, column: Column) -> str:
         _check_float32(sheet, name)
     if form == "list":
         return _list(sheet, name, column)
+    if form == "vector":
+        return _vector(sheet, name)
     if sheet.type_of(name).endswith("]"):
         raise sheet.error(name, f"holds lists, but the spec calls it a {column.kind}. Make it a list there")
     if form == "time":

@@ -23,6 +23,7 @@ from coldrank_training.data.kinds import CATEGORY
 from coldrank_training.data.notation import SMALL_TIMES, guess_notation
 from coldrank_training.data.sheet import Rows, Sheet
 
+_BATCH_SIZE = 1 << 23
 _LABEL_ADVICE = "Recode the column, or remove such rows"
 _TIME_ADVICE = "Every row needs a time; for an unusual spelling set data.csv.time_format, such as '%d.%m.%Y %Hh%M'"
 _SERIAL_DATE = "looks like a spreadsheet's serial date, which counts days since 1900. Export the column as dates"
@@ -42,7 +43,7 @@ class SheetReader:
         time: str | None = None,
         trained: Format | None = None,
     ) -> None:
-        self._sheet, self._columns, self._time = sheet, columns, time
+        self._sheet, self._columns, self._time = sheet, dict(columns), time
         self.format = guess_notation(sheet, columns, time)
         self._sql = {name: cells.feature(sheet, self.format, name, column) for name, column in columns.items()}
         settled = dict[str, object]()
@@ -66,6 +67,14 @@ class SheetReader:
         if not self._sheet.csv.time_format and self._sheet.ask(f"bool_and({number} {condition})")[0]:
             self._sheet.refuse(name, f"{number} {condition}", problem)
 
+    def batches(self) -> Iterator[range]:
+        """The sheet's, or shorter ones if vectors would make those too large."""
+        vectors = [name for name, column in self._columns.items() if kind_of(column).is_vector]
+        if not vectors:
+            return self._sheet.batches()
+        sizes = self._sheet.ask(*(f"max(len({self._sql[name]}))" for name in vectors))  # in numbers or characters
+        return self._sheet.batches(max(_BATCH_SIZE // max(sum(filter(None, sizes)), 1), 1))
+
     def read(self, rows: Rows, filled: str | None = None) -> tuple[dict[str, pa.Array], Columns]:
         """The raw values at `rows`, and their columns. The id column `filled` may have no gaps."""
         values, columns = {}, Columns()
@@ -75,6 +84,8 @@ class SheetReader:
             if kind.raw_form == "time":
                 values[name] = self._timestamps(name, values[name], rows, kind.advice)
             columns[name] = self._parsed(name, values[name], rows, partial(to_column, column=column), kind.advice)
+            if kind.is_vector and (length := columns[name].shape[1]) > 1:  # which the later batches must have too
+                self._columns[name] = column.model_copy(update={"length": length})
         if filled and (gaps := is_missing(columns[filled])).any():
             problem = "the id is empty. Fill it in, or remove the row"
             raise self._sheet.error(filled, problem, rows[int(gaps.argmax())])
@@ -186,7 +197,7 @@ def log_batches(source: Source, spec: Spec, elsewhere: Collection[str], needs_te
         own = {name: column for name, column in columns.items() if name == data.item_id or sheet.matches(name)}
         ids = (data.user_id, data.item_id, data.request_id)
         reader = SheetReader(sheet, own, ids, data.time, data.formats.get("train"))
-        for rows in sheet.batches():
+        for rows in reader.batches():
             scores = unshown = None
             if teacher and data.label:
                 scores = reader.scores(teacher, rows)

@@ -106,8 +106,9 @@ class Sheet:
             self._answers[query] = self._db.sql(query).fetchall()[0]
         return self._answers[query]
 
-    def batches(self) -> Iterator[range]:
-        return (range(start, min(start + BATCH_ROWS, self.rows)) for start in range(0, self.rows, BATCH_ROWS))
+    def batches(self, most: int | None = None) -> Iterator[range]:
+        size = min(most or BATCH_ROWS, BATCH_ROWS)
+        return (range(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
 
     def fetch(self, value: str, rows: Rows) -> pa.Array:
         """The SQL `value` of these rows, in the file's order. DuckDB may lose that, and is slow to sort it back."""

@@ -73,7 +73,9 @@ class Sampler:
         keys = np.where(keys == MISSING, apart if events.requests is None else events.requests, keys)
         for name in self._spec.columns("context"):
             for values in events.columns[name].T:
-                keys = mix(keys, np.uint64(0)) + values.view(np.int64)
+                keys = mix(keys, np.uint64(0)) + (
+                    values.view(np.int64) if values.itemsize == 8 else values.view(np.int32)
+                )
         return keys
 
     def has_past(self, events: Events, cut: int) -> Array:

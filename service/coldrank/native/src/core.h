@@ -101,6 +101,12 @@ int32_t cr_pair_keys(const int64_t *left, int64_t left_rows, int64_t left_width,
 /* The positions of the `best` largest values, largest first, and equal ones in their order. Returns 0, or -1. */
 int32_t cr_top_k(const double *values, int64_t count, int64_t *positions, int64_t best);
 
+/* For each of `count` rows of `table` [table_rows, length]: its dot products with the two `others` [2, length] and with
+ * itself, into `sums` [count, 3]. A row that starts with NaN gives zeros, and a negative one leaves its sums as they
+ * are. Returns 0, or -1 if a row or a size is wrong. */
+int32_t cr_products(const float *table, int64_t table_rows, int64_t length, const int32_t *rows, int64_t count,
+                    const float *others, int64_t other_size, float *sums, int64_t sum_size);
+
 /* ---- Timed features ----
  *
  * Each function returns 0, or -1 if a table or a size is wrong. Where it takes moments, times or users, there is one
