@@ -11,6 +11,7 @@ import numpy as np
 
 from coldrank.features.table import Table
 from coldrank.features.values import Array
+from coldrank.kinds.vector import ABSENT
 from coldrank.native.library import core, pointer
 
 _PIECE_BYTES = 1 << 19  # of vectors that are read at a time, which then stay in the CPU's cache
@@ -36,9 +37,10 @@ class Located:
                 np.copyto(rows, found, where=held)
                 matrices.append(table.columns[name])
         if own.shape[1] == length:
-            given = np.flatnonzero(own[:, 0] == own[:, 0])
+            given = np.flatnonzero(np.isfinite(own[:, 0]))
             sources[given], rows[given] = len(matrices), given
             matrices.append(own)
+        sources[own[:, 0] == ABSENT] = -1
         return cls(length, matrices, sources, rows)
 
     def __len__(self) -> int:

@@ -157,7 +157,7 @@ class VectorFeatures:
                 asking, per_row = located(likeness.asking), 1
             else:
                 keys = with_width(columns[likeness.asking], per_row := self._widths[likeness.asking]).ravel()
-                asking = Located.of(likeness.item, likeness.length, np.empty((len(keys), 0)), keys, tables("item"))
+                asking = Located.of(likeness.item, likeness.length, np.zeros((len(keys), 1)), keys, tables("item"))
             found[name] = likeness.values(asking, per_row, located(likeness.item))
         return found
 

@@ -1,6 +1,7 @@
 """A vector: a fixed count of numbers, such as an embedding that another model has made.
 
 Its column is float32 [n, length], with NaN in the rows that have none. A column without any may be [n, 1].
+Such a row reads the vector of its user or item, unless it starts with `ABSENT`.
 """
 
 import re
@@ -21,6 +22,7 @@ from coldrank.kinds.projection import Projection
 MIN_LENGTH, MAX_LENGTH = 2, 4096
 DEFAULT_COMPONENTS = 64
 MAX_MAGNITUDE = 1e15  # so that a sum of squares fits a float32
+ABSENT = -np.inf  # a log says that this row had no vector at its time
 _MAX_CHARACTERS = 48 * MAX_LENGTH  # of a vector that is written as text
 _TOO_LONG = f"the vector is past the limit of {MAX_LENGTH:,} numbers"
 _NO_VECTOR = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-"})

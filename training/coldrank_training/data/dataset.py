@@ -22,6 +22,7 @@ from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.split import CUTS, split_numbers
 from coldrank_training.data.strays import sampled_times
+from coldrank_training.data.vectors import check_lengths, without_copies, without_vectors
 
 HELD_ROWS = 1_000_000  # of a validation or test split, which are kept in memory
 _UNSHOWN_ROWS = 200_000  # and of its candidates that were not shown
@@ -57,6 +58,9 @@ def load_dataset(
         if log:
             _check_labels(log.views, log.clicks, data.label, str(Source.of(data, root, role)))
     users, items = reader.table("user", train, valid, test), reader.table("item", train, valid, test)
+    check_lengths(spec, (users, items), [train, valid, *filter(None, [test])])
+    train, valid = (without_copies(log, spec, users, items) for log in (train, valid))
+    test = test and without_copies(test, spec, users, items)
     every_row, held_out = StoredLog.chain([train, valid]), valid
     if not valid:
         cuts = CUTS[1:] if data.test or earlier else CUTS
@@ -71,7 +75,8 @@ def load_dataset(
 
     def held(whole: StoredLog, name: str) -> Events:
         log = whole.shown()
-        drawn = log.draw_requests(HELD_ROWS) if data.request_id else log.draw(HELD_ROWS, np.random.default_rng(0))
+        most = HELD_ROWS * log.part_rows // StoredLog.part_rows  # fewer, if each row has a vector of its own
+        drawn = log.draw_requests(most) if data.request_id else log.draw(most, np.random.default_rng(0))
         if len(drawn) < len(log):
             notes.append(f"Figures for the {name} rows rest on a random {len(drawn):,} of the {len(log):,}")
         if log is whole or not data.request_id:
@@ -81,7 +86,7 @@ def load_dataset(
 
     sample = draw_sample(spec, train, users, items, spellings)
     validating, testing = held(valid, "validation"), held(test, "test") if test else None
-    trained_items = reader.table("item", train, valid)
+    trained_items = without_vectors(reader.table("item", train, valid), spec)
     attributes, unread = read_attributes(spec, root, sample.item_ids)
     return Dataset(
         train,

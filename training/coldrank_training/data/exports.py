@@ -20,6 +20,8 @@ from coldrank.spec import Spec
 from coldrank_training.data.kinds import CATEGORY
 from coldrank_training.data.sheet import BATCH_ROWS
 
+_VECTOR_ROWS = 10_000  # of a batch that has vectors
+
 
 @contextmanager
 def _opened(file: Path, needed: Sequence[str | None]) -> Iterator[pq.ParquetFile]:
@@ -61,7 +63,8 @@ def export_batches(file: Path, spec: Spec, wanted: Array, labels: Array) -> Iter
     used = {*spec.columns(), EVENT_ID, SOURCE}
     used |= set(filter(None, (data.time, data.request_id, data.position, spec.train.teacher_column)))
     with _opened(file, (EVENT_ID, data.item_id)) as parquet:
-        for batch in parquet.iter_batches(BATCH_ROWS, columns=[each for each in columns_of(file) if each in used]):
+        size = _VECTOR_ROWS if spec.vectors().keys() & columns_of(file) else BATCH_ROWS
+        for batch in parquet.iter_batches(size, columns=[each for each in columns_of(file) if each in used]):
             own = slice(start, start := start + len(batch))
             if wanted[own].any():
                 yield _events(file, spec, batch.filter(wanted[own]), labels[own][wanted[own]])

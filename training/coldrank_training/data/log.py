@@ -19,6 +19,7 @@ from coldrank.features.table import Table
 from coldrank.features.values import Array
 from coldrank_training.data.database import database
 
+_PART_BYTES = 128 << 20  # of one column, such as a vector that each row has for itself
 _SORT_MEMORY = "400MB"  # less than for reading, since the sorted rows are used while DuckDB holds it
 
 
@@ -46,7 +47,8 @@ class _Spool:
                 "Point TMPDIR at a disk with more room"
             ) from error
         counts = len(events), int(events.views.sum()), int(events["label"].sum())
-        return _Batch(self, start, self.file.tell() - start, tuple(events.columns), *counts)
+        shapes = {name: (column.shape[1], column[:1].nbytes) for name, column in events.columns.items()}
+        return _Batch(self, start, self.file.tell() - start, tuple(shapes), shapes, *counts)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class _Batch:
     offset: int
     size: int
     names: tuple[str, ...]  # of the columns to read
+    shapes: dict[str, tuple[int, int]]  # of each column's rows: their width, and their bytes
     rows: int
     views: int
     clicks: int
@@ -75,6 +78,9 @@ class StoredLog:
 
     def __init__(self, batches: Sequence[_Batch]) -> None:
         self._batches = batches
+        widest = max((batch.shapes[name][1] for batch in batches for name in batch.names), default=0)
+        if widest * self.part_rows > _PART_BYTES:
+            self.part_rows = _PART_BYTES // widest
         self._starts = np.cumsum([0, *(batch.rows for batch in batches)])
         self.views = sum(batch.views for batch in batches)
         self.clicks = sum(batch.clicks for batch in batches)
@@ -99,6 +105,10 @@ class StoredLog:
         touched = range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, stop))
         bounds = (np.clip([start, stop], *self._starts[at : at + 2]) - self._starts[at] for at in touched)
         return Events.stack([self._batches[at].read(*rows.tolist()) for at, rows in zip(touched, bounds, strict=True)])
+
+    def widths(self, name: str) -> set[int]:
+        """Those that a column has, in any of the batches."""
+        return {batch.shapes[name][0] for batch in self._batches}
 
     def only(self, names: Collection[str]) -> "StoredLog":
         """The same rows with just these columns, which is quicker to read."""

@@ -19,6 +19,7 @@ from coldrank_training.data.log_files import LogFiles
 from coldrank_training.data.reading import log_batches
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.tables import check_match, every_id, joined, over, read_table, without_ids
+from coldrank_training.data.vectors import with_absences, without_vectors
 
 Sides = dict[str, Table]  # by the id column that each table joins on
 
@@ -27,11 +28,12 @@ def joined_batches(
     source: Source, spec: Spec, sides: Sides, spellings: Spellings | None = None, needs_teacher: bool = False
 ) -> Iterator[Events]:
     elsewhere = {name for table in sides.values() for name in table.columns}
-    return _joined(log_batches(source, spec, elsewhere, needs_teacher), spec, sides, spellings)
+    batches = log_batches(source, spec, elsewhere, needs_teacher)
+    return _joined(with_absences(batches, spec, sides), spec, sides, spellings)
 
 
 def _joined(batches: Iterable[Events], spec: Spec, sides: Sides, spellings: Spellings | None) -> Iterator[Events]:
-    columns = spec.columns()
+    columns, sides = spec.columns(), {key: without_vectors(table, spec) for key, table in sides.items()}
     for batch in filter(len, batches):
         if spellings:
             spellings.note(batch.values, batch.columns)

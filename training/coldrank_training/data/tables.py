@@ -18,6 +18,8 @@ from coldrank.features.values import (
     take,
     with_width,
 )
+from coldrank.kinds import kind_of
+from coldrank.kinds.vector import ABSENT
 from coldrank.spec import Column
 from coldrank_training.data.files import Source
 from coldrank_training.data.key_counts import KeyCounts
@@ -33,7 +35,7 @@ def read_table(source: Source, columns: Mapping[str, Column], spellings: Spellin
     for sheet in source.sheets(columns):
         own = {name: column for name, column in columns.items() if sheet.matches(name)}
         reader = SheetReader(sheet, own, (source.key,))
-        for values, batch in (reader.read(rows, source.key) for rows in sheet.batches()):
+        for values, batch in (reader.read(rows, source.key) for rows in reader.batches()):
             spellings.note(values, batch)
             batches.append(batch)
     whole = {
@@ -88,7 +90,9 @@ def without_ids(table: Table, keys: Array) -> Table:
 
 
 def _or_else(first: Array | None, second: Array) -> Array:
-    return second if first is None else choose(~is_missing(first), first, second)
+    if first is None:
+        return second
+    return first if is_missing(second).all() else choose(~is_missing(first), first, second)
 
 
 def every_id(key: str, columns: Mapping[str, Column], side: Table, log: StoredLog) -> Table:
@@ -109,6 +113,7 @@ def every_id(key: str, columns: Mapping[str, Column], side: Table, log: StoredLo
         for name in gappy:
             values, width = part.columns[name], max(part.columns[name].shape[1], latest[name].shape[1])
             rows = np.flatnonzero((owners >= 0) & gaps[name][owners] & ~is_missing(values))
+            rows = rows[values[rows, 0] != ABSENT] if kind_of(columns[name]).is_vector else rows
             np.maximum.at(newest[name], owners[rows], times[rows])
             rows = rows[times[rows] == newest[name][owners[rows]]]
             latest[name] = with_width(latest[name], width)

@@ -52,12 +52,20 @@ def _written(events: Events, spec: Spec, entity: Entity, written: Rows) -> Texts
     found = Texts()
     for name in (name for name in names if name != id_column and name not in spec.histories()):
         present = pa.array([_text(row["values"].get(name)) for row in rows], pa.string())
+        if name in spec.vectors(entity):  # training gives it to the id's other events, as the server does
+            found[name] = present.take(pa.array(owners, mask=~_is_first_or_last(owners)))
+            continue
         found[name] = present.take(owners)
         if name in columns and (stored := _stored(events, name, columns[name])) is not None:
             is_written = was_deleted | np.array([name in row["values"] for row in rows])
             changed = is_written[owners] & ~_are_same(stored, present, owners, columns[name])
             found[name] = pc.replace_with_mask(found[name], pa.array(changed), _spelt(stored[changed], columns[name]))
     return found
+
+
+def _is_first_or_last(owners: Array) -> Array:
+    firsts, lasts = (np.unique(each, return_index=True)[1] for each in (owners, owners[::-1]))
+    return np.isin(np.arange(len(owners)), np.r_[firsts, len(owners) - 1 - lasts])
 
 
 def _stored(events: Events, name: str, column: Column) -> Array | None:
