@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from coldrank.bundle.snapshot import FeatureSnapshot
+from coldrank.errors import RequestError
 from coldrank.features.index import KeyIndex
 from coldrank.features.layers import Layers
 from coldrank.features.table import Table
@@ -128,6 +129,11 @@ class AllItems:
         places = self._places(layer.keys, self._rows_of(layer), added)
         known = slice(None) if places.min(initial=0) >= 0 else places >= 0
         by_place[places[known]] = values[known]
+
+
+def check_top_k(top_k: int, candidates: int, limit: int) -> None:
+    if min(top_k, candidates) > limit:
+        raise RequestError("top_k", f"{top_k:,} is past the limit of {limit:,}")
 
 
 def _in_chunks(condition: Condition, column: Array) -> Array:

@@ -49,7 +49,10 @@ class RequestError(ColdrankError):
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
-        self.field = field
+        self.field, self._problem = field, problem
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.field, self._problem)
 
 
 class SlowClientError(ColdrankError):

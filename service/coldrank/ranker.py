@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 from pydantic import ValidationError
 
-from coldrank.all_items import AllItems, Selection
+from coldrank.all_items import AllItems, Selection, check_top_k
 from coldrank.arrays import Frame, as_items, as_python
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.private import private_bundle
@@ -251,8 +251,7 @@ class Ranker:
             raise RequestError("bids", 'needs a list of items, one for each bid, and not "all"')
         source = self._source(live)
         selection = self._all.select(source, live, self._filters.read(request, source))
-        if min(request.top_k, len(selection.places)) > self._max_candidates:
-            raise RequestError("top_k", f"{request.top_k:,} is past the limit of {self._max_candidates:,}")
+        check_top_k(request.top_k, len(selection.places), self._max_candidates)
         return selection
 
     def catalog_size(self, live: LiveCatalog | None = None) -> int:

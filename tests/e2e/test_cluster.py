@@ -1,4 +1,4 @@
-"""One query over many replicas. The checks that need a running Ray are in `cluster_checks.py`, which this runs."""
+"""One query over many replicas. The checks that need a running Ray are in `*_checks.py`, which this runs."""
 
 import os
 import shutil
@@ -16,20 +16,18 @@ from coldrank.cluster import build
 from coldrank.cluster.parts import join, part, pieces, shortlist
 from coldrank.engines.base import Query, Scored
 from coldrank.errors import SpecError
+from shard_support import sharded_model
 from support import coldrank
 
 # Only loopback, and no process outlives the first one.
 SEALED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
-@pytest.mark.slow
-def test_on_a_real_ray(bundle_of, tmp_path):
-    """One test, so that one worker starts one Ray. Sealed, since Ray's replicas listen on every interface."""
+def run_sealed(name, cache, tmp_path):
+    """Each file of checks starts one Ray. Sealed, since Ray's replicas listen on every interface."""
     if not shutil.which("unshare") or subprocess.run([*SEALED, "true"], capture_output=True).returncode:
         pytest.skip("`unshare` cannot make a network namespace here")
-    cache = bundle_of("cold").parent
-    bundle_of("two-tower")
-    checks = Path(__file__).with_name("cluster_checks.py")
+    checks = Path(__file__).with_name(name)
     command = [*SEALED, sys.executable, "-m", "pytest", checks, "--basetemp", tmp_path, "-x", "--durations=8"]
     env = os.environ | {"COLDRANK_TEST_CACHE": str(cache), "PYTEST_ADDOPTS": "-p no:cacheprovider"}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
@@ -37,11 +35,22 @@ def test_on_a_real_ray(bundle_of, tmp_path):
     assert done.returncode == 0
 
 
+@pytest.mark.slow
+def test_on_a_real_ray(bundle_of, tmp_path):
+    bundle_of("two-tower")
+    run_sealed("cluster_checks.py", bundle_of("cold").parent, tmp_path)
+
+
+@pytest.mark.slow
+def test_shards_on_a_real_ray(built, tmp_path):
+    run_sealed("shard_checks.py", sharded_model(built).parent, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("count", "sizes"), [(1, [1]), (199, [199]), (200, [100, 100]), (302, [100, 101, 101]), (900, [300] * 3)]
 )
 def test_parts_are_even_and_worth_sending(count, sizes):
-    assert [len(range(count)[piece]) for piece in pieces(count, 3, 100)] == sizes
+    assert [len(piece) for piece in pieces(count, 3, 100)] == sizes
 
 
 @given(

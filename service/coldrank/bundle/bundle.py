@@ -1,6 +1,7 @@
 """A bundle, opened."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from coldrank.bundle.card import Card, Stage
 from coldrank.bundle.folder import Folder, Format
 from coldrank.bundle.plan import Plan
 from coldrank.bundle.sample import Sample, SampleRows
+from coldrank.bundle.shard import WHOLE, Shard
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import StoreError
 from coldrank.features.encoder import Tensors
@@ -24,11 +26,11 @@ Rows = TypeVar("Rows", bound=SampleRows)
 
 
 class Bundle:
-    def __init__(self, path: str | Path, *, verify: bool = True) -> None:
+    def __init__(self, path: str | Path, *, verify: bool = True, shard: Shard = WHOLE) -> None:
         self.folder = Folder(Path(path), BUNDLE, verify=verify)
         self.version = self.folder.id
         self.card = self.folder.document("card", Card) if self.folder.version > 1 else self._migrated_card()
-        self.snapshot = FeatureSnapshot.load(self.folder)
+        self.snapshot = replace(FeatureSnapshot.load(self.folder), shard=shard)
         self.spec = self.snapshot.spec
 
     def _migrated_card(self) -> Card:
@@ -60,9 +62,12 @@ class Bundle:
         return self.folder.document("plan", Plan) if "plan.json" in self.folder.files else None
 
     def catalog(self) -> Tensors:
-        """The pair stage's item tensors for every item, memory-mapped."""
+        """The pair stage's item tensors for the snapshot's `term_rows`, memory-mapped. A shard's copy has no others."""
         catalog = {name: self.folder.array(f"catalog/{name}") for name in self.card.stages["pair"].item_inputs()}
-        if any(array.shape[:1] != (len(self.snapshot.items),) for array in catalog.values()):
+        rows = self.snapshot.term_rows
+        if all(array.shape[:1] == (len(self.snapshot.items),) for array in catalog.values()):
+            return {name: array[rows.start : rows.stop] for name, array in catalog.items()}
+        if any(array.shape[:1] != (len(rows),) for array in catalog.values()):
             raise StoreError(f"{self.folder.path} is damaged: its catalog does not have a row for each item")
         return catalog
 

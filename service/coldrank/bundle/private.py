@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
 from coldrank.bundle.folder import MANIFEST, Folder, no_pause
+from coldrank.bundle.shard import WHOLE, Shard
 from coldrank.errors import StoreError
 
 if sys.platform != "win32":
@@ -42,18 +43,21 @@ class Hold:
         self._finalizer()
 
 
-def private_bundle(path: str | Path, pause: Callable[[], None] = no_pause, version: str | None = None) -> Bundle:
+def private_bundle(
+    path: str | Path, pause: Callable[[], None] = no_pause, version: str | None = None, shard: Shard = WHOLE
+) -> Bundle:
     """The bundle at `path`, verified, and opened from a private copy that lasts as long as the result does.
 
-    If this machine still has a copy of `version`, that is opened, whatever is at `path` by now.
+    If this machine still has a copy of `version`, that is opened, whatever is at `path` by now. Of the item
+    terms, the copy has only those of the `shard`.
     """
     if sys.platform == "win32":  # there, a file that is mapped cannot be changed
-        return Bundle(path)
-    copies = (copy for place in _places() for copy in _copies_of(version, place)) if version else iter(())
+        return Bundle(path, shard=shard)
+    copies = (copy for place in _places() for copy in _copies_of(version + shard.tag, place)) if version else iter(())
     source = Folder(next(copies, Path(path)), BUNDLE, verify=False, pause=pause)
-    hold = _copy(source)
+    hold = _copy(source, shard)
     try:
-        bundle = Bundle(hold.path, verify=False)
+        bundle = Bundle(hold.path, verify=False, shard=shard)
     except StoreError as error:
         hold.release()
         raise StoreError(str(error).replace(str(hold.path), str(path))) from error
@@ -62,15 +66,15 @@ def private_bundle(path: str | Path, pause: Callable[[], None] = no_pause, versi
     return bundle
 
 
-def _copy(source: Folder) -> Hold:
+def _copy(source: Folder, shard: Shard) -> Hold:
     """In the place that has it already, or else in the first with room for it."""
-    name, problems = f"{source.id}-{source.version}-{source.written_at:.3f}", []
+    name, problems = f"{source.id}{shard.tag}-{source.version}-{source.written_at:.3f}", []
     for place in sorted(_places(), key=lambda place: not os.path.exists(place / name / MANIFEST)):
         hold = None
         try:
             _make_private(place)
             _delete_unused(place)
-            _fill((hold := Hold(place / name)).path, source)
+            _fill((hold := Hold(place / name)).path, source, shard)
             return hold
         except (OSError, StoreError) as error:
             if hold:
@@ -111,19 +115,22 @@ def _make_private(place: Path) -> None:
         raise PermissionError(f"other users can reach {place.name}")
 
 
-def _fill(copy: Path, source: Folder) -> None:
+def _fill(copy: Path, source: Folder, shard: Shard) -> None:
     """Copy the files that are not there yet. Every file is verified, so a damaged source is always refused."""
     with FileLock(copy / ".filling"):
         absent = [name for name in source.files if not (copy / name).exists()]
-        size = sum(source.file(name).stat().st_size for name in absent)
+        size = sum(shard.size_of(source, name) for name in absent)
         if absent and shutil.disk_usage(copy).free < size + _LEFT_FREE:
             raise OSError(f"no room for {(size + _LEFT_FREE) >> 20:,} MiB")
         part = copy / ".part"
         for name in absent:
             if not (copy / name).resolve().is_relative_to(copy.resolve()):
                 raise StoreError(f"{source.path} refers to {name}, which lies outside it")
-            shutil.copyfile(source.file(name), part)
-            source.verify(name, part)  # the copy, since the source may be changing
+            if shard.cuts(name):
+                shard.copy_terms(source, name, part)
+            else:
+                shutil.copyfile(source.file(name), part)
+                source.verify(name, part)  # the copy, since the source may be changing
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             part.replace(copy / name)
         if not (copy / MANIFEST).exists():
@@ -131,7 +138,8 @@ def _fill(copy: Path, source: Folder) -> None:
             os.utime(part, (source.written_at, source.written_at))
             part.replace(copy / MANIFEST)
     for name in source.files.keys() - absent:
-        source.verify(name, source.file(name))
+        if not shard.cuts(name) or (shard.has_terms and source.path != copy):
+            source.verify(name, source.file(name))
 
 
 def _lock(folder: Path, how: int) -> int | None:

@@ -51,7 +51,10 @@ class Shard:
         return size * self.has_terms // self.count if self.cuts(name) else size
 
     def copy_terms(self, source: Folder, name: str, target: Path) -> None:
-        """Write its rows of one file as an array of their own. They are read, since a mapped source could shrink."""
+        """Write its rows of one file as an array of their own. The checksum covers the whole file, so all is read.
+
+        The rows are not taken from the mapping, which would end the process if the source were cut short meanwhile.
+        """
         table, file = source.array(name.removesuffix(".npy")), source.file(name)
         rows, row_bytes = self.term_rows(len(table)), table[:1].nbytes
         header = np.lib.format.header_data_from_array_1_0(table) | {"shape": (len(rows), *table.shape[1:])}
@@ -60,6 +63,8 @@ class Shard:
             reader.seek(file.stat().st_size - table.nbytes + rows.start * row_bytes)
             for left in range(len(rows) * row_bytes, 0, -_BLOCK):
                 writer.write(reader.read(min(left, _BLOCK)))
+        if self.has_terms:
+            source.verify(name, file)
 
 
 WHOLE, WITHOUT_TERMS = Shard(), Shard(has_terms=False)

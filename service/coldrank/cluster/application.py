@@ -1,4 +1,4 @@
-"""The two deployments, and what they ask of Ray."""
+"""The deployments, and what they ask of Ray."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _OWN_LOOP = {"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1"}  # or a front's threa
 def application(settings: ClusterSettings) -> serve.Application:
     settings = settings.anchored()
     scorers = serve.deployment(
-        num_replicas=settings.replicas,
+        num_replicas=settings.scorers // settings.shards,
         ray_actor_options={"num_cpus": settings.threads, "num_gpus": settings.gpu_share()},
         request_router_config=RequestRouterConfig.model_validate({"request_router_class": _IN_TURN}),
         **_BOTH,
@@ -35,4 +35,8 @@ def application(settings: ClusterSettings) -> serve.Application:
         ray_actor_options={"num_cpus": 1, "runtime_env": {"env_vars": _OWN_LOOP}},
         **_BOTH,
     )(serve.ingress()(Front))
-    return fronts.bind(settings, scorers.bind(settings))
+    shards = [
+        scorers.options(name="Scorer" if shard.count == 1 else f"Shard{shard.number + 1}").bind(settings, shard)
+        for shard in settings.each_shard()
+    ]
+    return fronts.bind(settings, *shards)

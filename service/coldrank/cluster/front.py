@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Receive, Scope, Send
 
-from coldrank.cluster.engine import LOAD_SECONDS, SplitEngine
+from coldrank.bundle.private import private_bundle
+from coldrank.bundle.shard import WITHOUT_TERMS
+from coldrank.cluster.ranker import FrontRanker
+from coldrank.cluster.scorers import LOAD_SECONDS, Scorers
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.http.app import Service
 from coldrank.http.logs import log_as_json
@@ -31,22 +33,21 @@ class _Proxied(Service):
 
 
 class Front:
-    """It alone follows the MODELS folder and the live state, so a request reads one snapshot, as in one process."""
+    """It alone chooses among the MODELS folder's versions. It holds their tables, and none of their item terms."""
 
-    def __init__(self, settings: ClusterSettings, scorers: DeploymentHandle[Any]) -> None:
-        self._settings, self._scorers = settings, scorers
+    def __init__(self, settings: ClusterSettings, *shards: DeploymentHandle[Any]) -> None:
+        self._settings, self._shards = settings, shards
         log_as_json()
+        self._store = None if settings.state is None else open_store(settings.state)
 
     async def __serve_build_asgi_app__(self) -> Service:
         return await asyncio.to_thread(self._service)  # a handle refuses to block on an event loop
 
     def _service(self) -> Service:
-        settings = self._settings
-        store = None if settings.state is None else open_store(settings.state)
-        return _Proxied(Serving(settings.bundle, self._warm_ranker, store), settings)
+        return _Proxied(Serving(self._settings.bundle, self._warm_ranker, self._store), self._settings)
 
     def _warm_ranker(self, path: Path) -> Ranker:
-        engine = partial(SplitEngine, self._scorers, self._settings)
-        ranker = Ranker(path, engine=engine, max_candidates=self._settings.max_candidates)
+        bundle = private_bundle(path, shard=WITHOUT_TERMS)
+        ranker = FrontRanker(bundle, Scorers(self._shards, bundle.version, path), self._settings, self._store)
         ranker.warm_up(time.perf_counter() + LOAD_SECONDS)
         return ranker

@@ -55,7 +55,7 @@ def launch(settings: ClusterSettings, address: str | None, route: str) -> None:
             serve.run(application.application(settings), name=name, route_prefix=route)
         except (RayServeException, RuntimeError) as error:
             raise ColdrankError(f"the application did not start: {str(error).strip().splitlines()[-1]}") from error
-        log.info("Serving at %s%s with %d scorers", origin, route, settings.replicas)
+        log.info("Serving at %s%s with %d scorers", origin, route, settings.scorers)
         threading.Event().wait()
 
 
@@ -95,9 +95,9 @@ def _start(settings: ClusterSettings, stack: ExitStack) -> None:
     import ray
 
     stack.callback(ray.shutdown)
-    cpus = settings.replicas * settings.threads + settings.workers  # Ray's count only places replicas
+    cpus = settings.scorers * settings.threads + settings.workers  # Ray's count only places replicas
     ray.init("local", num_cpus=cpus, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
-    wanted, found = settings.replicas * settings.gpu_share(), ray.cluster_resources().get("GPU", 0)
+    wanted, found = settings.scorers * settings.gpu_share(), ray.cluster_resources().get("GPU", 0)
     if wanted > found:
         raise SpecError(f"the scorers need {wanted:g} GPUs and there are {found:g}; change --gpus or --device")
     log.info("Started Ray at %s", ray.get_runtime_context().gcs_address)

@@ -1,28 +1,35 @@
 """Cutting a query into parts, and joining their answers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from coldrank.engines.base import Query, Scored
-from coldrank.features.values import take
+from coldrank.features.values import Array, take
 from coldrank.top_k import best_first
 
 
-def pieces(count: int, most: int, least: int) -> list[slice]:
-    """Up to `most` even slices of `range(count)`. If there are several, none is shorter than `least`."""
+def pieces(count: int, most: int, least: int) -> list[Array]:
+    """Up to `most` even pieces of `range(count)`. If there are several, none is shorter than `least`."""
     parts = max(min(most, count // least), 1)
-    return [slice(*ends) for ends in pairwise(count * at // parts for at in range(parts + 1))]
+    return [np.arange(*ends) for ends in pairwise(count * at // parts for at in range(parts + 1))]
 
 
-def part(query: Query, piece: slice) -> Query:
-    """It carries only its own candidates' tensors."""
-    rows, items = query.rows[piece], query.items
+def by_shard(rows: Array, shards: Sequence[range]) -> dict[int, Array]:
+    """For each shard that has any of these rows of the catalog, their positions in `rows`, ascending."""
+    owners = np.searchsorted([each.stop for each in shards], rows, side="right")
+    return {shard: np.flatnonzero(owners == shard) for shard in np.flatnonzero(np.bincount(owners)).tolist()}
+
+
+def part(query: Query, piece: Array, first_row: int = 0) -> Query:
+    """It carries only its own candidates' tensors. Its rows count from the `first_row` that its shard has."""
+    rows, items = query.rows[piece] - first_row, query.items
     if items is not None:
         rows, items = np.arange(len(rows), dtype=np.int32), take(items, rows)
-    bids = None if query.bids is None else query.bids[piece]
-    return Query(query.user, rows, items, query.pair and take(query.pair, piece), query.top_k, bids)
+    pair, bids = query.pair and take(query.pair, piece), None if query.bids is None else query.bids[piece]
+    return replace(query, rows=rows, items=items, pair=pair, bids=bids, deadline=None)
 
 
 def shortlist(query: Query, scored: Scored) -> Scored:
@@ -33,13 +40,10 @@ def shortlist(query: Query, scored: Scored) -> Scored:
     return Scored(scored.scores[best], best)
 
 
-def join(slices: Sequence[slice], answers: Sequence[Scored]) -> Scored:
-    """With positions in the whole query."""
-    scores = np.concatenate([answer.scores for answer in answers])
-    if all(answer.positions is None for answer in answers):
-        return Scored(scores)
+def join(parts: Sequence[Array], answers: Sequence[Scored]) -> Scored:
+    """With positions in the whole query. `parts` has each one's."""
     positions = [
-        np.arange(piece.start, piece.stop) if answer.positions is None else answer.positions + piece.start
-        for piece, answer in zip(slices, answers, strict=True)
+        piece if answer.positions is None else piece[answer.positions]
+        for piece, answer in zip(parts, answers, strict=True)
     ]
-    return Scored(scores, np.concatenate(positions))
+    return Scored(np.concatenate([answer.scores for answer in answers]), np.concatenate(positions))

@@ -9,6 +9,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from coldrank.bundle.private import private_bundle
+from coldrank.bundle.shard import WITHOUT_TERMS
 from coldrank.engines.absent import NoEngine
 from coldrank.errors import BacklogError, ColdrankError, StateError
 from coldrank.kafka.intake import Intake
@@ -31,7 +33,7 @@ def consume(bundle: Path, state: str, topics: Sequence[str], settings: ConsumerS
     properties, store = read_properties(settings), open_store(state)
     # Two states that shared a group would each get only a part of the events.
     group = properties.setdefault("group.id", f"coldrank-{store.id}")
-    serving = Serving(bundle, lambda path: Ranker(path, engine=lambda _: NoEngine()), store)
+    serving = Serving(bundle, _without_network, store)
     with closing(KafkaSource(properties, topics)) as source:
         log.info("Consuming in group %s, with the spec of model %s", group, serving.version.ranker.version)
         gc.freeze()
@@ -39,6 +41,10 @@ def consume(bundle: Path, state: str, topics: Sequence[str], settings: ConsumerS
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: consumer.stop())
         consumer.run(until_end)
+
+
+def _without_network(path: Path) -> Ranker:
+    return Ranker(private_bundle(path, shard=WITHOUT_TERMS), engine=lambda _: NoEngine())
 
 
 class _Consumer:
