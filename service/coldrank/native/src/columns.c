@@ -55,8 +55,11 @@ int64_t cr_scan_columns(const char *body, int64_t size, int32_t *columns, int64_
             found = 0;
             continue;
         }
+        if (*key.at != '[') continue;
+        const char *first = skip_space(key.at + 1, key.end);
+        if (first == key.end || *first == ']') return -1; /* an empty list would pass for one that was taken out */
         int32_t count;
-        const char *after = *key.at == '[' ? skip_plain_list(key.at + 1, key.end, &count) : NULL;
+        const char *after = skip_plain_list(first, key.end, &count);
         if (!after) continue;
         if (found == capacity) return -1;
         int32_t places[] = {key.name - body, key.name + key.length - body, key.at - body, after - body, count};

@@ -70,7 +70,7 @@ int64_t cr_scan_ids(const char *body, int64_t size, int64_t *keys, int32_t *span
 
 /* Where `items` is an object of columns, find those that hold only numbers, nulls and ASCII text with no escapes.
  * Each gets five numbers in `columns`: the start and the end of its name, those of its list, and its count of values.
- * Returns how many there are, or -1 if `items` is anything else or has over `capacity` of them. */
+ * Returns how many there are, or -1 if `items` is anything else, or has an empty column or over `capacity`. */
 int64_t cr_scan_columns(const char *body, int64_t size, int32_t *columns, int64_t capacity);
 
 /* Read such a column, whose `[` is at `start`, as keys or as numbers. A null is missing.
