@@ -14,8 +14,11 @@ _TEXT = "Text files (data.csv)"
 def init(
     train: Annotated[str, typer.Option(metavar="FILE", help="The click log: Parquet, CSV, TSV or JSON Lines; a glob.")],
     label: Annotated[
-        str | None,
-        typer.Option(metavar="COL", help="Whether the item was clicked. Without it, every row is a positive."),
+        list[str] | None,
+        typer.Option(
+            metavar="COL",
+            help="Whether the item was clicked. Repeat it for further objectives. Without it, every row is a positive.",
+        ),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("spec.yaml"),
     valid: Annotated[str | None, typer.Option(metavar="FILE", help="A validation log; else cut from --train.")] = None,
@@ -26,6 +29,10 @@ def init(
     item_id: Annotated[str | None, typer.Option(metavar="COL", help="The item's id.")] = None,
     time: Annotated[str | None, typer.Option(metavar="COL", help="When the item was shown.")] = None,
     request_id: Annotated[str | None, typer.Option(metavar="COL", help="Shared by the rows shown together.")] = None,
+    position: Annotated[str | None, typer.Option(metavar="COL", help="The slot that the item was shown in.")] = None,
+    candidate: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="Sent for each item of a request. Repeatable.")
+    ] = None,
     context: Annotated[list[str] | None, typer.Option(metavar="COL", help="Keep as context. Repeatable.")] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="COL", help="Make no feature of. Repeatable.")] = None,
     negative_rate: Annotated[float, typer.Option(help="The share of the negatives that the log kept.")] = 1.0,

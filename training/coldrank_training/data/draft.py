@@ -22,6 +22,10 @@ from coldrank_training.data.sheet import folded
 from coldrank_training.data.time_columns import is_written_later
 
 _WRITTEN_LATER = Aside("a time that lies after many of its events, so it may give them away, as a last visit would")
+_CANDIDATE = (
+    "seems to come from retrieval, so send it with each candidate; --ignore it if it is known only after ranking"
+)
+_POSITION = "seems to be the slot that the item was shown in: it explains clicks in training, and no request sends it"
 
 
 @dataclass(frozen=True)
@@ -51,23 +55,24 @@ class _Plan:
             self.notes[column.name] = column.guess.note
 
 
-def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
-    """`data.ignore` and `context` are the user's own choices. The paths in `data` are relative to `root`."""
+def draft_spec(data: Data, root: Path, context: Collection[str] = (), candidate: Collection[str] = ()) -> Draft:
+    """`data.ignore`, `context` and `candidate` are the user's own choices. Paths in `data` are relative to `root`."""
     _checked(data, {"context": {"\0": CATEGORY}})
     roles: tuple[Role, ...] = ("train", "users", "items")
     profiles = {role: profile(source, data) for role in roles if (source := Source.of(data, root, role))}
     log, plan = profiles["train"], _Plan()
-    for name in context:
-        column = next((column for column in log.columns.values() if folded(column.name) == folded(name)), None)
-        if column is None:
-            raise SpecError(f"--context: {name!r} is no free column of the log{suggest(name, log.columns)}")
-        column.settle(slice(None))
-        plan.add(column, "context")
+    data = data.model_copy(update={"objectives": log.objectives | data.objectives})
+    _place_as_asked(plan, log, {"context": context, "candidate": candidate})
     sides: list[tuple[Section, Role, str | None]] = [("item", "items", data.item_id), ("user", "users", data.user_id)]
     for section, role, _ in sides:
         if role in profiles:
             _place_side_table(plan, section, profiles[role])
-    _place_log(plan, log, data, root)
+    placer = Placer(log, data)
+    unplaced = [column for name, column in log.columns.items() if not plan.known_as(name)]
+    if not data.position and (position := placer.position(unplaced)):
+        data, plan.notes[position.name] = data.model_copy(update={"position": position.name}), _POSITION
+        del log.columns[position.name]
+    _place_log(plan, log, data, root, placer)
     _set_later_times_aside(plan, profiles)
     for name in data.ignore:
         if name not in plan.ignored:
@@ -81,7 +86,12 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
             features[section][key] = CATEGORY
     for name, (section, column) in plan.placed.items():
         age = f"since_{name}"
-        if column.guess.column == TIME and data.time and age not in (*plan.placed, *plan.ignored, *_roles(data)):
+        if (
+            column.guess.column == TIME
+            and data.time
+            and section != "candidate"
+            and age not in (*plan.placed, *plan.ignored, *_roles(data))
+        ):
             features[section][age] = Since(since=name)
         else:
             features[section][name] = column.guess.column
@@ -98,7 +108,7 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = ()) -> Draft:
 
 
 def _roles(data: Data) -> tuple[str | None, ...]:
-    return data.label, data.time, data.user_id, data.item_id, data.request_id
+    return *data.labels, data.position, data.time, data.user_id, data.item_id, data.request_id
 
 
 def _may_be_a_label(column: Profiled) -> bool:
@@ -121,6 +131,17 @@ def _checked(data: Data, features: dict[Section, dict[str, Feature]]) -> Spec:
         raise SpecError(explain(error)) from error
 
 
+def _place_as_asked(plan: _Plan, log: Profile, asked: dict[Section, Collection[str]]) -> None:
+    for section, names in asked.items():
+        for name in names:
+            column = next((column for column in log.columns.values() if folded(column.name) == folded(name)), None)
+            if column is None or plan.placed.get(column.name, (section,))[0] != section:
+                free = log.columns.keys() - plan.placed.keys()
+                raise SpecError(f"--{section}: {name!r} is no free column of the log{suggest(name, free)}")
+            column.settle(slice(None))
+            plan.add(column, section)
+
+
 def _place_side_table(plan: _Plan, section: Section, table: Profile) -> None:
     plan.ignored |= table.unusable
     for column in table.columns.values():
@@ -131,16 +152,17 @@ def _place_side_table(plan: _Plan, section: Section, table: Profile) -> None:
             plan.add(column, useless(column) or section)
 
 
-def _place_log(plan: _Plan, log: Profile, data: Data, root: Path) -> None:
+def _place_log(plan: _Plan, log: Profile, data: Data, root: Path, placer: Placer) -> None:
     plan.ignored |= log.unusable
     lacking: dict[str, str] = {}
     for pattern in filter(None, (data.valid, data.test)):
         sheets = list(Source.log(data, root, pattern).sheets(()))
         lacking |= {name: Path(pattern).name for name in log.columns if not any(each.matches(name) for each in sheets)}
-    placer = Placer(log, data)
     for name, column in log.columns.items():
         if not plan.known_as(name):
             plan.add(column, Aside(f"{lacking[name]!r} lacks it") if name in lacking else placer.place(column))
+            if name in plan.placed and plan.placed[name][0] == "candidate":
+                plan.notes[name] = _CANDIDATE
 
 
 def _set_later_times_aside(plan: _Plan, profiles: dict[Role, Profile]) -> None:
@@ -175,7 +197,7 @@ def _add_proposals(
     candidates = [
         CrossableColumn.of(name, section, column.kind.is_list, column.values)
         for name, (section, column) in plan.placed.items()
-        if column.kind.keyed
+        if column.kind.keyed and section != "candidate"
     ]
     taken = {*plan.placed, *plan.ignored, *_roles(data), *(name for each in features.values() for name in each)}
     for section, name, feature in propose(data, candidates, log, is_split_by_time):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, ValidationError
 
 from coldrank.errors import SpecError, explain
-from coldrank.spec import Csv, Data, Strict
+from coldrank.spec import Csv, Data, Objective, Strict
 from coldrank_training.data.draft import Draft, draft_spec
 from coldrank_training.data.render import render
 
@@ -27,12 +27,14 @@ class InitOptions(Strict):
     test: str | None = None
     users: str | None = None
     items: str | None = None
-    label: str | None = None
+    label: Several = ()
     user_id: str | None = None
     item_id: str | None = None
     time: str | None = None
     request_id: str | None = None
+    position: str | None = None
     context: Several = ()
+    candidate: Several = ()
     ignore: Several = ()
     negative_rate: float = 1.0
     delimiter: str | None = None
@@ -72,7 +74,7 @@ class InitOptions(Strict):
 
 def draft_of(options: InitOptions) -> Draft:
     """The paths in its spec are as the options give them: absolute, or relative to the current folder."""
-    return draft_spec(options.data(), Path(), options.context)
+    return draft_spec(options.data(), Path(), options.context, options.candidate)
 
 
 def write_draft(draft: Draft, output: Path) -> None:
@@ -90,6 +92,11 @@ def described(draft: Draft) -> str:
     """The features by section, and each guess that the user should check."""
     spec = draft.spec
     lines = [f"{section}: {', '.join(features)}" for section, features in spec.features if features]
+    if len(spec.data.labels) > 1:
+        further = (f"{name} ({_in_words(each)})" for name, each in spec.data.further_labels.items())
+        lines.append(f"labels: {', '.join([f'{spec.data.label} (the main one)', *further])}")
+    if spec.data.position:
+        lines.append(f"position: {spec.data.position}")
     if spec.data.formats:
         lines.append("\nHow the files are written (data.formats):")
     lines += [f"  {role}: {each.model_dump_json(exclude_defaults=True)}" for role, each in spec.data.formats.items()]
@@ -105,12 +112,17 @@ def described(draft: Draft) -> str:
             f"Did you forget --label? These columns look like labels: {', '.join(draft.possible_labels)}.\n"
             "If the log also has items that were shown and not chosen, name the column that tells them apart."
         )
-    if not spec.features.item:
+    if not spec.features.item and not spec.features.candidate:
         lines.append(
             "\nNo column describes the item, so all the candidates of a request would get one score.\n"
             "Give --item-id, or move the item's columns under features.item in the spec."
         )
     return "\n".join(lines)
+
+
+def _in_words(objective: Objective) -> str:
+    kind = "a number" if objective.kind == "number" else "binary"
+    return f"{kind}, only ever after {objective.after}" if objective.after else kind
 
 
 def _relative(pattern: str, folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""Where a column belongs: with the user, the item or the context, or nowhere. Values decide, never names."""
+"""Where a column belongs: with the user, the item, the context or the candidate, or nowhere."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,14 @@ import numpy as np
 from coldrank.features.values import Array, key_of
 from coldrank.spec import Data, Section
 from coldrank_training.auc import Auc
+from coldrank_training.data import rankers_columns
 from coldrank_training.data.kinds import CODES
 from coldrank_training.data.profile import Profile, Profiled
 
 _ENOUGH_ROWS = 20
 _CASES = (str.lower, str.upper, str.title)
 _FLAGS = [0, 1, *(key_of(spelt(word)) for word in ("yes", "no", "y", "n", "t", "f") for spelt in _CASES)]
-_KEEP = "--context keeps it, if it is known before the item is shown"
+_KEEP = "--context or --candidate keeps it, if it is known before ranking"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Aside:
 
 
 _MEASUREMENT = Aside(f"a per-event measurement, which may be an outcome; {_KEEP}")
+_RANKERS_SCORE = Aside(
+    "looks like your ranker's score, which comes after pre-ranking; train.teacher_column learns from it, "
+    "and --candidate keeps it if it comes from retrieval"
+)
 
 
 def useless(column: Profiled) -> Aside | None:
@@ -63,6 +68,7 @@ class Placer:
         self._in_one_request = (
             self._guessed_requests(log.times) if log.requests is None else self._given_requests(log.requests)
         )
+        self._has_requests = len(self._in_one_request[0]) >= 5 * _ENOUGH_ROWS
         self._columns = log.columns
 
     def place(self, column: Profiled) -> Section | Aside:
@@ -74,7 +80,28 @@ class Placer:
                     "context" if is_context else section
                 )
         column.settle(slice(None))
-        return useless(column) or self._doubt(column) or "context"
+        return useless(column) or self._from_ranking(column) or self._doubt(column) or "context"
+
+    def position(self, columns: list[Profiled]) -> Profiled | None:
+        """The one that most likely holds the slot of each row. An item's own rank, such as by sales, is none."""
+        own = [each for each in columns if not any(self._is_constant(each, *pairs) for pairs in self._pairs.values())]
+        changing = own if self._has_requests else [each for each in own if not self._lasts(each)]
+        return rankers_columns.position_among(changing, self._labels, self._in_one_request) if self._has_label else None
+
+    def _from_ranking(self, column: Profiled) -> Section | Aside | None:
+        """The place of a column that the retrieval stage or the ranker seems to have written."""
+        if not self._has_label or "item" not in self._ids or column.is_time:
+            return None
+        if not (self._varies_in_a_request(column) if self._has_requests else not self._lasts(column)):
+            return None
+        codes = _ranges(column) if column.kind.is_amount else column.codes
+        if rankers_columns.is_named_for_retrieval(column):
+            return self._leak(codes, strong=0.9) or "candidate"
+        if not rankers_columns.looks_like_a_score(column, by_values_alone=self._has_requests):
+            return None
+        if rankers_columns.is_the_rankers_score(column, self._labels):
+            return _RANKERS_SCORE
+        return self._leak(codes, strong=0.8) or "candidate"
 
     def _same_id_pairs(self, section: Section) -> tuple[Array, Array]:
         """Pairs of rows with the same id. Repeats of a user and item, or of a user in a request, prove nothing."""

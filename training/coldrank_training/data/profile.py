@@ -9,13 +9,14 @@ from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.values import MAX_TEXT, Array, is_missing
 from coldrank.kinds import ColumnKind, kind_of, recognised
-from coldrank.spec import Column, Data, Format
+from coldrank.spec import Column, Data, Format, Objective
 from coldrank.spec.data import Mark
 from coldrank_training.data import cells
 from coldrank_training.data.files import Source
 from coldrank_training.data.kinds import CATEGORY, LIST, NUMBER, TIME, Guess, by_spelling, integer_kind, strays
 from coldrank_training.data.log import StoredLog
 from coldrank_training.data.notation import SMALL_TIMES
+from coldrank_training.data.objectives import guess_objectives
 from coldrank_training.data.reading import SheetReader, requests_of
 from coldrank_training.data.sheet import Rows, Sheet
 from coldrank_training.data.split import CUTS, split_numbers
@@ -80,6 +81,7 @@ class Profile:
     requests: Array | None  # int64 [n], as the fact `request`
     is_short: bool  # whether the source is quickly read once more
     format: Format  # of its files, its ids and its time; each of `columns` has its own notation
+    objectives: dict[str, Objective] = field(default_factory=dict)  # what a log's further labels seem to be
 
 
 def profile(source: Source, data: Data) -> Profile:
@@ -92,12 +94,16 @@ def profile(source: Source, data: Data) -> Profile:
         ids = {name: Profiled(name, Guess(CATEGORY), keys[name]) for name in keys if name != data.request_id}
         requests = requests_of(data, keys, source, rows) if source.is_log else None
         labels = reader.labels(data.label, rows, set()).astype(np.float32) if source.is_log else None
-        roles = {i for name in (*in_a_log, data.label, data.time) if name for i in sheet.matches(name)}
+        roles = {i for name in (*in_a_log, *data.labels, data.position, data.time) if name for i in sheet.matches(name)}
         format = reader.format.model_copy(update=_shared_layout(formats, data))
         times = reader.times(rows)
         if times is not None and times.max() < SMALL_TIMES * 1e6 and not (format.time_unit or data.csv.time_unit):
             format = format.model_copy(update={"time_unit": "s"})  # or a later file's might pass for serial dates
         found = Profile({}, {}, ids, labels, times, requests, sheet.rows <= _MOST_ROWS, format)
+        if labels is not None and source.role == "train":
+            found.objectives = guess_objectives(sheet, reader, data, rows, labels)
+            if data.position:
+                sheet.require(data.position)
         ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
         for position, name in enumerate(sheet.names):
             if position in ignored:

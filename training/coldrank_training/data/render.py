@@ -18,6 +18,8 @@ def render(draft: Draft, paths: dict[str, str]) -> str:
     """`paths` holds the files of the `data` section, as seen from where the spec will be."""
     settings = draft.spec.data.model_dump(exclude_defaults=True, exclude={"ignore", "formats"})
     data = CommentedMap({key: _inline(paths.get(key, value)) for key, value in settings.items()})
+    if position_note := draft.notes.get(draft.spec.data.position or ""):
+        data.yaml_add_eol_comment(position_note, "position", column=0)
     if draft.spec.data.formats:
         data["formats"] = {
             role: _inline(each.model_dump(exclude_defaults=True)) for role, each in draft.spec.data.formats.items()

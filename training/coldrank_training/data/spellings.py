@@ -29,8 +29,8 @@ class Spellings:
         self._texts: dict[str, dict[int, str]] = defaultdict(dict)
 
     def note(self, values: Mapping[str, pa.ChunkedArray], columns: Columns) -> None:
-        for name, keys in columns.items():
-            kind, texts = self._kinds[name], self._texts[name]
+        for name in columns.keys() & self._kinds.keys():  # further labels and the position have no spelling
+            keys, kind, texts = columns[name], self._kinds[name], self._texts[name]
             is_full = len(texts) >= _VALUES_PER_COLUMN and name not in self._ids
             if is_full or not kind.keyed or pa.types.is_integer(values[name].type):
                 continue
