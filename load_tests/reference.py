@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from candidate_workload import with_candidate_values
 from timed_workload import with_timed_features
 from workload import Workload
 
@@ -27,6 +28,7 @@ class Variant:
     precision: Precision = "fp16"
     catalog: int = 200_000
     timed: bool = False  # with the features of `timed_workload`
+    candidates: bool = False  # with those of `candidate_workload`
 
 
 VARIANTS = {
@@ -44,6 +46,7 @@ VARIANTS = {
 VARIANTS |= {
     f"{name}-timed": replace(VARIANTS[name], timed=True) for name in ("cold", "cold-64-32", "cold-10k", "cold-100k")
 }
+VARIANTS |= {f"{name}-candidates": replace(VARIANTS[name], candidates=True) for name in ("cold", "cold-64-32")}
 
 
 def network(variant: Variant) -> tuple["Network", Workload]:
@@ -55,6 +58,7 @@ def network(variant: Variant) -> tuple["Network", Workload]:
     kind = MODELS[variant.model]
     workload = Workload.draw(variant.hidden, variant.catalog, kind.reads_crosses)
     workload = with_timed_features(workload) if variant.timed else workload
+    workload = with_candidate_values(workload) if variant.candidates else workload
     torch.manual_seed(0)
     model = kind(workload.snapshot.encoder).eval().requires_grad_(False)
     for table in (pooled.table for pooled in model.pooled()):

@@ -10,6 +10,7 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+import candidate_costs
 import costs
 import live_costs
 import onnxruntime
@@ -33,6 +34,7 @@ SECTIONS = {
         costs.rewritten,
         live_costs.timed,
         live_costs.catalog,
+        candidate_costs.candidates,
         costs.memory,
         costs.ablation,
         throughput.locust,
