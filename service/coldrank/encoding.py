@@ -33,8 +33,9 @@ class RequestEncoder:
     def columns(
         self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None = None, time: int | None = None
     ) -> Columns:
-        """All that the encoder reads of one side, counters and timed features included."""
+        """All that the encoder reads of one side: counters, timed features and the candidates' values included."""
         columns = source.with_aliases(self._raw(source, entity, given, rows, list(self._encoder.inputs[entity])))
+        columns = columns | self.candidate(given) if entity == "item" else columns
         return columns | source.counted(entity, columns) | source.timed(entity, columns, time)
 
     def user(self, columns: Columns) -> Tensors:
@@ -66,5 +67,5 @@ class RequestEncoder:
         """All the columns that the three stages are encoded from: the user's one row, and a row per item."""
         if not len(items.keys):
             return user
-        both = user | self.columns(source, "item", items, time=time) | self.candidate(items)
+        both = user | self.columns(source, "item", items, time=time)
         return both | self._pair_columns(source, both, time)

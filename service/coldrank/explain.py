@@ -71,7 +71,7 @@ class Explainer:
 
     def _unseen(self, columns: Columns, rows: int) -> dict[str, Array]:
         """Per feature with a vocabulary, bool [rows]: whether it has a value without an embedding of its own."""
-        found = Columns()
+        found = self._encoder.crosses.candidates.unknown(columns, self._encoder.vocabularies.pairs)
         for bag in self._encoder.bags.values():
             is_unknown = bag.encode(columns, rows)[0][:, bag.keyed_tokens] == bag.missing_rows + 1
             owners = bag.owners[bag.keyed_tokens]

@@ -33,10 +33,11 @@ class Origin(Strict):
     def of(cls, encoder: Encoder, some: Columns, last_time: int | None) -> Self:
         """`some` is a sample of the training rows, with their histories and counters."""
         count = len(next(iter(some.values())))
+        counts = [count_gaps(bag, bag.encode(some, count)[0]) for bag in encoder.bags.values()]
         gaps = {
             name: Gaps(missing=missing / count, unknown=unknown / count)
-            for bag in encoder.bags.values()
-            for name, (missing, unknown) in count_gaps(bag, bag.encode(some, count)[0]).items()
+            for each in (*counts, encoder.crosses.candidates.gaps(some, encoder.vocabularies.pairs))
+            for name, (missing, unknown) in each.items()
         }
         return cls(last_time=last_time, gaps=gaps)
 

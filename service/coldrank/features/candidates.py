@@ -11,7 +11,7 @@ import numpy as np
 
 from coldrank.features.hashing import codes, salt
 from coldrank.features.state import Inputs
-from coldrank.features.values import MISSING, Array, Columns
+from coldrank.features.values import MISSING, Array, Columns, is_missing
 from coldrank.spec import Combine, Feature, Spec, operands
 
 NUMBER_WIDTH = 3
@@ -47,6 +47,24 @@ class CandidateEncoder:
         """int64 [n, width]: a coded feature's values in the vocabulary's spelling, or `MISSING`."""
         keys = self._keys(name, columns)
         return np.where(keys == MISSING, MISSING, codes(keys, self._salts[name]).astype(np.int64))
+
+    def unknown(self, columns: Columns, vocabulary: Array) -> dict[str, Array]:
+        """Per coded feature, bool [n]: the rows with a value that has no embedding of its own."""
+        found = {}
+        for name in self.coded:
+            words = self.words(name, columns)
+            known = vocabulary[np.isin(vocabulary, np.unique(words))]  # this way round is quick for a few rows
+            found[name] = ((words != MISSING) & ~np.isin(words, known)).any(axis=1)
+        return found
+
+    def gaps(self, columns: Columns, vocabulary: Array) -> dict[str, tuple[int, int]]:
+        """Per candidate column that is a feature: the rows where it is missing, and where a value of it is unknown."""
+        unknown = self.unknown(columns, vocabulary)
+        return {
+            name: (int(is_missing(columns[name]).sum()), int(np.sum(unknown.get(name, 0))))
+            for name, sources in self.sources.items()
+            if sources == (name,)
+        }
 
     def write_number(self, name: str, columns: Columns, target: Array, start: int) -> None:
         """Three columns of `target` from `start` on, which are all 0 for a missing number.

@@ -53,8 +53,14 @@ class Skew:
             return
         for score in scores.tolist():
             self._scores.observe(score)
-        for entity, bag in version.ranker.bundle.snapshot.encoder.bags.items():
+        encoder = version.ranker.bundle.snapshot.encoder
+        for entity, bag in encoder.bags.items():
             count = 1 if entity == "user" else len(scores)
-            for feature, (missing, unknown) in count_gaps(bag, bag.encode(inputs[entity], count)[0]).items():
-                for state, rows in (("missing", missing), ("unknown", unknown), ("known", count - missing - unknown)):
-                    self._values.labels(feature, state).inc(rows)
+            self._count(count_gaps(bag, bag.encode(inputs[entity], count)[0]), count)
+        both = inputs["user"] | inputs["item"]
+        self._count(encoder.crosses.candidates.gaps(both, encoder.vocabularies.pairs), len(scores))
+
+    def _count(self, gaps: dict[str, tuple[int, int]], count: int) -> None:
+        for feature, (missing, unknown) in gaps.items():
+            for state, rows in (("missing", missing), ("unknown", unknown), ("known", count - missing - unknown)):
+                self._values.labels(feature, state).inc(rows)
