@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from coldrank.errors import StoreError, explain
 from coldrank.features.values import Array
+from coldrank.s3 import is_s3
 
 Document = TypeVar("Document", bound=BaseModel)
 MANIFEST = "manifest.json"
@@ -142,6 +143,8 @@ def _contents(path: Path) -> set[str]:
 
 def check_replaceable(path: Path, form: Format) -> None:
     """Refuse a destination that holds anything but an earlier folder of this format."""
+    if is_s3(path):
+        raise StoreError(f"a {form.name} cannot be written to S3; choose a local path")
     if not path.exists():
         return
     if not path.is_dir():

@@ -5,6 +5,7 @@ copy in a temporary folder. All of one user's processes that open the same bundl
 memory. Each holds a lock on it, and whoever finds a copy without a lock deletes it.
 """
 
+import atexit
 import os
 import shutil
 import stat
@@ -13,6 +14,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -64,6 +66,25 @@ def private_bundle(
     bundle.folder.source, bundle.folder.pause = Path(path), pause
     weakref.finalize(bundle.folder, Hold.release, hold)
     return bundle
+
+
+@cache
+def shared_folder(name: str) -> Path:
+    """A temporary folder that this user's processes share. It goes when the last one that asked for it has ended."""
+    if sys.platform == "win32":
+        atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp()), ignore_errors=True)
+        return folder
+    problems = []
+    for place in _places():
+        try:
+            _make_private(place)
+            hold = Hold(place / name)
+        except OSError as error:
+            problems.append(f"{place.parent}: {error.strerror or error}")
+        else:
+            atexit.register(hold.release)
+            return hold.path
+    raise StoreError(f"cannot make a temporary folder ({'; '.join(problems)}); set TMPDIR to one that can be written")
 
 
 def _copy(source: Folder, shard: Shard) -> Hold:

@@ -1,187 +1,228 @@
-"""A MODELS folder: numbered bundles, of which the pinned one is served, or else the newest."""
+"""A MODELS folder: numbered bundles, of which the pinned one is served, or those of a split, or else the newest."""
 
-import os
-import re
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
-
-from filelock import FileLock
-from pydantic import ValidationError
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
-from coldrank.bundle.folder import MANIFEST, Folder, sync
-from coldrank.errors import StoreError, explain, shown
-from coldrank.spec import Strict
+from coldrank.bundle.folder import Folder
+from coldrank.bundle.listing import Arm, Listing, Summary, name_of
+from coldrank.bundle.listing import Rollback as Rollback
+from coldrank.bundle.local_models import LocalModels
+from coldrank.bundle.s3_models import S3Models
+from coldrank.errors import SpecError, StoreError, shown
+from coldrank.s3 import described, is_s3
+from coldrank.spec import Spec
 
 KEEP = 5
-_INDEX, _ROLLBACK = "models.json", "rollback.json"
+Location = Path | str  # a path, or an s3:// URL
 
 
-class _Index(Strict):
-    format: Literal["coldrank models"] = "coldrank models"
-    version: Literal[1] = 1
-    pinned: int | None = None
+def storage_at(location: Location) -> LocalModels | S3Models:
+    return S3Models(location) if is_s3(location) else LocalModels(Path(location))
 
 
-class Rollback(Strict):
-    """A pin of a version that was not the newest."""
-
-    version: Literal[1] = 1
-    id: str
-    to: int
+def local_bundle(location: Location) -> Path:
+    """The bundle at a path, or a download of the version that the MODELS folder at an s3:// URL serves."""
+    if not is_s3(location):
+        return Path(location)
+    if found := ModelRegistry(location).current():
+        return found[1].folder.path
+    raise StoreError(f"{described(location)} has no version that is whole; `coldrank models list` shows them")
 
 
 class ModelRegistry:
-    """Readers take no lock: a version appears, and goes, by one rename."""
+    name = staticmethod(name_of)
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.pinned()
+    def __init__(self, location: Location) -> None:
+        self.location, self._storage = described(location), storage_at(location)
+        self.as_opened = self.listing()
+
+    @property
+    def path(self) -> Path:
+        """Where the versions lie on this machine."""
+        return self._storage.path
+
+    @property
+    def workspace(self) -> Path:
+        """The local folder in which a learner keeps its own files."""
+        self._storage.workspace.mkdir(parents=True, exist_ok=True)
+        return self._storage.workspace
 
     @staticmethod
-    def is_at(path: Path) -> bool:
-        return (path / _INDEX).exists()
+    def is_at(location: Location) -> bool:
+        return storage_at(location).exists()
 
     @staticmethod
-    def is_free(path: Path) -> bool:
-        names = os.listdir(path) if path.is_dir() else ["a file"] * path.exists()
-        return all(name.startswith(".") or name == "lost+found" for name in names)
+    def is_free(location: Location) -> bool:
+        return storage_at(location).is_free()
 
     @classmethod
-    def create(cls, path: Path) -> "ModelRegistry":
+    def create(cls, location: Location) -> "ModelRegistry":
         """Open the folder, or start it if it is absent or empty."""
-        if not cls.is_at(path):
-            if not cls.is_free(path) and not cls.is_at(path):  # another process may have started it just now
-                raise StoreError(f"{path} holds other files, and is no MODELS folder; choose another path")
-            with _locked(path):
-                if not cls.is_at(path):
-                    _write(path / _INDEX, _Index())
-        return cls(path)
+        storage = storage_at(location)
+        if not storage.exists():
+            if not storage.is_free() and not storage.exists():  # another process may have started it just now
+                raise StoreError(
+                    f"{described(location)} holds other files, and is no MODELS folder; choose another path"
+                )
+            storage.start()
+        return cls(location)
+
+    def listing(self) -> Listing:
+        return self._storage.listing()
 
     def pinned(self) -> int | None:
-        try:
-            return _Index.model_validate_json((self.path / _INDEX).read_bytes()).pinned
-        except OSError as error:
-            makers = "`coldrank learn` and `coldrank models publish` make one"
-            raise StoreError(f"{self.path} is not a MODELS folder ({error.strerror}); {makers}") from error
-        except ValidationError as error:
-            raise StoreError(f"{self.path / _INDEX} is damaged, or from another release: {explain(error)}") from error
-
-    def folder(self, number: int) -> Path:
-        return self.path / f"{number:06}"
+        return self.listing().pinned
 
     def numbers(self) -> list[int]:
         """Oldest first."""
-        return sorted(int(name) for name in os.listdir(self.path) if re.fullmatch("[0-9]{6}|[1-9][0-9]{6,}", name))
+        return list(self.listing().numbers)
 
     def preferred(self) -> list[int]:
-        """The versions, in the order in which a server tries them."""
-        pinned = self.pinned()
-        return sorted(self.numbers(), key=lambda number: (number != pinned, -number))
+        return self.listing().preferred()
+
+    def in_service(self) -> list[int]:
+        return self.listing().in_service()
+
+    def last_rollback(self) -> Rollback | None:
+        """It outlasts the pin, so that a learner that was not running at the time still follows it."""
+        return self._storage.last_rollback()
+
+    def folder(self, number: int) -> Path:
+        """A version on this machine, with those that it rests on beside it."""
+        return self._storage.folder(number)
+
+    def summary(self, number: int) -> Summary:
+        return self._storage.summary(number)
 
     def current(self) -> tuple[int, Bundle] | None:
-        """The first preferred version that is whole."""
+        """The first preferred version that is whole. In a split, that is the control."""
         return next(self._whole(self.preferred()), None)
 
-    def _whole(self, numbers: list[int]) -> Iterator[tuple[int, Bundle]]:
+    def _whole(self, numbers: Iterable[int]) -> Iterator[tuple[int, Bundle]]:
         for number in numbers:
             try:
                 yield number, Bundle(self.folder(number))
             except (StoreError, OSError):
                 continue
 
-    def publish(self, source: Path, *, keep: int = KEEP, move: bool = False) -> int:
-        """Add a bundle as the newest version, and prune all but the `keep` newest and the pinned one."""
-        files = Folder(source, BUNDLE, verify=not move)
-        with _locked(self.path):
-            incoming = self.path / ".incoming"
+    def _find(self, listing: Listing, version: str) -> int:
+        """`version` is a number, or the id that `/score` reports."""
+        for number in listing.numbers:
+            if version in (str(number), name_of(number)):
+                return number
+        for number in reversed(listing.numbers):
             try:
-                shutil.rmtree(incoming, ignore_errors=True)
-                if move:
-                    source.rename(incoming)
-                else:
-                    _copy(files, incoming)
-                number = max(self.numbers(), default=0) + 1
-                incoming.rename(self.folder(number))
-                sync(self.path)
-            finally:
-                shutil.rmtree(incoming, ignore_errors=True)
-            for old in set(self.numbers()[:-keep]) - {self.pinned() or 0}:
-                self.folder(old).rename(self.path / f".pruned-{uuid.uuid4().hex}")
-            for pruned in self.path.glob(".pruned-*"):
-                shutil.rmtree(pruned, ignore_errors=True)
-        return number
+                if self.summary(number).id == version:
+                    return number
+            except (StoreError, OSError):
+                continue
+        raise StoreError(f"{self.location} has no version {shown(version)}; `coldrank models list` shows them")
+
+    def _open(self, listing: Listing, version: str) -> tuple[int, Bundle]:
+        number = self._find(listing, version)
+        return number, Bundle(self.folder(number))
+
+    def publish(
+        self, source: Path, *, keep: int = KEEP, move: bool = False, base: int | None = None, shadow: bool = False
+    ) -> int:
+        """Add a bundle as the newest version, and prune all but the `keep` newest and those in service.
+
+        A delta names its `base`, which then stays for as long as the delta does.
+        """
+
+        def change(listing: Listing) -> Listing:
+            listing = listing.with_version(base)
+            if shadow:
+                listing = self._with_shadow(listing, listing.numbers[-1], Bundle(source, verify=False))
+            return listing.pruned(keep)
+
+        return self._storage.add(Folder(source, BUNDLE, verify=not move), change, move=move)
 
     def pin(self, version: str) -> int:
-        """`version` is a number, or the id that `/score` reports."""
-        with _locked(self.path):
-            numbers = self.numbers()[::-1]
-            named = [number for number in numbers if version in (str(number), self.folder(number).name)]
-            named = named or [number for number, bundle in self._whole(numbers) if bundle.version == version]
-            if not named:
-                raise StoreError(f"{self.path} has no version {shown(version)}; `coldrank models list` shows them")
-            Bundle(self.folder(named[0]))
-            self._pin(named[0])
-        return named[0]
-
-    def _pin(self, number: int) -> None:
-        if number < max(self.numbers()):
-            _write(self.path / _ROLLBACK, Rollback(id=uuid.uuid4().hex, to=number))
-        _write(self.path / _INDEX, _Index(pinned=number))
-
-    def last_rollback(self) -> Rollback | None:
-        """It outlasts the pin, so that a learner that was not running at the time still follows it."""
-        try:
-            return Rollback.model_validate_json((self.path / _ROLLBACK).read_bytes())
-        except FileNotFoundError:
-            return None
-        except ValidationError as error:
-            raise StoreError(f"{self.path / _ROLLBACK} is damaged: {explain(error)}") from error
+        return self._storage.edit(lambda listing: listing.with_pin(self._open(listing, version)[0])).chosen[0]
 
     def unpin(self) -> None:
-        with _locked(self.path):
-            _write(self.path / _INDEX, _Index())
+        self._storage.edit(Listing.without_pin, repair=True)
+
+    def promote(self, version: str) -> int:
+        """Pin a version, and keep the one that it replaces for a rollback."""
+
+        def change(listing: Listing) -> Listing:
+            number, _ = self._open(listing, version)
+            served = [other for other in listing.chosen or listing.preferred()[:1] if other != number]
+            return listing.with_pin(number, served[0] if served else listing.replaced)
+
+        return self._storage.edit(change).chosen[0]
 
     def roll_back(self) -> int:
-        """Pin the whole version before the current one."""
-        with _locked(self.path):
-            current, _ = self.current() or (0, None)
-            for number, _ in self._whole([number for number in self.numbers()[::-1] if number < current]):
-                self._pin(number)
-                return number
-        raise StoreError(f"{self.path} has no earlier version to roll back to")
+        """Pin the control of a split, or what a promotion replaced, or else the whole version before the served one."""
+
+        def change(listing: Listing) -> Listing:
+            current, _ = next(self._whole(listing.preferred()), (0, None))
+            named = listing.chosen[:1] if listing.split else [listing.replaced] if listing.replaced else []
+            earlier = sorted((number for number in listing.preferred() if number < current), reverse=True)
+            for number, _ in self._whole([*named, *earlier]):
+                return listing.with_pin(number)
+            raise StoreError(f"{self.location} has no earlier version to roll back to")
+
+        return self._storage.edit(change).chosen[0]
+
+    def split(self, shares: Mapping[str, float]) -> Listing:
+        """Give each version its share of the users, in percent."""
+        if len(shares) < 2 or not all(share > 0 for share in shares.values()):
+            raise SpecError("a split needs two or more versions, each with a share above 0, such as 12=90 14=10")
+        if not math.isclose(total := sum(shares.values()), 100):
+            raise SpecError(f"the shares are percentages, and add up to {total:g}, not to 100")
+
+        def change(listing: Listing) -> Listing:
+            bundles = dict(self._open(listing, version) for version in shares)
+            if len(bundles) < len(shares):
+                raise SpecError("a version is named twice")
+            arms = [
+                Arm(number=number, model=bundle.version, share=share)
+                for (number, bundle), share in zip(bundles.items(), shares.values(), strict=True)
+            ]
+            return _comparing(listing.with_split(arms), bundles)
+
+        return self._storage.edit(change)
+
+    def shadow(self, version: str) -> Listing:
+        return self._storage.edit(lambda listing: self._with_shadow(listing, *self._open(listing, version)))
+
+    def _with_shadow(self, listing: Listing, number: int, bundle: Bundle) -> Listing:
+        listing = listing.with_shadow(number)
+        served = next(self._whole(listing.preferred()), (number, bundle))
+        return _comparing(listing, dict([served, (number, bundle)]))
+
+    def end_shadows(self, version: str | None = None) -> Listing:
+        """That of one version, or else all."""
+
+        def change(listing: Listing) -> Listing:
+            numbers = list(listing.shadows) if version is None else [self._find(listing, version)]
+            if not numbers or numbers[0] not in listing.shadows:
+                raise StoreError(f"{self.location} has no {'shadow' if version is None else 'such shadow'}")
+            return listing.with_shadows_ended(numbers)
+
+        return self._storage.edit(change)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        with FileLock(path / ".lock"):
-            yield
-    except OSError as error:
-        raise StoreError(f"cannot write to {path}: {error.strerror or error}") from error
+def _comparing(listing: Listing, bundles: Mapping[int, Bundle]) -> Listing:
+    """Versions that are served together get the same requests and the same feedback."""
+    (first, data), *others = ((number, bundle.spec.data) for number, bundle in bundles.items())
+    for number, other in others:
+        for key in ("label", "user_id", "item_id"):
+            if getattr(data, key) != getattr(other, key):
+                raise StoreError(
+                    f"versions {first} and {number} cannot be compared: data.{key} is {shown(getattr(data, key))} in "
+                    f"one and {shown(getattr(other, key))} in the other"
+                )
+    return listing.with_columns(name for bundle in bundles.values() for name in column_names(bundle.spec))
 
 
-def _write(file: Path, document: Strict) -> None:
-    draft = file.with_name(f".{file.name}")
-    draft.write_text(document.model_dump_json(indent=1), encoding="utf-8")
-    sync(draft)
-    draft.replace(file)
-    sync(file.parent)
-
-
-def _copy(source: Folder, target: Path) -> None:
-    """Only what the manifest lists, with its times."""
-    for name in source.files:
-        if not (target / name).resolve().is_relative_to(target.resolve()):
-            raise StoreError(f"{source.path} refers to {name}, which lies outside it")
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(source.file(name), target / name)
-    shutil.copy2(source.path / MANIFEST, target / MANIFEST)
-    for written in (*target.rglob("*"), target):
-        sync(written)
-    Bundle(target)
+def column_names(spec: Spec) -> set[str]:
+    """All that a request or a write may hold for a model of this spec."""
+    data = spec.data
+    named = (*data.ignore, *data.labels, data.position, data.time, data.request_id, spec.train.teacher_column)
+    return {*spec.inputs(), *filter(None, named)}

@@ -1,23 +1,38 @@
 """`coldrank export`."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from coldrank.bundle.card import Precision
+from coldrank.bundle.registry import ModelRegistry
+from coldrank.commands.models import say_what_stays
+from coldrank.s3 import is_s3
 from coldrank_training.commands.common import print_quality
 
 
 def export(
     run: Annotated[Path, typer.Argument(help="What `coldrank train` or `coldrank select` wrote.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The bundle folder to write.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="The bundle folder to write, or an s3:// MODELS folder to publish to."),
+    ],
     precision: Annotated[Precision, typer.Option(help="int8 is for CPUs only.")] = "fp16",
 ) -> None:
     """Export a run as an ONNX bundle, checked against torch."""
     from coldrank_training.run import Run
 
-    bundle = Run.load(run).export(output, precision)
+    trained, written = Run.load(run), f"Wrote {output}: version"
+    if is_s3(output):
+        registry = ModelRegistry.create(output)
+        with tempfile.TemporaryDirectory() as folder:
+            bundle = trained.export(Path(folder, "bundle"), precision)
+            written = f"Published version {registry.publish(bundle.folder.path)} in {registry.location}: model"
+        say_what_stays(registry.listing())
+    else:
+        bundle = trained.export(output, precision)
     print_quality({bundle.card.model: bundle.card.quality})
     error = max(value for name, value in bundle.card.checks.items() if name.endswith("_error"))
-    typer.echo(f"Wrote {output}: version {bundle.version}, {precision}, scores within {error:.1g} of torch's")
+    typer.echo(f"{written} {bundle.version}, {precision}, scores within {error:.1g} of torch's")

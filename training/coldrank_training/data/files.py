@@ -18,7 +18,7 @@ from coldrank.spec import Csv, Data, Format
 from coldrank.spec.data import Role
 from coldrank_training.data.database import Database, database, literal
 from coldrank_training.data.layout import TOP_LINES, first_record, guess_layout
-from coldrank_training.data.paths import find_files, partitions
+from coldrank_training.data.paths import find_files, located, partitions
 from coldrank_training.data.sheet import Sheet, folded
 
 
@@ -54,7 +54,7 @@ class Source:
         return self.role not in ("users", "items")
 
     def __str__(self) -> str:
-        return ", ".join(str(self.root / pattern) for pattern in self.patterns)
+        return ", ".join(located(self.root, pattern) for pattern in self.patterns)
 
     def files(self) -> list[Path]:
         """Each once, however many of the paths lead to it."""
@@ -62,7 +62,7 @@ class Source:
         for pattern in self.patterns:
             if not (files := find_files(self.root, pattern)):
                 advice = "A spec's paths are relative to the spec, or to --data if it is given"
-                raise DataError(f"{self.root / pattern}: no such file. {advice}")
+                raise DataError(f"{located(self.root, pattern)}: no such file. {advice}")
             found |= {file.resolve(): file for file in files if file.resolve() not in found}
         return list(found.values())
 

@@ -1,15 +1,26 @@
 """The files that a path stands for, and the columns that their folders' names hold."""
 
 import glob
+import os
 from pathlib import Path
 from urllib.parse import unquote
+
+from coldrank.s3 import S3Path, described, is_s3
+from coldrank_training.data.downloads import downloaded
 
 _NO_PARTITION = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 
 
+def located(root: Path, pattern: str) -> str:
+    """A path of the spec's, from its folder. Either may be an s3:// URL."""
+    return described(pattern if is_s3(pattern) else root / pattern)
+
+
 def find_files(root: Path, pattern: str) -> list[Path]:
     """Of a file, a folder or a glob, in name order. A job's markers, like `_SUCCESS`, are left out."""
-    asked = Path(pattern).expanduser()
+    asked = Path(os.path.expanduser(pattern))
+    if is_s3(where := located(root, pattern)):
+        return downloaded(S3Path.parse(where), find_files)
     if (root / asked).exists():
         matches = [root / asked]
     else:

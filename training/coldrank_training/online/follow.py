@@ -16,17 +16,19 @@ from coldrank.features.values import take
 from coldrank.live.features import LiveFeatures
 from coldrank.live.store import OutageError, Store
 from coldrank.live.writer import Writer
+from coldrank.s3 import S3OutageError
 from coldrank_training.data.dataset import load_log
 from coldrank_training.online.learner import Learner
 
 log = logging.getLogger("coldrank")
 _POLL_SECONDS = 0.25
 _RELEASE_SECONDS = 30
+_S3_SECONDS = 5  # before S3 is tried again
 _WRITE = 5000  # events
 
 
 def follow(start: Callable[[], AbstractContextManager[Learner]], store: Store) -> None:
-    """After an outage of the store it starts anew, since a learner may be half a round ahead of its checkpoint.
+    """After an outage of the store or S3 it starts anew, since a learner may be half a round ahead of its checkpoint.
 
     Any other failure ends the process.
     """
@@ -34,8 +36,9 @@ def follow(start: Callable[[], AbstractContextManager[Learner]], store: Store) -
         try:
             with start() as learner:
                 _rounds(learner)
-        except OutageError as error:
+        except (OutageError, S3OutageError) as error:
             log.error("Waiting to go on from the last checkpoint: %s", error)
+            time.sleep(_S3_SECONDS if isinstance(error, S3OutageError) else 0)
         while not _takes_writers(store):
             time.sleep(_POLL_SECONDS)
 
