@@ -1,4 +1,4 @@
-"""The model that is being served, kept up with the live state and with a MODELS folder."""
+"""The models that are being served, kept up with the live state and with a MODELS folder."""
 
 import logging
 import os
@@ -10,27 +10,29 @@ from pathlib import Path
 from typing import Self
 
 from coldrank.bundle.folder import MANIFEST
-from coldrank.bundle.registry import ModelRegistry
+from coldrank.bundle.listing import Listing
+from coldrank.bundle.registry import Location, ModelRegistry, storage_at
 from coldrank.errors import ColdrankError, StateError, StoreError
 from coldrank.live.features import LiveFeatures
+from coldrank.live.others import OtherVersions
 from coldrank.live.siblings import Siblings
 from coldrank.live.store import Store
-from coldrank.ranker import Ranker, Ranking
-from coldrank.request import ScoreRequest
+from coldrank.ranker import Ranker
+from coldrank.s3 import described, is_s3
 from coldrank.spec import Strict
+from coldrank.traffic.routing import Routing
 from coldrank.version import Version
 
 log = logging.getLogger("coldrank")
-_WAIT_SECONDS = 0.2
 _RETRY_SECONDS = 60  # before a refused version is tried again unchanged
-Rank = Callable[[ScoreRequest, float | None, int | None], Ranking]  # as `Serving.rank`
 
 
 class Served(Strict):
     """What a server's workers are serving. A worker that starts later begins with it, whatever became of the source."""
 
-    number: int  # in the MODELS folder, or 0 for a plain bundle
-    files: Path  # the private copy
+    number: int  # of the main version in the MODELS folder, or 0 for a plain bundle
+    files: dict[int, Path]  # each version's private copy
+    listing: Listing
 
     @classmethod
     def read(cls, record: Path) -> Self:
@@ -43,80 +45,98 @@ class Served(Strict):
 
 
 class Serving:
-    """`version` is replaced in one step, so whoever reads it once is answered by exactly one model."""
+    """`routing` is replaced in one step, so whoever reads it once is answered by exactly one model."""
 
     def __init__(
-        self, path: Path, load: Callable[[Path], Ranker], store: Store | None, record: Path | None = None
+        self, location: Location, load: Callable[[Path], Ranker], store: Store | None, record: Path | None = None
     ) -> None:
         """`record` is the file in which the workers of one server keep their `Served`."""
-        self._path, self._load, self.store, self._record = path, load, store, record
+        self._location, self._load, self.store, self._record = described(location), load, store, record
+        self.poll_seconds = storage_at(location).poll_seconds
         self._swapping = threading.Lock()
         self._siblings: Siblings | None = None
         self.refused: dict[int, tuple[int, float]] = {}  # by number: what its files were like, and when
-        self._retired: Version | None = None
-        self._number = 0
+        self._versions: dict[int, Version] = {}  # those that are loaded, by number
+        self._retired: dict[int, Version] = {}
         self._superseded: set[int] | None = None  # the versions before the served one, as of the last look
         self._deleted = False  # whether the served version has been missing from the folder
         served = Served.read(record) if record else None
-        if served and (served.files / MANIFEST).exists():
-            self.version, self._number = Version(load(served.files), store), served.number
-        elif self._wait_for_models():
-            self._swap_to_first(ModelRegistry(path).preferred())
-            if not self._number:
-                raise StoreError(f"no version in {path} can be served")
+        if served and (served.files[served.number] / MANIFEST).exists():
+            copies = {number: files for number, files in served.files.items() if (files / MANIFEST).exists()}
+            self._use(served.number, {number: self._open(files) for number, files in copies.items()}, served.listing)
+        elif registry := self._wait_for_models():
+            self._swap(registry, listing := registry.listing(), listing.preferred())
+            if not self._versions:
+                raise StoreError(f"no version in {self._location} can be served")
         else:
-            self.version = Version(load(path), store)
+            self._use(0, {0: self._open(Path(location))}, Listing())
 
-    def _wait_for_models(self) -> bool:
-        """Whether the path is a MODELS folder. If it is, this returns once it has a version."""
-        path = self._path
-        if self.store and not path.exists():  # the learner may start second
-            log.warning("%s does not exist. Waiting for `coldrank learn` to make it", path)
-            while not path.exists():
-                time.sleep(_WAIT_SECONDS)
-        awaited = self.store is not None and ModelRegistry.is_free(path)  # a learner is about to fill it
-        if not awaited and not ModelRegistry.is_at(path):
-            return False
-        registry = ModelRegistry.create(path)
+    def _wait_for_models(self) -> ModelRegistry | None:
+        """None for a plain bundle. For a MODELS folder, this returns once it has a version."""
+        location = self._location
+        if self.store and not is_s3(location) and not os.path.exists(location):  # the learner may start second
+            log.warning("%s does not exist. Waiting for `coldrank learn` to make it", location)
+            while not os.path.exists(location):
+                time.sleep(self.poll_seconds)
+        if is_s3(location):  # a server writes nothing there, so it needs no right to
+            if self.store and ModelRegistry.is_free(location):
+                log.warning("%s is empty. Waiting for `coldrank learn` to publish there", location)
+                while ModelRegistry.is_free(location):
+                    time.sleep(self.poll_seconds)
+            registry = ModelRegistry(location)
+        elif ModelRegistry.is_at(location) or (self.store and ModelRegistry.is_free(location)):
+            registry = ModelRegistry.create(location)
+        else:
+            return None
         if not registry.numbers():
-            log.info("Waiting for the first version in %s", path)
+            log.info("Waiting for the first version in %s", location)
             while not registry.numbers():
-                time.sleep(_WAIT_SECONDS)
-        return True
+                time.sleep(self.poll_seconds)
+        return registry
+
+    @property
+    def version(self) -> Version:
+        """The served version or, in a split, the control. Writes are read with its spec."""
+        return self.routing.main.version
+
+    def versions(self) -> list[Version]:
+        """All that are loaded."""
+        return list(self._versions.values())
 
     @property
     def follows_models(self) -> bool:
-        return self._number > 0
+        return self.routing.number > 0
 
     @property
     def served(self) -> Served:
-        return Served(number=self._number, files=self.version.ranker.bundle.folder.path)
+        routing = self.routing
+        files = {number: version.ranker.bundle.folder.path for number, version in routing.versions.items()}
+        return Served(number=routing.number, files=files, listing=routing.listing)
 
     def latest(self) -> LiveFeatures:
-        """Once it returns, no request to this worker lacks an earlier write, even across a swap."""
+        """The main version's. Once it returns, no request to this worker lacks an earlier write, even across a swap."""
         with self._swapping:
-            return self.version.latest()
+            main, *others = self.routing.answering()
+            for version in others:
+                version.latest()
+            return main.latest()
 
-    def rank(self, request: ScoreRequest, deadline: float | None = None, most_encoded: int | None = None) -> Ranking:
+    def others(self) -> OtherVersions:
+        """Those of a split or a shadow, without the main one."""
+        routing = self.routing
+        versions = [version for number, version in routing.versions.items() if number != routing.number]
+        return OtherVersions(routing.main.foreign, [(each.ranker.bundle.spec, each.latest) for each in versions])
+
+    def poll_state(self) -> None:
+        """Take in what other servers have written. Shadows take in every write here, so no write waits for them."""
+        routing = self.routing
+        for version in (*routing.answering(), *(shadow.version for shadow in routing.shadows)):
+            version.latest()
+
+    def catch_up_if_overdue(self) -> None:
+        """Call it before scoring."""
         if self._siblings:
             self._siblings.catch_up_if_overdue()
-        return self.version.rank(request, deadline, most_encoded)
-
-    def catalog_size(self) -> int:
-        version = self.version
-        return version.ranker.catalog_size(version.live)
-
-    def select(self, request: ScoreRequest) -> tuple[int, Rank]:
-        """The number of candidates of a request for all items, and a `rank` for them as they are at this moment."""
-        if self._siblings:
-            self._siblings.catch_up_if_overdue()
-        version = self.version
-        selection = version.ranker.select(request, live := version.live)
-
-        def rank(request: ScoreRequest, deadline: float | None, most_encoded: int | None) -> Ranking:
-            return version.ranker.rank(request, live, deadline, most_encoded, selection)  # `version` stays open
-
-        return len(selection.places), rank
 
     def join(self, folder: Path) -> None:
         """Become one of the workers that meet in this folder."""
@@ -130,59 +150,86 @@ class Serving:
             self.latest()
 
     def follow_models(self) -> None:
-        """Load and warm the preferred version beside the served one, and then swap."""
-        self._retired = None  # so it is freed by this thread, and not by a request's
-        if self.follows_models:
-            self._swap_to_first(self._successors())
-
-    def _successors(self) -> list[int]:
-        """The versions that should replace the served one, best first. Deleting that one is no reason to go back."""
-        if not ModelRegistry.is_at(self._path):  # if the folder is made again, all its versions are new
-            self._superseded, self._deleted = set(), True
-        registry = ModelRegistry(self._path)
-        numbers, pinned = registry.preferred(), registry.pinned()
-        self.refused = {number: mark for number, mark in self.refused.items() if number in numbers}
-        self._deleted |= self._number not in numbers
-        if self._superseded is None or not self._deleted:
-            self._superseded = {number for number in numbers if number < self._number}
-        if not self._deleted:
-            return numbers[: numbers.index(self._number)]
-        self._superseded &= set(numbers)  # a number that comes back is a new version
-        return [
-            number
-            for number in numbers
-            if number == pinned or (pinned != self._number and number not in self._superseded)
-        ]
-
-    def _swap_to_first(self, numbers: list[int]) -> None:
-        """To the first of these versions that loads."""
-        for number in numbers:
-            path = ModelRegistry(self._path).folder(number)
-            files, (tried, when) = _fingerprint(path), self.refused.get(number, (None, 0.0))
-            if files == tried and time.monotonic() < when + _RETRY_SECONDS:
-                continue
-            if self.store:
-                self.store.head()  # in an outage, fail before the work of loading
-            try:
-                version = Version(self._load(path), self.store)
-            except StateError:  # no fault of this version's
-                raise
-            except Exception as error:  # whatever is wrong with it, the old one goes on
-                self.refused = self.refused | {number: (files, time.monotonic())}
-                log.error("Refused version %d: %s", number, error, exc_info=not isinstance(error, ColdrankError))
-                continue
-            previous = self.version if self._number else None
-            with self._swapping:
-                if self.store:
-                    version.latest()
-                self.version, self._number, self._retired = version, number, previous
-            if previous:
-                log.info("Swapped to version %d, model %s", number, version.ranker.version)
-            self.refused = {other: mark for other, mark in self.refused.items() if other != number}
-            self._superseded, self._deleted = None, False
-            if self._record:
-                self.served.write(self._record)
+        """Load and warm the versions that the folder asks for beside the served ones, and then swap."""
+        self._retired = {}  # so they are freed by this thread, and not by a request's
+        if not self.follows_models:
             return
+        try:
+            registry = ModelRegistry(self._location)
+        except StoreError:
+            if not ModelRegistry.is_at(self._location):  # if the folder is made again, all its versions are new
+                self._superseded, self._deleted = set(), True
+            raise
+        listing = registry.as_opened
+        self.refused = {number: mark for number, mark in self.refused.items() if number in listing.numbers}
+        self._swap(registry, listing, self._successors(listing))
+
+    def _successors(self, listing: Listing) -> list[int]:
+        """The versions that should replace the main one, best first. Deleting that one is no reason to go back."""
+        served, numbers, chosen = self.routing.number, listing.preferred(), listing.chosen
+        self._deleted |= served not in listing.numbers
+        if self._superseded is None or not self._deleted:
+            self._superseded = {number for number in numbers if number < served}
+        if not self._deleted:
+            return numbers[: numbers.index(served)] if served in numbers else numbers
+        self._superseded &= set(numbers)  # a number that comes back is a new version
+        if served in chosen:
+            return [served] if served in numbers else []
+        return [number for number in numbers if number in chosen or number not in self._superseded]
+
+    def _swap(self, registry: ModelRegistry, listing: Listing, successors: list[int]) -> None:
+        """To the first of these versions that loads, and to the split and the shadows of the listing."""
+        before = self.routing if self._versions else None
+        loaded = {} if self._deleted else self._versions
+        number, versions = (before.number, {before.number: self.version}) if before else (0, {})
+        for successor in successors:
+            if version := loaded.get(successor) or self._try(registry, successor):
+                number, versions = successor, {successor: version}
+                self._superseded, self._deleted = None, False
+                break
+        if not versions:
+            return
+        for other in (*(listing.chosen if listing.split else ()), *listing.shadows):
+            if other not in versions and (version := self._versions.get(other) or self._try(registry, other)):
+                versions[other] = version
+        if before and (number, versions, listing) == (before.number, before.versions, before.listing):
+            return
+        self._use(number, versions, listing)
+        if before and self.version is not before.main.version:
+            log.info("Swapped to version %d, model %s", number, self.version.ranker.version)
+        if listing.compared() != (before.listing.compared() if before else ""):
+            log.info("Comparing %s", listing.compared() or "no versions any more")
+        if self._record:
+            self.served.write(self._record)
+
+    def _use(self, number: int, versions: dict[int, Version], listing: Listing) -> None:
+        routing = Routing(number, versions, listing)
+        with self._swapping:
+            for version in routing.answering() if self.store else ():
+                version.latest()
+            self.routing, self._versions, self._retired = routing, versions, self._versions
+
+    def _try(self, registry: ModelRegistry, number: int) -> Version | None:
+        """None if the version is refused."""
+        files = _fingerprint(registry.path / registry.name(number))
+        tried, when = self.refused.get(number, (None, 0.0))
+        if files == tried and time.monotonic() < when + _RETRY_SECONDS:
+            return None
+        if self.store:
+            self.store.head()  # in an outage, fail before the work of loading
+        try:
+            version = self._open(registry.folder(number))
+        except StateError:  # no fault of this version's
+            raise
+        except Exception as error:  # whatever is wrong with it, the others go on
+            self.refused = self.refused | {number: (files, time.monotonic())}
+            log.error("Refused version %d: %s", number, error, exc_info=not isinstance(error, ColdrankError))
+            return None
+        self.refused = {other: mark for other, mark in self.refused.items() if other != number}
+        return version
+
+    def _open(self, path: Path) -> Version:
+        return Version(self._load(path), self.store)
 
 
 def _fingerprint(path: Path) -> int:

@@ -1,73 +1,154 @@
 """`coldrank models`."""
 
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.registry import KEEP, ModelRegistry
-from coldrank.errors import StoreError
+from coldrank.bundle.listing import Listing
+from coldrank.bundle.registry import KEEP, ModelRegistry, local_bundle
+from coldrank.errors import SpecError, StoreError, shown
 
-models = typer.Typer(help="List, publish, pin and roll back the versions in a MODELS folder.", no_args_is_help=True)
-Models = Annotated[Path, typer.Argument(metavar="MODELS", help="The folder that `coldrank serve` follows.")]
-Keep = Annotated[int, typer.Option(min=2, help="Versions to keep, besides a pinned one.")]
+models = typer.Typer(help="List, publish, compare and roll back the versions in a MODELS folder.", no_args_is_help=True)
+Models = Annotated[
+    str, typer.Argument(metavar="MODELS", help="The folder that `coldrank serve` follows: a path or an s3:// URL.")
+]
+Keep = Annotated[int, typer.Option(min=2, help="Versions to keep, besides those that are pinned or being compared.")]
+_VERSION = typer.Argument(help="A number or an id from `list`.")
 
 
 @models.command("list")
 def list_versions(folder: Models) -> None:
     """Show each version, oldest first."""
     registry = ModelRegistry(folder)
-    served, _ = registry.current() or (0, None)
-    for number in registry.numbers():
+    listing, summaries, refused = registry.as_opened, {}, {}
+    for number in listing.numbers:
         try:
-            bundle = Bundle(registry.folder(number))
+            summaries[number] = registry.summary(number)
         except StoreError as error:
-            typer.echo(f"{number:>6}  refused: {error}")
+            refused[number] = error
+    served = next((number for number in listing.preferred() if number in summaries), None)
+    shares = {arm.number: arm.share for arm in listing.split.arms} if listing.split else {}
+    for number in listing.numbers:
+        if number in refused:
+            typer.echo(f"{number:>6}  refused: {refused[number]}")
             continue
-        origin, quality = bundle.snapshot.origin, bundle.card.quality.get("valid")
+        summary, quality = summaries[number], summaries[number].quality
         notes = [
-            f"{datetime.fromtimestamp(bundle.folder.written_at, UTC):%Y-%m-%d %H:%M:%S}Z",
-            bundle.card.model,
-            f"online to position {origin.position}" if origin.store else "batch",
+            f"{datetime.fromtimestamp(summary.written_at, UTC):%Y-%m-%d %H:%M:%S}Z",
+            summary.model,
+            "batch" if summary.position is None else f"online to position {summary.position}",
             f"logloss {quality.logloss:.4f} on {quality.rows:,} rows" if quality else "",
             "(before the refit)" if quality and quality.before_refit else "",
-            "pinned" * (number == registry.pinned()),
-            "served" * (number == served),
+            "pinned" * (number == listing.pinned),
+            "shadow" * (number in listing.shadows),
+            f"served to {shares[number]:g}%" if number in shares else "served" * (number == served),
         ]
-        typer.echo(f"{number:>6}  {bundle.version}  {'  '.join(filter(None, notes))}")
+        typer.echo(f"{number:>6}  {summary.id}  {'  '.join(filter(None, notes))}")
 
 
 @models.command()
 def publish(
-    folder: Models, bundle: Annotated[Path, typer.Argument(help="What `coldrank export` wrote.")], keep: Keep = KEEP
+    folder: Models,
+    bundle: Annotated[str, typer.Argument(help="What `coldrank export` wrote.")],
+    keep: Keep = KEEP,
+    shadow: Annotated[bool, typer.Option("--shadow", help="As a shadow, so that it answers no request.")] = False,
 ) -> None:
     """Add a bundle as the newest version, once it has loaded and scored. The folder is made if need be."""
     from coldrank.ranker import Ranker
 
-    with Ranker(bundle, device="cpu", threads=1) as ranker:
+    path = local_bundle(bundle)
+    with Ranker(path, device="cpu", threads=1) as ranker:
         ranker.warm_up()
     registry = ModelRegistry.create(folder)
-    typer.echo(f"Published {ranker.version} as version {registry.publish(bundle, keep=keep)}")
-    if pinned := registry.pinned():
-        typer.echo(f"Version {pinned} stays in service until `coldrank models unpin`")
+    number = registry.publish(path, keep=keep, shadow=shadow)
+    typer.echo(f"Published {ranker.version} as version {number}" + ", a shadow" * shadow)
+    if not shadow:
+        say_what_stays(registry.listing())
+
+
+def say_what_stays(listing: Listing) -> None:
+    """After a version has been published."""
+    if listing.split:
+        typer.echo("The split stays as it is until `coldrank models promote`, `rollback` or `unpin`")
+    elif listing.pinned:
+        typer.echo(f"Version {listing.pinned} stays in service until `coldrank models unpin`")
 
 
 @models.command()
-def pin(folder: Models, version: Annotated[str, typer.Argument(help="A number or an id from `list`.")]) -> None:
-    """Serve this version, whatever is published later."""
+def pin(folder: Models, version: Annotated[str, _VERSION]) -> None:
+    """Serve this version, whatever is published later. This ends a split."""
     typer.echo(f"Pinned version {ModelRegistry(folder).pin(version)}")
 
 
 @models.command()
 def unpin(folder: Models) -> None:
-    """Serve the newest version again."""
+    """Serve the newest version again. This ends a split."""
     ModelRegistry(folder).unpin()
     typer.echo("Following the newest version")
 
 
 @models.command()
 def rollback(folder: Models) -> None:
-    """Pin the version before the one being served."""
+    """Pin the version before the one being served: a split's control, or what a promoted version replaced."""
     typer.echo(f"Pinned version {ModelRegistry(folder).roll_back()}; `coldrank models unpin` follows the newest again")
+
+
+@models.command()
+def shadow(
+    folder: Models,
+    version: Annotated[str | None, _VERSION] = None,
+    end: Annotated[bool, typer.Option("--end", help="End this version's shadow or, without one, all.")] = False,
+) -> None:
+    """Have a version score a sample of the requests too, without answering any."""
+    registry = ModelRegistry(folder)
+    if end:
+        listing = registry.end_shadows(version)
+    elif version is None:
+        raise SpecError("name the version that is to be a shadow, or give --end")
+    else:
+        listing = registry.shadow(version)
+    if not listing.split and (served := listing.preferred()):
+        typer.echo(f"Version {served[0]} is served" + ", and pinned" * (served[0] == listing.pinned))
+    typer.echo(f"Comparing {listing.compared() or 'no versions any more'}")
+
+
+@models.command()
+def split(
+    folder: Models,
+    shares: Annotated[list[str], typer.Argument(metavar="VERSION=PERCENT...", help="Such as 12=90 14=10.")],
+) -> None:
+    """Divide the users among versions. Each user keeps their version, on every server."""
+    percentages = {}
+    for text in shares:
+        version, _, share = text.partition("=")
+        if version in percentages:
+            raise SpecError(f"version {shown(version)} is named twice")
+        try:
+            percentages[version] = float(share.removesuffix("%"))
+        except ValueError as error:
+            raise SpecError(f"expected VERSION=PERCENT, such as 14=10, got {shown(text)}") from error
+    listing = ModelRegistry(folder).split(percentages)
+    typer.echo(f"Comparing {listing.compared()}. Version {listing.chosen[0]} is the control")
+
+
+@models.command()
+def promote(folder: Models, version: Annotated[str, _VERSION]) -> None:
+    """End a split or a shadow, and pin this version for all users. `rollback` then goes to the one it replaced."""
+    number = ModelRegistry(folder).promote(version)
+    typer.echo(f"Pinned version {number} for all users; `coldrank models unpin` follows the newest again")
+
+
+@models.command()
+def report(
+    folder: Models,
+    state: Annotated[str, typer.Option(envvar="COLDRANK_STATE", help="The servers' --state.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the requests, latency and outcomes of each version in a split or a shadow."""
+    from coldrank.live.opening import open_store
+    from coldrank.traffic.report import report
+    from coldrank.traffic.show import show
+
+    found = report(ModelRegistry(folder), open_store(state))
+    typer.echo(found.model_dump_json()) if as_json else show(found)

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.engines import driver
-from coldrank.errors import ColdrankError
+from coldrank.errors import ColdrankError, StateError
 from coldrank.http.docs import docs_routes
 from coldrank.http.logs import RequestLog
 from coldrank.http.memory import Claim, RequestMemory
@@ -31,7 +31,8 @@ from coldrank.http.writes import Writes
 from coldrank.serving import Serving
 
 log = logging.getLogger("coldrank")
-_STATE_SECONDS, _MODELS_SECONDS, _SKEW_SECONDS = 0.02, 0.25, 1.0  # between looks
+_STATE_SECONDS, _SKEW_SECONDS, _COMPARISON_SECONDS = 0.02, 1.0, 1.0  # between looks
+_STOP_SECONDS = 10  # for a chore to end, such as one that waits for S3
 _HEALTH_CHECKS = ("/healthz", "/readyz")
 _SCORING_LATELY = 1.0  # seconds after a request to /score for which the other routes give way
 
@@ -130,9 +131,10 @@ class Service(FastAPI):
         serving, stop = self._serving, threading.Event()
         chores: list[tuple[Callable[[], object], float]] = [(self._metrics.skew.sample, _SKEW_SECONDS)]
         if serving.store:
-            chores.append((lambda: serving.version.latest(), _STATE_SECONDS))
+            chores.append((serving.poll_state, _STATE_SECONDS))
         if serving.follows_models:
-            chores.append((serving.follow_models, _MODELS_SECONDS))
+            chores.append((serving.follow_models, serving.poll_seconds))
+            chores.append((self._metrics.comparison.sync, _COMPARISON_SECONDS))
         threads = [threading.Thread(target=_repeat, args=(*chore, stop), daemon=True) for chore in chores]
         for thread in threads:
             thread.start()
@@ -141,7 +143,9 @@ class Service(FastAPI):
         self._score.scheduler.close()
         self._writes.scheduler.close()
         for thread in threads:
-            thread.join()
+            thread.join(_STOP_SECONDS)
+        with suppress(StateError):
+            self._metrics.comparison.flush()
 
 
 def _repeat(chore: Callable[[], object], seconds: float, stop: threading.Event) -> None:

@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from coldrank.http.comparison import Comparison
 from coldrank.http.skew import Skew
 from coldrank.serving import Serving
 
@@ -19,7 +20,8 @@ _SECONDS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 
 class Metrics:
     def __init__(self, serving: Serving) -> None:
         self.registry = registry = CollectorRegistry()
-        self.skew, self._standing = Skew(serving, registry), _Standing(serving)
+        self.skew, self.comparison = Skew(serving, registry), Comparison(serving, registry, _SECONDS)
+        self._standing = _Standing(serving, self.comparison)
         registry.register(self._standing)
         self.writes = Counter("coldrank_writes", "Writes by HTTP status", ["status"], registry=registry)
         self.events = Counter(
@@ -58,8 +60,8 @@ class Metrics:
 class _Standing(Collector):
     """What is read at each scrape, from the memory of the worker that answers it."""
 
-    def __init__(self, serving: Serving) -> None:
-        self._serving = serving
+    def __init__(self, serving: Serving, comparison: Comparison) -> None:
+        self._serving, self._comparison = serving, comparison
 
     def collect(self) -> Iterator[Gauge]:
         version = self._serving.version
@@ -74,6 +76,7 @@ class _Standing(Collector):
             for state, share in gaps:
                 shares.add_metric([feature, state], share)
         yield shares
+        yield from self._comparison.gauges()
         if self._serving.store:
             events, since = version.backlog
             lag, age = 0 if since is None else time.time() - since, time.monotonic() - version.synced_at

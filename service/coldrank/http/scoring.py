@@ -1,6 +1,7 @@
 """`POST /score`."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from starlette.requests import ClientDisconnect
@@ -18,7 +19,11 @@ from coldrank.http.wire import has_token, read_body, refusal, require_token, sen
 from coldrank.ids import Ids
 from coldrank.ranker import Ranking, TooManyToEncode
 from coldrank.request import ScoreRequest
-from coldrank.serving import Rank, Serving
+from coldrank.serving import Serving
+from coldrank.traffic.shadows import Shadows
+from coldrank.version import Version
+
+Rank = Callable[[ScoreRequest, float | None, int | None], Ranking]  # as `Version.rank`
 
 # The seconds of work for which a request may hold up the event loop: always, on one thread, and if no other request is
 # under way, when a second core shares the work.
@@ -40,21 +45,19 @@ class ScoreEndpoint:
     def __init__(self, serving: Serving, settings: Settings, metrics: Metrics) -> None:
         self._serving, self._settings, self._metrics = serving, settings, metrics
         self.scheduler = Scheduler(serving.version.ranker.engine.concurrency, settings.max_queue)
-        self._guarded = bool(settings.score_token)
+        self._guarded, self._shadows = bool(settings.score_token), Shadows(metrics.comparison)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._guarded and not (self._settings.token and has_token(scope, self._settings.token)):
                 self._authorise(scope, explains=False)
-            reply = await self._answer(await read_body(scope, receive, self._settings), scope)
+            await self._answer(await read_body(scope, receive, self._settings), scope, send)
         except ColdrankError as error:
             self._metrics.refused(error.status)
             scope["error"] = error
             await refusal(error)(scope, receive, send)
         except ClientDisconnect:
             pass
-        else:
-            await send_json(send, reply)
 
     def _authorise(self, scope: Scope, *, explains: bool) -> None:
         """An explanation holds a user's data, so it takes the write token in place of the scoring one."""
@@ -65,9 +68,9 @@ class ScoreEndpoint:
         elif self._guarded:
             require_token(scope, self._settings.score_token, "COLDRANK_SCORE_TOKEN")
 
-    def _is_brief(self, request: ScoreRequest, candidates: int, body: bytes) -> bool:
+    def _is_brief(self, version: Version, request: ScoreRequest, candidates: int, body: bytes) -> bool:
         """Threads only pay where the network, which runs without the GIL, takes longer than the Python around it."""
-        ranker, items = self._serving.version.ranker, request.items
+        ranker, items = version.ranker, request.items
         is_plain = isinstance(items, Ids) or request.is_for_all or has_only_plain_candidates(items, ranker.bundle.spec)
         if (engine := ranker.engine).seconds_per_candidate is None or not is_plain:
             return False
@@ -78,23 +81,34 @@ class ScoreEndpoint:
         )
         return candidates * (engine.seconds_per_candidate + _SECONDS_PER_ID) < limit
 
-    async def _sized(self, request: ScoreRequest, body: bytes, claim: Claim, deadline: float) -> tuple[int, Rank]:
+    async def _sized(
+        self, version: Version, request: ScoreRequest, body: bytes, claim: Claim, deadline: float
+    ) -> tuple[int, Rank]:
         """The number of a request's candidates, and what ranks them. A request for all items also claims their memory.
 
         `where` may leave a few of a million, and the queue must know that. So such a filter is a job of its own.
         """
         if not request.is_for_all:
-            return request.size(), self._serving.rank
-        size = self._serving.catalog_size()
+            return request.size(), version.rank
+        size = version.ranker.catalog_size(version.live)
         results = min(size, request.top_k or 0)
         claim.add_arrays(_PER_ITEM * size + _PER_CANDIDATE * min(size, CHUNK) + _PER_RESULT * results)
-        if not request.where or self._is_brief(request, size, body):
-            return size, self._serving.rank
+        if not request.where or self._is_brief(version, request, size, body):
+            return size, version.rank
         cost = size * len(request.where) // _FILTERED_PER_CANDIDATE
-        select = partial(self._serving.select, request)
-        return await self.scheduler.run(select, cost, deadline, self._is_brief(request, cost, body))
 
-    async def _answer(self, body: bytes, scope: Scope) -> bytes:
+        def select() -> tuple[int, Rank]:
+            self._serving.catch_up_if_overdue()
+            selection = version.ranker.select(request, live := version.live)
+
+            def rank(request: ScoreRequest, deadline: float | None, most_encoded: int | None) -> Ranking:
+                return version.ranker.rank(request, live, deadline, most_encoded, selection)  # `version` stays open
+
+            return len(selection.places), rank
+
+        return await self.scheduler.run(select, cost, deadline, self._is_brief(version, request, cost, body))
+
+    async def _answer(self, body: bytes, scope: Scope, send: Send) -> None:
         arrived, claim = time.perf_counter(), scope["claim"]
         if self._guarded and b'"explain"' not in body:  # the write token has come this far in case it is there
             self._authorise(scope, explains=False)
@@ -104,11 +118,31 @@ class ScoreEndpoint:
             request = ScoreRequest.parse(body)
             claim.add_objects(_short_footprint(body, request))
         self._authorise(scope, explains=request.explain)
+        routing, comparison = self._serving.routing, self._metrics.comparison
+        route = routing.choose(request)
+        try:
+            reply, ranking = await self._rank(route.version, route.adapted(request), body, claim, arrived)
+        except ColdrankError:
+            if route.stint:
+                comparison.failed(route.stint)
+            raise
+        if route.stint:
+            comparison.answered(route.stint, ranking)
+        await send_json(send, reply)
+        if routing.shadows:
+            has_room = self.scheduler.is_idle and not claim.is_heavy and not request.explain
+            self._shadows.offer(routing.shadows, request, ranking, has_room=has_room)
+
+    async def _rank(
+        self, version: Version, request: ScoreRequest, body: bytes, claim: Claim, arrived: float
+    ) -> tuple[bytes, Ranking]:
+        is_main = version is self._serving.version  # only its inputs are sampled
         parsed, deadline = time.perf_counter(), arrived + (request.timeout_ms or self._settings.timeout_ms) / 1000
-        size, rank = await self._sized(request, body, claim, deadline)
+        size, rank = await self._sized(version, request, body, claim, deadline)
 
         def work(most_encoded: int | None = None) -> tuple[bytes, Ranking]:
             started = time.perf_counter()
+            self._serving.catch_up_if_overdue()
             ranking = rank(request, deadline, most_encoded)
             ranked = time.perf_counter()
             reply = to_json(ranking.reply())
@@ -117,11 +151,11 @@ class ScoreEndpoint:
                 "queue": started - parsed,
                 "reply": time.perf_counter() - ranked,
             }
-            if claim.is_heavy:  # it must not stay in memory to be sampled later
+            if is_main and claim.is_heavy:  # it must not stay in memory to be sampled later
                 self._metrics.skew.measure(request)
             return reply, ranking
 
-        brief = self._is_brief(request, size, body)
+        brief = self._is_brief(version, request, size, body)
         try:
             first_try = partial(work, _MOST_ENCODED_ON_THE_LOOP) if brief else work
             reply, ranking = await self.scheduler.run(first_try, size, deadline, brief)
@@ -130,9 +164,9 @@ class ScoreEndpoint:
         self._metrics.answered(
             time.perf_counter() - arrived, ranking.seconds, ranking.candidates, ranking.unknown_items
         )
-        if not claim.is_heavy:
+        if is_main and not claim.is_heavy:
             self._metrics.skew.offer(request)
-        return reply
+        return reply, ranking
 
 
 def _short_footprint(body: bytes, request: ScoreRequest) -> int:

@@ -154,15 +154,15 @@ def _listening(settings: Settings, loaded: _Loaded) -> socket.socket:
 
 
 class _CopyKeeper:
-    """Holds the private copy that the workers serve, so that it outlasts them all. Each call brings it up to date."""
+    """Holds the private copies that the workers serve, so that they outlast the workers. Each call updates them."""
 
     def __init__(self, record: Path) -> None:
         self._record = record
-        self._hold: Hold | None = None
+        self._holds: dict[Path, Hold] = {}
         self()
 
     def __call__(self) -> None:
         with suppress(OSError):  # a new worker then loads from the source
-            files = Served.read(self._record).files
-            if sys.platform != "win32" and (self._hold is None or self._hold.path != files):
-                self._hold = Hold(files)
+            copies = Served.read(self._record).files.values()
+            if sys.platform != "win32":
+                self._holds = {copy: self._holds.get(copy) or Hold(copy) for copy in copies}

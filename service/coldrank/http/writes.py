@@ -39,7 +39,7 @@ class Writes:
         self._serving, self._settings, self._metrics = serving, settings, metrics
         self._writer = None
         if serving.store and settings.token:
-            self._writer = Writer(serving.store, serving.latest, settings.max_unlearned, serving.show)
+            self._writer = Writer(serving.store, serving.latest, settings.max_unlearned, serving.show, serving.others)
         self.scheduler = Scheduler(1, MAX_WAITING)
 
     def routes(self) -> list[Route]:
@@ -71,7 +71,9 @@ class Writes:
     def _record(self, writer: Writer, rows: list[dict[str, Any]]) -> dict[str, int]:
         version = self._serving.version
         live = version.live.features if version.live else version.latest()
-        events = read_events(live.snapshot.spec, live.converter.digits, rows, live.converter.respell)
+        events = read_events(
+            live.snapshot.spec, live.converter.digits, rows, live.converter.respell, writer.others().columns
+        )
         receipt = writer.record(events)._asdict()
         for outcome, count in receipt.items():
             self._metrics.events.labels(outcome).inc(count)

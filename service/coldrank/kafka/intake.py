@@ -19,6 +19,7 @@ from coldrank.kafka.settings import ConsumerSettings
 from coldrank.kinds.columns import blank_of
 from coldrank.live.bodies import MAX_ROWS, Feedback, check_times, read_events
 from coldrank.live.features import LiveFeatures
+from coldrank.live.others import OtherVersions
 from coldrank.live.set_aside import REJECTED, WAITING, Entry, Message, SetAside
 from coldrank.live.store import Store
 from coldrank.live.writer import Receipt, Writer
@@ -43,9 +44,15 @@ Refused = list[tuple[_Parsed, str]]  # each with its reason
 class Intake:
     """When one of its calls returns, all that it was given is durable. After a failure, the call is safe to repeat."""
 
-    def __init__(self, store: Store, latest: Callable[[], LiveFeatures], settings: ConsumerSettings) -> None:
+    def __init__(
+        self,
+        store: Store,
+        latest: Callable[[], LiveFeatures],
+        settings: ConsumerSettings,
+        others: Callable[[], OtherVersions] = OtherVersions,
+    ) -> None:
         self._store, self._latest, self._settings = store, latest, settings
-        self._writer = Writer(store, latest, settings.max_unlearned)
+        self._writer = Writer(store, latest, settings.max_unlearned, others=others)
         self._waiting = SetAside(store, WAITING)
         self.counts = Counter[str]()  # events by their outcome, and messages by the list that they joined
         self.last_rejected: Message | None = None
@@ -79,7 +86,7 @@ class Intake:
     def _store_all(self, group: list[_Parsed], refused: Refused) -> list[_Parsed]:
         """In one write, as a rule. Adds the bad ones to `refused`, and returns those that came too early."""
         live = self._latest()
-        read = partial(_events, live=live)
+        read = partial(_events, live=live, foreign=self._writer.others().columns)
         whole, clicks = _by_kind(group, live.snapshot.spec)
         parts = [part for chunk in _groups(whole, _CHUNK) for part in _sifted(chunk, read, refused)]
         clicks = [each for some, _ in _sifted(clicks, read, refused) for each in some]
@@ -154,10 +161,12 @@ def _groups(parsed: list[_Parsed], most: int = MAX_ROWS) -> Iterator[list[_Parse
         yield group
 
 
-def _events(group: list[_Parsed], live: LiveFeatures) -> Events:
+def _events(group: list[_Parsed], live: LiveFeatures, foreign: frozenset[str]) -> Events:
     """An event without a time has that of its message, so that it does not depend on when it is read."""
     spec, converter = live.snapshot.spec, live.converter
-    events = read_events(spec, converter.digits, [row for each in group for row in each.rows], converter.respell)
+    events = read_events(
+        spec, converter.digits, [row for each in group for row in each.rows], converter.respell, foreign
+    )
     given = events.values.get(spec.data.time or "")
     if given is None or given.null_count:
         sent = np.repeat([each.message.sent for each in group], [len(each.rows) for each in group])

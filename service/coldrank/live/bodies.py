@@ -1,7 +1,7 @@
 """The bodies of writes: their shape, and their values checked against the spec."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -28,6 +28,7 @@ from coldrank.spec import Spec
 MAX_ROWS = 10_000  # of one write
 MAX_ROW_BYTES = 1 << 16
 MAX_EVENT_ID = 256
+MODEL = "model"  # the key under which an event may name the version that ranked it
 _DAY = 86_400 * 10**6  # microseconds
 _DAYS_AHEAD, _YEARS_BACK = 30, 5  # how far an event's time may lie from now, and from the end of the training log
 
@@ -64,12 +65,20 @@ def row_keys(spec: Spec, entity: Entity, rows: list[dict[str, Any]]) -> list[int
 
 
 def read_events(
-    spec: Spec, digits: dict[str, int], rows: list[dict[str, Any]], respell: Respeller | None = None
+    spec: Spec,
+    digits: dict[str, int],
+    rows: list[dict[str, Any]],
+    respell: Respeller | None = None,
+    foreign: Collection[str] = (),
 ) -> Events:
-    """Their raw values are kept as text, spelt as they would be in the training log."""
+    """Their raw values are kept as text, spelt as they would be in the training log.
+
+    The `foreign` columns are those of other versions that are being served, and are kept for them unread.
+    """
     _check_count(rows, "events")
     data, inputs = spec.data, spec.inputs()
     accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, data.request_id, spec.train.teacher_column}
+    accepted |= {MODEL, *foreign}
     respell, columns, values = respell or Respeller(data), Columns(), {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
         if name not in accepted:

@@ -7,6 +7,7 @@ from coldrank.errors import BacklogError
 from coldrank.live import checkpoints
 from coldrank.live.delays import Feed
 from coldrank.live.features import LiveFeatures
+from coldrank.live.others import OtherVersions
 from coldrank.live.settling import is_unripe
 from coldrank.live.store import Store
 from coldrank.spec import Strict
@@ -44,7 +45,7 @@ def _awaiting_clicks(store: Store, head: int) -> int:
     return _WINDOWS_KEPT * (head - Feed.of(store).settled_to(head))
 
 
-def make_room(store: Store, live: LiveFeatures, count: int, limit: int) -> None:
+def make_room(store: Store, live: LiveFeatures, count: int, limit: int, others: OtherVersions) -> None:
     """Let go of the oldest events, so that `count` more fit.
 
     A learner that is running keeps those that it has yet to learn, so then this may raise `BacklogError`.
@@ -57,6 +58,7 @@ def make_room(store: Store, live: LiveFeatures, count: int, limit: int) -> None:
     position = min(position, learner.position) if running else position
     if position > (checkpoints.position_of(live.snapshot, store) or 0) and not checkpoints.save(live, store):
         return
+    others.checkpoint(store, lambda snapshot: position > (checkpoints.position_of(snapshot, store) or 0))
     if running:
         store.release(0, position, 0)
         if (waiting := store.backlog().events) and excess(store, count, limit) > 0:

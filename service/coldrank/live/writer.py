@@ -33,6 +33,7 @@ from coldrank.live.event_log import (
 )
 from coldrank.live.features import LiveFeatures
 from coldrank.live.histories import with_histories
+from coldrank.live.others import OtherVersions
 from coldrank.live.retention import excess, make_room
 from coldrank.live.rows import deleted_row, migrated_at, stored_rows
 from coldrank.live.settling import click_rate_of, settle, window_of
@@ -57,7 +58,9 @@ class Writer:
         latest: Callable[[], LiveFeatures],
         max_unlearned: int = MAX_UNLEARNED,
         show: Callable[[], object] | None = None,
+        others: Callable[[], OtherVersions] = OtherVersions,
     ) -> None:
+        self.others = others
         self._store, self._latest, self._max_unlearned, self._show = store, latest, max_unlearned, show or latest
         self._checkpointer, self._eraser = checkpoints.Checkpointer(store), Eraser(store, latest)
         if migrated_at(store) and store.record(LABEL) is None:  # format 1 did not name its label
@@ -70,7 +73,10 @@ class Writer:
 
     def put(self, entity: Entity, given: list[dict[str, Any]]) -> None:
         snapshot = self._latest().snapshot
-        keys = row_keys(snapshot.spec, entity, without_attributes(snapshot, given) if entity == "item" else given)
+        own = without_attributes(snapshot, given) if entity == "item" else given
+        if foreign := self.others().columns:
+            own = [{name: value for name, value in row.items() if name not in foreign} for row in own]
+        keys = row_keys(snapshot.spec, entity, own)
         if not keys:
             return
         with self._store.exclusive():
@@ -95,6 +101,8 @@ class Writer:
         [key] = row_keys(spec, entity, [{id_column_of(spec, entity) or "": identifier}])
         if entity == "user" and _counts_by_users_values(self._latest().snapshot):
             checkpoints.save(self._latest(), self._store)  # or a restart would count their blanked events otherwise
+        if entity == "user":
+            self.others().checkpoint(self._store, _counts_by_users_values)
         with self._store.exclusive():
             position = self._store.head() + 1
             self._store.append({entity: {key: deleted_row(position)}})
@@ -117,7 +125,7 @@ class Writer:
         if excess(store, len(sent), limit := self._max_unlearned) > 0:
             new = len(set(sent["id"]) - store.seen_events(sent["id"].tolist()).keys())
             if new and excess(store, new, limit) > 0:
-                make_room(store, self._latest(), new, limit)
+                make_room(store, self._latest(), new, limit, self.others())
         with store.exclusive():
             receipt = self._record(sent, final)
         try:
@@ -156,6 +164,7 @@ class Writer:
         events = events.take(np.argsort(events["time"], kind="stable"))
         events = events.with_facts(arrived=now, position=head + 1 + np.arange(len(events)))
         events, users = with_histories(events, live.snapshot, store)
+        self.others().add_histories(users, live.converter.stamped(events), live.snapshot, store)
         facts = zip(*(events[fact].tolist() for fact in ("id", "position", "view", "label", "delay")), strict=True)
         seen = {
             name: SeenEvent(position if view else known[name].position, delay if click else None)

@@ -1,0 +1,1 @@
+"""Serving several versions at once: splits, shadows, and how they compare."""
