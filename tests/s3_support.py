@@ -84,7 +84,7 @@ class Minio:
         self.client.create_bucket(Bucket=self.bucket)
         return f"s3://{self.bucket}"
 
-    def keys(self):
+    def names(self):
         return [each["Key"] for each in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", ())]
 
     def put(self, key, body):

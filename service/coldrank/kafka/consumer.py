@@ -37,7 +37,7 @@ def consume(bundle: Path, state: str, topics: Sequence[str], settings: ConsumerS
     with closing(KafkaSource(properties, topics)) as source:
         log.info("Consuming in group %s, with the spec of model %s", group, serving.version.ranker.version)
         gc.freeze()
-        consumer = _Consumer(source, serving, Intake(store, serving.latest, settings))
+        consumer = _Consumer(source, serving, Intake(store, serving.latest, settings, serving.others))
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: consumer.stop())
         consumer.run(until_end)
@@ -58,7 +58,7 @@ class _Consumer:
         self._is_stopping = True
 
     def run(self, until_end: bool) -> None:
-        follow_models = _Chore(self._follow_models, 0.25)
+        follow_models = _Chore(self._follow_models, self._serving.poll_seconds)
         retry_waiting = _Chore(partial(self._persist, self._intake.retry_waiting), _RETRY_SECONDS)
         report = _Chore(self._report, _REPORT_SECONDS)
         while not self._is_stopping and not (until_end and self._source.is_at_end):

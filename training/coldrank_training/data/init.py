@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, ValidationError
 
 from coldrank.errors import SpecError, explain
+from coldrank.s3 import is_s3
 from coldrank.spec import Csv, Data, Objective, Strict
 from coldrank_training.data.draft import Draft, draft_spec
 from coldrank_training.data.render import render
@@ -127,5 +128,7 @@ def _in_words(objective: Objective) -> str:
 
 def _relative(pattern: str, folder: Path) -> str:
     """A path as seen from the spec's folder. Links to folders are followed first, or `..` could lead elsewhere."""
+    if is_s3(pattern):
+        return pattern
     path = Path(pattern).expanduser()
     return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
