@@ -17,6 +17,7 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import ExportError, StoreError
 from coldrank.features.respell import Respeller
 from coldrank.features.values import Array, Columns, to_column
+from coldrank.heads import spans_of
 from coldrank.kinds import kind_of
 from coldrank.kinds.base import OddValues
 from coldrank.native import library
@@ -70,8 +71,8 @@ def encoded(snapshot: FeatureSnapshot, columns: Columns, count: int) -> Batch:
     return to_torch(snapshot.encoder.encode(snapshot.completed(columns), count))
 
 
-def compare(what: str, expected: Array, actual: Array, precision: Precision) -> float:
-    error = float(np.abs(expected - actual).max(initial=0))
+def compare(what: str, expected: Array, actual: Array, precision: Precision, model: Staged) -> float:
+    error = float(np.abs((expected - actual) / spans_of(model.heads)).max(initial=0))
     if not error <= TOLERANCE[precision]:
         advice = "" if precision == "fp32" else "; try --precision fp32"
         raise ExportError(
@@ -97,10 +98,10 @@ def check_requests(model: Staged, bundle: Bundle, sample: Sample) -> float:
             expected = model.probabilities(_flat(bundle.snapshot, case)).numpy()
             for ranker, count in product(rankers, {1, len(items)}):
                 try:
-                    actual = ranker.score(user=user, context=context, items=items[:count]).scores
+                    actual = ranker.score(user=user, context=context, items=items[:count]).predictions
                 except StoreError as error:
                     raise ExportError(f"on {what}, the graphs gave a score that is not a number") from error
-                errors.append(compare(what, expected[:count], actual, bundle.card.precision))
+                errors.append(compare(what, expected[:count], actual, bundle.card.precision, model))
     return max(errors)
 
 
@@ -121,15 +122,17 @@ def check_fp16(model: Staged, snapshot: FeatureSnapshot, sample: Sample, real: l
     """ONNX Runtime computes in fp32 on a CPU, so overflow and rounding in fp16 are looked for here, in torch."""
     batches = [_flat(snapshot, case) for case in cases(snapshot.spec, sample)] + real
     with _Peak() as peak:  # type: ignore[no-untyped-call]
-        expected = [model.probabilities(batch) for batch in batches]
+        logits = [model(batch) for batch in batches]  # what follows them is fp32
+    expected = [model.predictions(model.calibrated(each)) for each in logits]
     largest = max(peak.value, *(float(each.abs().max()) for each in model.parameters() if each.numel()))
     if not largest <= FP16_LIMIT:
         raise ExportError(
             f"a value inside the network reaches {largest:.3g}, too near fp16's limit of 65504; use --precision fp32"
         )
     half = copy.deepcopy(model).half()
+    half.calibration = model.calibration
     errors = []
     for batch, scores in zip(batches, expected, strict=True):
         few = in_precision({name: tensor[:256] for name, tensor in batch.items()}, torch.float16)
-        errors.append(compare("fp16 arithmetic", scores[:256].numpy(), half.probabilities(few).numpy(), "fp16"))
+        errors.append(compare("fp16 arithmetic", scores[:256].numpy(), half.probabilities(few).numpy(), "fp16", model))
     return {"fp16_largest_value": largest, "fp16_arithmetic_error": max(errors)}

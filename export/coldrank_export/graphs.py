@@ -43,17 +43,16 @@ class _Watched(dict[str, Tensor]):
 class _Stages(nn.Module):
     """The three stages side by side, unconnected. One export and a split take a third of the time of three exports."""
 
-    def __init__(self, model: Staged, inputs: dict[Stage, Batch], sides: Sides, calibration: list[float]) -> None:
+    def __init__(self, model: Staged, inputs: dict[Stage, Batch], sides: Sides) -> None:
         super().__init__()
-        self.model, self.sides, self.calibration = model, sides, calibration
+        self.model, self.sides = model, sides
         self.names = [(stage, name) for stage, tensors in inputs.items() for name in tensors]
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         given = list(zip(self.names, tensors, strict=True))
         user, item, x = ({name: tensor for (of, name), tensor in given if of == stage} for stage in STAGES)
         x |= {name: table.index_select(0, x[ROWS]) for name, table in x.items() if self.sides[name] == "item"}
-        scale, shift = self.calibration
-        scores = torch.sigmoid(self.model.pair(x).float() * scale + shift)
+        scores = self.model.predictions(self.model.calibrated(self.model.pair(x)))
         return (*self.model.user(user).values(), *self.model.item(item).values(), scores)
 
 
@@ -83,10 +82,11 @@ def _signatures(
 
 
 def export_graphs(model: Staged, encoder: Encoder, dtype: torch.dtype) -> tuple[dict[Stage, onnx.ModelProto], Sides]:
-    calibration = model.calibration.tolist()
+    calibration = model.calibration.cpu()
     model = copy.deepcopy(model).cpu().to(dtype).eval().requires_grad_(False)
+    model.calibration = calibration.clone()  # it stays fp32
     inputs, outputs, sides = _signatures(model, encoder, dtype)
-    module = _Stages(model, inputs, sides, calibration).eval()
+    module = _Stages(model, inputs, sides).eval()
     axes = {("user", "user"): "users", ("item", "item"): "items", ("pair", "item"): "rows", ("pair", "pair"): "pairs"}
     shapes = {key: {0: torch.export.Dim(axis)} for key, axis in axes.items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of every optional package that is absent

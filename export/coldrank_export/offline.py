@@ -10,6 +10,7 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.engines.session import Session
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import Array, Columns, take
+from coldrank.heads import empty_scores
 from coldrank.tensors import ROWS, SCORES
 
 _CHUNK = 32768
@@ -42,9 +43,9 @@ def pair_calls(
 
 
 def score_rows(bundle: Bundle, columns: Columns, count: int) -> Array:
-    """float32 [count]: what the server would answer for each raw log row."""
+    """float32 [count], or [count, labels] with several: what the server would answer for each raw log row."""
     user, item, pair = (Session(bundle.graph(stage), bundle.folder.path, "cpu") for stage in STAGES)
-    scores = np.empty(count, np.float32)
+    scores = empty_scores(count, bundle.snapshot.encoder.heads)
     for rows, call in pair_calls(bundle.snapshot, user, item, columns, count):
         scores[rows] = pair.run(pair.typed(call))[SCORES]
     return scores

@@ -1,9 +1,12 @@
 """What export needs of a model."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from coldrank.features.encoder import Tensors
+from coldrank.heads import Head
 
 Batch = dict[str, Tensor]
 
@@ -16,14 +19,17 @@ class Staged(nn.Module):
     """A network in three stages that exchange named tensors.
 
     Throughout, B counts users and N candidates. In training B = N, row by row; in serving B = 1 and is broadcast.
+    Logits and predictions are [N] with one head, and [N, heads] with several.
     """
 
     calibration: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, heads: Sequence[Head] = (Head(""),)) -> None:
         super().__init__()
-        # A scale and a shift of the logit. The shift includes the correction for sampled negatives.
-        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+        self.heads = tuple(heads)
+        # A scale and a shift of each logit. The shift includes the correction for sampled negatives.
+        shifts = torch.tensor([head.scale.share for head in heads]).logit()
+        self.register_buffer("calibration", torch.stack([torch.ones_like(shifts), shifts]).squeeze(dim=1))
 
     def user(self, x: Batch) -> Batch:
         """Tensors [B, ...] from the encoder's. Runs once per request."""
@@ -34,11 +40,28 @@ class Staged(nn.Module):
         raise NotImplementedError
 
     def pair(self, x: Batch) -> Tensor:
-        """Logits [N], before calibration, from the tensors of the encoder and of the other two stages."""
+        """Logits, before calibration, from the tensors of the encoder and of the other two stages."""
         raise NotImplementedError
 
     def forward(self, x: Batch) -> Tensor:
         return self.pair(x | self.user(x) | self.item(x))
 
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return logits.float() * self.calibration[0] + self.calibration[1]
+
+    def predictions(self, calibrated: Tensor) -> Tensor:
+        """From calibrated logits: per impression, and in each label's own unit."""
+        shares = torch.sigmoid(calibrated)
+        if all(head.after is None and (head.scale.low, head.scale.span) == (0, 1) for head in self.heads):
+            return shares
+        columns = list[Tensor]()
+        for at, head in enumerate(self.heads):
+            column, low, span = shares[:, at : at + 1], head.scale.low, head.scale.span
+            column = column if span == 1 else column * span
+            column = column if low == 0 else column + low
+            columns.append(column if head.after is None else column * columns[head.after])
+        return torch.cat(columns, dim=1)
+
     def probabilities(self, x: Batch) -> Tensor:
-        return torch.sigmoid(self(x).float() * self.calibration[0] + self.calibration[1])
+        """What a server answers."""
+        return self.predictions(self.calibrated(self(x)))

@@ -125,10 +125,12 @@ def _write_catalog(draft: Draft, snapshot: FeatureSnapshot, pair: Signature) -> 
 def _judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Quality, float]:
     scores = score_rows(bundle, held.columns, held.count)
     expected = torch.cat([model.probabilities(batch) for batch in held.batches(bundle.snapshot)]).numpy()
-    error = checks.compare(f"the {split} rows", expected, scores, bundle.card.precision)
+    error = checks.compare(f"the {split} rows", expected, scores, bundle.card.precision, model)
     quality = held.evaluator(scores)
     if bundle.card.precision == "int8" and split == "valid":
-        loss = held.evaluator(expected).gauc - quality.gauc
+        exact = held.evaluator(expected)
+        losses = (each.gauc - quality.objectives[name].gauc for name, each in exact.objectives.items())
+        loss = max([exact.gauc - quality.gauc, *losses])
         if loss > INT8_GAUC_LOSS:
             raise ExportError(
                 f"int8 loses {loss:.4f} of validation GAUC, more than {INT8_GAUC_LOSS}; use --precision fp16"

@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import orjson
 from pydantic import ValidationError
 
 from coldrank.all_items import AllItems, Selection, check_top_k
 from coldrank.arrays import Frame, as_items, as_python
+from coldrank.blend import Blend
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.private import private_bundle
 from coldrank.bundle.snapshot import FeatureSnapshot
@@ -28,33 +28,20 @@ from coldrank.features.encoder import Tensors
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array, Columns, take
 from coldrank.filters import Filters
+from coldrank.heads import empty_scores, main_scores
 from coldrank.ids import Ids
 from coldrank.live.catalog import LiveCatalog, Standing
+from coldrank.ranking import Ranking
 from coldrank.request import MAX_CANDIDATES, Given, Id, Items, ScoreRequest, Sent, read_time
 from coldrank.top_k import best_first
+
+__all__ = ["Ranker", "Ranking", "TooManyToEncode"]
 
 _ALL = slice(None)
 
 
 class TooManyToEncode(Exception):
     """A request would take longer than its caller can wait where it is. Nothing costly has been done."""
-
-
-@dataclass(slots=True)
-class Ranking:
-    model: str  # the version that scored
-    items: Sent  # ids as they were sent or stored; positions in the request, if the spec has no item id
-    scores: Array  # float32 click probabilities
-    unknown_items: int
-    seconds: dict[str, float] = field(default_factory=dict, compare=False)  # by stage
-    candidates: int = field(default=0, compare=False)  # those that the request listed, or that "all" came to
-    explanation: dict[str, Any] | None = field(default=None, compare=False)  # if the request asked for one
-
-    def reply(self) -> dict[str, Any]:
-        """The body of the reply, for orjson."""
-        items = orjson.Fragment(self.items.json()) if isinstance(self.items, Ids) else self.items
-        reply = {"model": self.model, "items": items, "scores": self.scores, "unknown_items": self.unknown_items}
-        return reply if self.explanation is None else reply | {"explain": self.explanation}
 
 
 class _Stopwatch:
@@ -80,7 +67,16 @@ class _Job:
     deadline: float | None
     most_encoded: int | None
     watch: _Stopwatch
+    blend: Blend | None
     replied: Given | None = None  # the items of the reply, if they are to be explained
+    rank_values: Array | None = None  # of the items of the reply, if there is a blend
+
+    def values(self, scores: Array, bids: Array | None = None) -> Array:
+        """What candidates are ranked by. One that has no score, which -1 marks, comes last."""
+        main = main_scores(scores)
+        if self.blend:
+            return np.where(main < 0, -np.inf, self.blend(np.where(main < 0, 1, scores.T).T, bids))
+        return main if bids is None else np.where(main < 0, -1, main * bids)
 
 
 class Ranker:
@@ -118,7 +114,7 @@ class Ranker:
         self._snapshot, self._encoder = self.bundle.snapshot, RequestEncoder(self.bundle)
         self._reader, self._first_row = self._encoder.reader, self._snapshot.term_rows.start
         self._filters, self._all = Filters(self.bundle.spec, self._reader), AllItems(self._snapshot.items)
-        self._explain = Explainer(self.bundle)
+        self._explain, self._heads = Explainer(self.bundle), self._snapshot.encoder.heads
 
     def __enter__(self) -> Self:
         return self
@@ -137,6 +133,7 @@ class Ranker:
         context: dict[str, Any] | None = None,
         top_k: int | None = None,
         bids: list[float] | Array | None = None,
+        rank_by: dict[str, dict[str, float]] | None = None,
         where: dict[str, Any] | None = None,
         exclude: list[Id] | Array | None = None,
         time: str | float | datetime | None = None,
@@ -147,7 +144,7 @@ class Ranker:
         A numpy array or a series may stand for any list, and a data frame for an object of columns.
         """
         document = {name: as_python(each) for name, each in (("top_k", top_k), ("bids", bids), ("exclude", exclude))}
-        document |= {"user": user, "context": context, "items": as_items(items)}
+        document |= {"user": user, "context": context, "items": as_items(items), "rank_by": rank_by}
         return self.rank(ScoreRequest.of(document | {"where": where, "time": time, "explain": explain}))
 
     def rank(
@@ -168,14 +165,16 @@ class Ranker:
             check_explainable(request, self.catalog_size(live) if request.is_for_all else request.size())
         moment = self._moment(request, live)
         user = self._encoder.columns(source, "user", self._reader.user(request.user, request.context), time=moment)
-        job = _Job(request, live, source, user, self._encoder.user(user), moment, deadline, most_encoded, watch)
+        labels = self.bundle.spec.data.labels
+        blend = None if request.rank_by is None else Blend.of(request.rank_by, labels)
+        job = _Job(request, live, source, user, self._encoder.user(user), moment, deadline, most_encoded, watch, blend)
         if request.is_for_all:
             selection = selection or self.select(request, live)
             (ids, scores), unknown, count = self._rank_all(job, selection), 0, len(selection.places)
         else:
             (ids, scores, unknown), count = self._rank_listed(job), request.size()
         watch.lap("top_k")
-        ranking = Ranking(self.version, ids, scores, unknown, watch.seconds, count)
+        ranking = Ranking(self.version, ids, scores, unknown, watch.seconds, count, None, labels, job.rank_values)
         if job.replied is not None:
             columns = self._encoder.everything(source, user, job.replied, moment)
             ranking.explanation = self._explain(request, source, columns, len(ids), moment)
@@ -203,18 +202,19 @@ class Ranker:
             standing = Standing(standing.unknown[kept], standing.fresh[kept], _some(standing.slots, kept))
         job.replied = items if request.explain else None
         if not len(rows):
-            return [], np.empty(0, np.float32), unknown
+            job.rank_values = np.empty(0) if job.blend else None
+            return [], empty_scores(0, self._heads), unknown
 
         gone = _deleted(job.source, items.keys, standing.unknown)
         scores = self._scores(job, items, rows, standing, gone, bids)
         if request.top_k is None:
-            return (
-                ids if isinstance(ids, Ids | np.ndarray) else list(ids),
-                scores if gone is None else np.maximum(scores, 0),
-                unknown,
-            )
+            job.rank_values = np.nan_to_num(job.values(scores, bids), neginf=0) if job.blend else None
+            if gone is not None:
+                scores[gone] = 0
+            return ids if isinstance(ids, Ids | np.ndarray) else list(ids), scores, unknown
         top_k = request.top_k if gone is None else min(request.top_k, len(rows) - int(gone.sum()))
-        order = best_first(scores if bids is None else np.where(scores < 0, -1, scores * bids), top_k)
+        order = best_first(values := job.values(scores, bids), top_k)
+        job.rank_values = values[order] if job.blend else None
         job.replied = job.replied and job.replied.at(order)
         return _ids_at(ids, order), scores[order], unknown
 
@@ -224,20 +224,23 @@ class Ranker:
         It scores a chunk at a time, and keeps only the best so far. Among equal scores, the earlier place wins.
         """
         top_k = min(job.request.top_k or 0, len(selection.places))
-        best, scores = np.empty(0, np.int64), np.empty(0, np.float32)
+        best, scores, values = np.empty(0, np.int64), empty_scores(0, self._heads), np.empty(0)
         for places in selection.chunks():
             if len(best) and job.deadline and time.perf_counter() > job.deadline:
                 raise OverloadError("the deadline passed before the whole catalog was scored")
             keys, rows = selection.items(places)
             standing = selection.standing(places, keys, rows, job.live)
             found = self._scores(job, Given((), keys, {}, {}), rows, standing)
+            worth = job.values(found)
             if len(best):
-                better = (found > scores[-1]).nonzero()[0] if len(best) == top_k else _ALL
+                better = (worth > values[-1]).nonzero()[0] if len(best) == top_k else _ALL
+                worth = np.concatenate([values, worth[better]])
                 places, found = np.concatenate([best, places[better]]), np.concatenate([scores, found[better]])
-            order = best_first(found, top_k)
-            best, scores = places[order], found[order]
+            order = best_first(worth, top_k)
+            best, scores, values = places[order], found[order], worth[order]
             job.watch.lap("top_k")
         keys, rows = selection.items(best)
+        job.rank_values = values if job.blend else None
         job.replied = Given((), keys, {}, {}) if job.request.explain else None
         return job.source.attributes.ids(keys, rows), scores
 
@@ -311,13 +314,14 @@ class Ranker:
         if job.most_encoded is not None and np.count_nonzero(standing.fresh) > job.most_encoded:
             raise TooManyToEncode
         pair = self._encoder.pair(job.source, job.user_columns, items, rows, job.moment)
-        top_k, count = job.request.top_k, len(rows)
+        top_k, count = None if job.blend else job.request.top_k, len(rows)  # an engine ranks by the main label
         queries = [
             (at, Query(job.user, places, tensors, pair and take(pair, at), top_k, _some(bids, at), job.deadline))
             for at, places, tensors in self._groups(job.live, items, rows, standing, gone)
         ]
         job.watch.lap("features")
-        scores = np.full(count, -1, np.float32)
+        scores = empty_scores(count, self._heads)
+        scores.fill(-1)
         for at, query in queries:
             scored = self.engine.score(query)
             if scored.positions is None:

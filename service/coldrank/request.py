@@ -67,6 +67,9 @@ class ScoreRequest(Body):
     bids: Annotated[list[Annotated[float, Field(ge=0)]], Field(fail_fast=True)] | None = Field(
         None, description="One per item; ranks by score x bid"
     )
+    rank_by: SkipValidation[dict[Literal["sum", "product"], dict[str, float]] | None] = Field(
+        None, description="A weight or an exponent by label. By default, items are ranked by the main label"
+    )
     where: dict[str, Any] | None = Field(
         None, description="By item column: a value, a list of values, or an object with `min`, `max` or both"
     )

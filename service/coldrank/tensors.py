@@ -8,7 +8,7 @@ import onnx
 from coldrank.spec import Side, Strict
 
 ROWS = "pair_rows"  # an input of the pair stage: each candidate's row in the item tensors
-SCORES = "pair_scores"  # its output: probabilities
+SCORES = "pair_scores"  # its output: [N] probabilities, or with several labels [N, labels] predictions
 
 
 class Role(Strict):

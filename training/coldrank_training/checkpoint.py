@@ -10,7 +10,7 @@ from coldrank.bundle.folder import Document, Folder, Format, writing
 from coldrank.bundle.snapshot import FeatureSnapshot, load_columns, save_columns
 from coldrank.features.values import Columns
 
-CHECKPOINT = Format("checkpoint", 3, "coldrank learn")
+CHECKPOINT = Format("checkpoint", 4, "coldrank learn")
 Parts = Mapping[str, Columns]  # named groups of arrays, such as the weights and the optimizer's state
 
 

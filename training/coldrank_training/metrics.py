@@ -1,13 +1,15 @@
 """AUC, GAUC, logloss and calibration, and the figures within requests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from coldrank.bundle.card import Quality
+from coldrank.bundle.card import LabelQuality, Quality
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, Array
+from coldrank.heads import main_scores
 from coldrank.spec import Spec, Strict
 from coldrank_training.auc import Auc
 
@@ -28,11 +30,30 @@ class Evaluator:
     users: Array | None  # keys
     negative_rate: Array | float = 1.0  # the chance that a negative was kept: one for all, or each row's own
     requests: Array | None = None  # keys
+    shown: Array | None = None  # a mask, if some rows are candidates that were not shown and so have no label
+    teacher: Array | None = None  # the ranker's scores
+    further: dict[str, "Evaluator"] = field(default_factory=dict)  # of the labels after the first
+    clicks: Array | None = None  # the main label, by which rows were sampled, if `labels` is another
+    is_number: bool = False
 
     @classmethod
     def of(cls, log: Events, spec: Spec) -> "Evaluator":
         users = log.columns[spec.data.user_id][:, 0] if spec.data.user_id else None
-        return cls(log.labels, users, spec.data.negative_rate if log.chances is None else log.chances, log.requests)
+        rate = spec.data.negative_rate if log.chances is None else log.chances
+        main = cls(log.labels, users, rate, log.requests, None if log.views.all() else log.views)
+        further = {
+            name: replace(main, labels=log.columns[name][:, 0], clicks=log.labels, is_number=each.kind == "number")
+            for name, each in spec.data.further_labels.items()
+        }
+        return replace(main, teacher=log.teacher, further=further)
+
+    def by_label(self, scores: Array) -> list[tuple["Evaluator", Array]]:
+        """Each label's evaluator with its column of the scores. Scores [n] are the main label's alone."""
+        further = zip(self.further.values(), scores.T[1:], strict=True) if scores.ndim > 1 else ()
+        return [
+            (self, main_scores(scores)),
+            *((replace(each, negative_rate=self.negative_rate), own) for each, own in further),
+        ]
 
     @property
     def is_drawn(self) -> bool:
@@ -42,10 +63,32 @@ class Evaluator:
     @property
     def weights(self) -> Array:
         """Each negative stands for those that sampling dropped, so that figures describe the whole traffic."""
-        return np.where(self.labels > 0, 1.0, 1 / self.negative_rate)
+        weights = np.where((self.labels if self.clicks is None else self.clicks) > 0, 1.0, 1 / self.negative_rate)
+        return weights if self.shown is None else weights * self.shown
+
+    @property
+    def order_weights(self) -> Array:
+        """Those of an AUC, which an even sampling of the label's own negatives does not change."""
+        if self.is_drawn or self.clicks is not None:
+            return self.weights
+        return np.ones(len(self.labels)) if self.shown is None else self.shown.astype(np.float64)
+
+    @property
+    def _shares(self) -> Array:
+        """How far each row is a positive. A number is so by a trace, so that every row is a whole negative too."""
+        if not self.is_number:
+            return self.labels
+        above = self.labels.astype(np.float64) - self.labels.min(initial=0)
+        return np.asarray(above / (1e6 * above.max(initial=0) or 1))
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the labels differ, without which there is no order to measure."""
+        labels = self.labels if self.shown is None else self.labels[self.shown]
+        return bool(len(labels) and np.ptp(labels))
 
     def auc(self, scores: Array) -> float:
-        auc = Auc(self.labels, scores).overall(self.weights if self.is_drawn else 1.0)
+        auc = Auc(self._shares, scores).overall(self.order_weights)
         if np.isnan(auc):
             raise DataError("these rows have labels of one class only, so they have no AUC")
         return auc
@@ -54,8 +97,7 @@ class Evaluator:
         """The AUC and the rows of each user who has both classes. Rows without a user id belong to nobody."""
         if self.users is None or not (named := self.users != MISSING).any():
             return np.empty(0), np.empty(0)
-        weights = self.weights[named] if self.is_drawn else 1.0
-        return Auc(self.labels[named], scores[named], self.users[named]).per_group(weights)
+        return Auc(self._shares[named], scores[named], self.users[named]).per_group(self.order_weights[named])
 
     def per_request(self, scores: Array) -> dict[str, Array]:
         """The figures within each request, by their names in `Quality`.
@@ -65,7 +107,7 @@ class Evaluator:
         if self.requests is None:
             return {}
         if not self.is_drawn:
-            return {"request_auc": Auc(self.labels, scores, self.requests).per_group()[0]}
+            return {"request_auc": Auc(self._shares, scores, self.requests).per_group(self.order_weights)[0]}
         order = np.lexsort((self.labels, -scores, self.requests))
         _, firsts, owners = np.unique(self.requests[order], return_index=True, return_inverse=True)
         above = np.cumsum(self.weights[order]) - self.weights[order]
@@ -83,20 +125,59 @@ class Evaluator:
         return float(np.average(aucs, weights=rows)) if len(aucs) else self.auc(scores)
 
     def losses(self, scores: Array) -> Array:
+        """Per row, the logloss, or for a number the squared error."""
+        if self.is_number:
+            return np.asarray(np.square(scores.astype(np.float64) - self.labels))
         chance = np.clip(scores.astype(np.float64), 1e-7, 1 - 1e-7)
         return np.asarray(-np.log(np.where(self.labels > 0, chance, 1 - chance)))
 
-    def __call__(self, scores: Array) -> Quality:
-        """`scores` are probabilities."""
+    def ranker_recalls(self, scores: Array) -> Array:
+        """Per request that has unshown candidates: the share of the ranker's best in the top tenth by `scores`.
+
+        The ranker's best are its top 10, or its top tenth of a request with fewer than 100 candidates.
+        """
+        if self.teacher is None or self.requests is None or self.shown is None:
+            return np.empty(0)
+        rows = ~np.isnan(self.teacher) & np.isin(self.requests, self.requests[~self.shown])
+        _, owners, sizes = np.unique(self.requests[rows], return_inverse=True, return_counts=True)
+        # A log may list candidates in the ranker's order, so a tie is broken at random and not by that.
+        ties, kept = np.random.default_rng(0).random(len(owners)), np.ceil(sizes / 10)
+
+        def ranks(values: Array, ties: Array) -> Array:
+            return np.asarray(np.lexsort((ties, -values, owners)).argsort() - (sizes.cumsum() - sizes)[owners])
+
+        best = ranks(self.teacher[rows], ties) < np.minimum(kept, 10)[owners]
+        found = best & (ranks(scores[rows], ties[::-1]) < kept[owners])
+        return np.asarray(np.bincount(owners, found) / np.bincount(owners, best))[sizes > 1]
+
+    def _figures(self, scores: Array) -> dict[str, Any]:
         weights = self.weights
-        within = {name: float(each.mean()) for name, each in self.per_request(scores).items() if len(each)}
+        loss, total = float(np.average(self.losses(scores), weights=weights)), (self.labels * weights).sum()
+        return {
+            "auc": self.auc(scores),
+            "gauc": self.gauc(scores),
+            "calibration": float((scores * weights).sum() / total) if total else None,
+            **({"rmse": loss**0.5} if self.is_number else {"logloss": loss}),
+            **{name: float(each.mean()) for name, each in self.per_request(scores).items() if len(each)},
+        }
+
+    @property
+    def mean(self) -> float:
+        return float(np.average(self.labels, weights=self.weights))
+
+    def __call__(self, scores: Array) -> Quality:
+        """`scores` are as a server gives them. A further label that is the same on all these rows is left out."""
+        (_, main), *further = self.by_label(scores)
+        objectives = {
+            name: LabelQuality(mean=each.mean, **each._figures(own))
+            for name, (each, own) in zip(self.further, further, strict=False)
+            if each.is_mixed
+        }
+        recalls = self.ranker_recalls(main)
         return Quality(
-            rows=len(scores),
-            auc=self.auc(scores),
-            gauc=self.gauc(scores),
-            logloss=float(np.average(self.losses(scores), weights=weights)),
-            calibration=float((scores * weights).sum() / self.labels.sum()),
-            request_auc=within.get("request_auc"),
-            recall_at_100=within.get("recall_at_100"),
-            ndcg_at_10=within.get("ndcg_at_10"),
+            rows=len(main) if self.shown is None else int(self.shown.sum()),
+            **self._figures(main),
+            mean=self.mean if objectives else None,
+            objectives=objectives,
+            ranker_recall=float(recalls.mean()) if len(recalls) else None,
         )

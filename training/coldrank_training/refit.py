@@ -1,12 +1,10 @@
 """The last step of training: the measured model learns the rows that were held out from it, which are the newest."""
 
-import math
 import time
 from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from coldrank.bundle.snapshot import FeatureSnapshot
@@ -14,19 +12,20 @@ from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import Columns
-from coldrank_export.staged import Batch
+from coldrank_export.staged import Batch, to_torch
 from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.timeline import Timeline, replayed, time_span
 from coldrank_training.evaluation.popularity import activity_of
 from coldrank_training.examples.examples import Examples, frozen_requests, is_replayed
-from coldrank_training.fitting.calibrate import matching_shift
+from coldrank_training.fitting.calibrate import Calibration
 from coldrank_training.fitting.dropout import FeatureDropout, new_item_shares
 from coldrank_training.fitting.encoded import EncodedDataset, encode_log, rows_of, snapshot_of
 from coldrank_training.fitting.fit import Job, logits_of
-from coldrank_training.fitting.objectives import logits_by_request, loss_of
+from coldrank_training.fitting.objectives import Loss, logits_by_request
 from coldrank_training.fitting.optimizer import without_momentum
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.stream import Step, Stream
+from coldrank_training.fitting.targets import targets_of
 from coldrank_training.fitting.vocabulary import logged
 from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS, Network
@@ -50,10 +49,7 @@ def refit(recipe: Recipe, measured: Run) -> Run:
     encoder, model, optimizer = _with_new_values(measured, rows)
     snapshot = replace(snapshot, encoder=encoder, activity=activity_of(spec, dataset.every_row))
     sample = rows.draw(_SAMPLE_ROWS, np.random.default_rng(0))
-    stream, x = Stream(encoder, rows, device), encode_log(snapshot, sample, device)
-    data = EncodedDataset(recipe.examples, snapshot, stream, x, Evaluator.of(sample, spec), device)
-    scale, shift = measured.model.calibration.tolist()
-    sampling = math.log(spec.data.negative_rate)
+    data = EncodedDataset(recipe.examples, snapshot, Stream(encoder, rows, device), sample, device)
     if is_replayed(spec):  # its rows are as stale as serving's already, and lose their items' ids as often
         valid = encode_log(measured.snapshot, recipe.examples.held["valid"], device)
         dropout, stale = FeatureDropout(encoder, device, new_item_shares(encoder, valid)), {}
@@ -65,7 +61,7 @@ def refit(recipe: Recipe, measured: Run) -> Run:
         lambda: model,
         l2=0,
         seed=spec.train.seed,
-        objective=_RefitLoss(dropout, stale, scale, shift - sampling),
+        objective=_RefitLoss(dropout, stale, Loss(spec.data.negative_rate)),
         epochs=1,
         lr_factor=_LR_FACTOR if spec.data.label else _DRAWN_LR_FACTOR,
         keep_last=True,
@@ -75,15 +71,13 @@ def refit(recipe: Recipe, measured: Run) -> Run:
     recipe.trainer.console.print(f"Refitting on the {len(dataset.held_out):,} rows that were held out")
     [fit] = recipe.trainer.run([job])
     # A scale that was fitted on rows which the model has learned would be too large, so the measured one stays.
-    offsets = -sampling if sample.chances is None else -np.log(sample.chances)
-    shift = matching_shift(fit.logits * scale + offsets, sample.labels)
-    fit.model.calibration.copy_(torch.tensor([scale, shift]))
+    scales = measured.model.calibration[0].reshape(-1).tolist()
+    Calibration.of(fit.model, fit.logits, data.valid_targets, spec.data.negative_rate, scales).apply_to(fit.model)
 
     quality, holdouts = {}, dict(measured.holdouts)
     if spec.data.test and dataset.test:
         test = holdouts["test"] = _as_served(snapshot, dataset, dataset.test)
-        logits = logits_of(fit.model, data.encode(test)).astype(np.float64)
-        quality["test"] = Evaluator.of(test, spec)(expit(logits * scale + shift))
+        quality["test"] = Evaluator.of(test, spec)(logits_of(fit.model.probabilities, data.encode(test)))
     seconds = measured.summary.seconds + time.monotonic() - started
     record = Refit(rows=len(dataset.held_out), quality=quality)
     summary = measured.summary.model_copy(update={"refit": record, "seconds": seconds})
@@ -134,7 +128,7 @@ def _with_new_values(run: Run, rows: StoredLog) -> tuple[Encoder, Network, Colum
 def _stale(snapshot: FeatureSnapshot, rows: StoredLog, device: torch.device) -> Batch:
     """Vocabularies only grow at their ends, so the grown model can read what the earlier encoder gives."""
     some = rows.draw(_STALE_ROWS, np.random.default_rng(0))
-    return encode_log(snapshot, some, device) | {"label": torch.tensor(some.labels[:, None], device=device)}
+    return encode_log(snapshot, some, device) | to_torch(targets_of(snapshot.encoder, some), device)
 
 
 class _RefitLoss:
@@ -144,9 +138,8 @@ class _RefitLoss:
     `stale` rows, encoded as the measured model saw them. Without those, scores drift where items are replaced quickly.
     """
 
-    def __init__(self, dropout: FeatureDropout, stale: Batch, scale: float, shift: float) -> None:
-        self._dropout, self._stale = dropout, stale
-        self._scale, self._shift = scale, shift
+    def __init__(self, dropout: FeatureDropout, stale: Batch, loss: Loss) -> None:
+        self._dropout, self._stale, self._of_logits = dropout, stale, loss
 
     def __call__(self, model: Network, step: Step) -> Tensor:
         x, count = step.window.take(step.rows), int(len(step.rows) * _STALE_SHARE)
@@ -160,4 +153,4 @@ class _RefitLoss:
         )
 
     def _loss(self, model: Network, x: Batch) -> Tensor:
-        return loss_of(logits_by_request(model, x) * self._scale + self._shift, x["label"][:, 0], x)
+        return self._of_logits(model, logits_by_request(model, x), x)

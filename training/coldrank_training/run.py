@@ -17,8 +17,8 @@ from coldrank_export.writer import Holdout, write_bundle
 from coldrank_training.metrics import Evaluator, Point
 from coldrank_training.models import MODELS, Network
 
-RUN = Format("run", 3, "coldrank train")
-_FACTS = ("request", "chance")  # of held-out rows, that their figures need
+RUN = Format("run", 4, "coldrank train")
+_FACTS = ("request", "chance", "view", "teacher")  # of held-out rows, that their figures need
 
 
 class Trial(Strict):

@@ -20,7 +20,7 @@ from coldrank.features.encoder import Tensors
 from coldrank.migrations.card import with_roles
 from coldrank.tensors import Signature
 
-BUNDLE = Format("bundle", 3, "coldrank export")
+BUNDLE = Format("bundle", 4, "coldrank export")
 _PLAIN_ATTRIBUTES = ("FLOAT", "INT", "STRING", "TENSOR", "FLOATS", "INTS")
 Rows = TypeVar("Rows", bound=SampleRows)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from coldrank.engines.base import Query, Scored
 from coldrank.features.values import Array, take
+from coldrank.heads import main_scores
 from coldrank.top_k import best_first
 
 
@@ -36,7 +37,8 @@ def shortlist(query: Query, scored: Scored) -> Scored:
     """A part's own top k. Ties go to the earlier candidate, so these hold all that the part adds to the whole's."""
     if query.top_k is None or scored.positions is not None or np.isnan(scored.scores).any():  # `Ranker` reports a NaN
         return scored
-    best = best_first(scored.scores if query.bids is None else scored.scores * query.bids, query.top_k)
+    scores = main_scores(scored.scores)
+    best = best_first(scores if query.bids is None else scores * query.bids, query.top_k)
     return Scored(scored.scores[best], best)
 
 

@@ -12,7 +12,8 @@ from coldrank.cluster.settings import ClusterSettings
 from coldrank.errors import ColdrankError
 from coldrank.live.catalog import LiveCatalog
 from coldrank.live.store import Store
-from coldrank.ranker import Ranker, Ranking
+from coldrank.ranker import Ranker
+from coldrank.ranking import Ranking
 from coldrank.request import ScoreRequest
 
 

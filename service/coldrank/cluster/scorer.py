@@ -24,7 +24,8 @@ from coldrank.http.logs import log_as_json
 from coldrank.live.opening import open_store
 from coldrank.live.pacing import paced
 from coldrank.live.store import Store
-from coldrank.ranker import Ranker, Ranking
+from coldrank.ranker import Ranker
+from coldrank.ranking import Ranking
 from coldrank.request import ScoreRequest
 from coldrank.version import Version
 

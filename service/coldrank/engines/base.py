@@ -44,7 +44,7 @@ class Query:
 class Scored:
     """Every candidate's score in order, or with `positions` any subset that holds the best `top_k`."""
 
-    scores: Array  # float32
+    scores: Array  # float32 [N], or with several labels [N, labels]. The best are those of the first
     positions: Array | None = None
 
 

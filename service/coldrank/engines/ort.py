@@ -14,6 +14,7 @@ from coldrank.engines.session import Session, probe_cuda
 from coldrank.errors import DeviceError
 from coldrank.features.encoder import Tensors
 from coldrank.features.values import Array, take
+from coldrank.heads import empty_scores
 from coldrank.tensors import ROWS, SCORES
 
 _SUB_BATCH = {"cpu": 512, "cuda": 16384}
@@ -26,7 +27,7 @@ class OrtEngine:
     seconds_per_candidate: float | None = None
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
-        self.note = ""
+        self.note, self._heads = "", bundle.snapshot.encoder.heads
         self._pool: Fanout | GpuPool
         if options.device != "cpu":
             try:
@@ -86,7 +87,7 @@ class OrtEngine:
 
     def score(self, query: Query) -> Scored:
         shared = functools.cache(lambda: self._shared(query.user))  # on one of the pool's threads, like all calls
-        scores = np.empty(len(query.rows), np.float32)
+        scores = empty_scores(len(query.rows), self._heads)
 
         def work(piece: slice | Array) -> None:
             rows, items = query.rows[piece], self.catalog

@@ -6,6 +6,7 @@ from coldrank.features.bags import BagEncoder
 from coldrank.features.crosses import ENTITIES, CrossEncoder, Entity, check_size
 from coldrank.features.state import Inputs, Statistics, Vocabularies
 from coldrank.features.values import Array, Columns, missing_column
+from coldrank.heads import heads_of
 from coldrank.spec import Counter, Feature, Related, Side, Spec, operands
 
 Tensors = dict[str, Array]
@@ -17,6 +18,7 @@ class Encoder:
 
     def __init__(self, spec: Spec, statistics: Statistics, vocabularies: Vocabularies) -> None:
         self.spec, self.statistics, self.vocabularies = spec, statistics, vocabularies
+        self.heads = heads_of(spec.data, statistics.labels)
         known, inputs = spec.all_features(), Inputs(spec, statistics)
         self.features = {name: known[name] for name in statistics.features}
         by_side: dict[Side, dict[str, Feature]] = {"user": {}, "item": {}, "pair": {}}

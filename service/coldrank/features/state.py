@@ -9,8 +9,17 @@ from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.timed import Range, Standardiser, timed_of
 from coldrank.features.values import Array, Columns
+from coldrank.heads import LabelScale
 from coldrank.kinds import Fitted, kind_of
 from coldrank.spec import Spec, Strict, is_timed
+
+
+class RankerScale(Strict):
+    """What turns a score of `train.teacher_column`, or its logit if it is a probability, into the logit of a click."""
+
+    is_probability: bool
+    scale: float
+    shift: float
 
 
 class Statistics(Strict):
@@ -20,6 +29,9 @@ class Statistics(Strict):
     prior: float  # the label rate. For a log of positives, one half
     ranges: dict[str, Range] = {}  # noqa: RUF012  # by timed feature
     horizon: float | None = None  # the most seconds past the newest event that it was trained to score at
+    labels: dict[str, LabelScale] = {}  # noqa: RUF012  # those after the first
+    positions: tuple[float, ...] = ()  # the term that each bucket of `data.position` starts training with
+    ranker: RankerScale | None = None
 
 
 class Inputs:

@@ -18,7 +18,9 @@ class ScoreReply(BaseModel):
     items: list[int | float | str] = Field(
         description='Ids as sent, or for "all" as stored; positions, if the spec has no item id'
     )
-    scores: list[float] = Field(description="Click probabilities")
+    scores: list[float] = Field(description="The main label's probabilities")
+    objectives: dict[str, list[float]] | None = Field(None, description="With several labels, each one's predictions")
+    rank_values: list[float] | None = Field(None, description="With `rank_by`, the blend times any bid")
     unknown_items: int = Field(description="Candidates that the catalog lacks; they are scored all the same")
     explain: dict[str, Any] | None = Field(None, description="If asked for: the `time`, the `user` and the `items`")
 
@@ -41,6 +43,7 @@ class Problem(BaseModel):
 class ModelInfo(BaseModel):
     version: str
     model: str
+    labels: list[str] = Field(description="What it predicts, the main label first")
     features: list[str]
     hidden: list[int]
     precision: Precision
@@ -61,6 +64,7 @@ class ModelInfo(BaseModel):
         return cls(
             version=ranker.version,
             model=card.model,
+            labels=list(snapshot.spec.data.labels),
             features=list(snapshot.encoder.features),
             hidden=list(card.hidden),
             precision=card.precision,

@@ -14,7 +14,7 @@ from coldrank.bundle.card import Quality
 from coldrank.engines.base import Device
 from coldrank.errors import SpecError
 from coldrank.spec import Spec, load_spec
-from coldrank_training.ranking_metrics import NAMES
+from coldrank_training.ranking_metrics import NAMES, lines_of
 
 if TYPE_CHECKING:
     from coldrank_training.run import Summary
@@ -46,16 +46,8 @@ def resumable() -> Iterator[None]:
 
 
 def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:
-    """One line per scorer and split."""
-    splits = dict.fromkeys(split for splits in rows.values() for split in splits)
-    print_figures(
-        [
-            (name + ", before the refit" * each.before_refit, split, each.model_dump())
-            for split in splits
-            for name, qualities in rows.items()
-            if (each := qualities.get(split))
-        ]
-    )
+    """One line per scorer, split and label."""
+    print_figures(lines_of(rows))
 
 
 def print_figures(lines: Sequence[tuple[str, str, Mapping[str, Any]]]) -> None:

@@ -84,12 +84,13 @@ class Pairs:
         return PairBatch(user, item, to_torch(values, self._device), *places, self._crossed)
 
     def lists(self, models: Sequence[Staged], candidates: Array) -> Array:
-        """The models' mean logits [users, N]. The users are split evenly over the lists of items `candidates`."""
+        """The main head's mean logits [users, N]. The users are split evenly over the lists of items `candidates`."""
         every, lists = torch.arange(candidates.shape[1]), []
         groups = torch.arange(self.sizes["user"]).tensor_split(len(candidates))
         for users, items in zip(groups, torch.from_numpy(candidates), strict=True):
             user_at, item_at = torch.cartesian_prod(torch.arange(len(users)), every).T
-            lists.append(self.batch(users, items, user_at, item_at).mean_logits(models).view(len(users), -1))
+            logits = self.batch(users, items, user_at, item_at).mean_logits(models)
+            lists.append(logits.view(len(users), len(every), -1)[:, :, 0])
         return torch.cat(lists).cpu().numpy()
 
 
@@ -113,6 +114,4 @@ class PairBatch:
     @torch.no_grad()
     def mean_logits(self, models: Sequence[Staged]) -> Tensor:
         """Calibrated."""
-        return torch.stack([self.logits(each) * each.calibration[0] + each.calibration[1] for each in models]).mean(
-            dim=0
-        )
+        return torch.stack([each.calibrated(self.logits(each)) for each in models]).mean(dim=0)

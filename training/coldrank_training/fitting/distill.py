@@ -35,8 +35,8 @@ class Teacher:
 
     @classmethod
     def of(cls, name: str, data: EncodedDataset, fits: list[Fit]) -> "Teacher":
-        logits = np.mean([fit.logits * float(fit.model.calibration[0]) for fit in fits], axis=0)
-        return cls(name, data, [fit.model for fit in fits], calibrated_quality(logits, data)[0])
+        logits = np.mean([fit.logits * fit.model.calibration[0].cpu().numpy() for fit in fits], axis=0)
+        return cls(name, data, [fit.model for fit in fits], calibrated_quality(fits[0].model, logits, data)[0])
 
     @cached_property
     def recall_set(self) -> tuple[Columns, Columns, Array, Array] | None:
@@ -98,7 +98,8 @@ class DistillationLoss:
         batch = student.batch(*drawn)
         targets = (batch if teacher is student else teacher.batch(*drawn)).mean_logits(self._teacher.members)
         self._dropout(batch.user | batch.item, generator)
-        return (batch.logits(model) - targets).square().mean() / 8  # logloss's own curvature at a probability of 1/2
+        errors = model.calibrated(batch.logits(model)) - targets
+        return errors.square().mean() / 8  # logloss's own curvature at a probability of 1/2
 
 
 def recall(data: EncodedDataset, model: Network, teacher: Teacher) -> float | None:

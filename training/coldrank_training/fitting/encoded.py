@@ -25,6 +25,7 @@ from coldrank_training.examples.examples import Examples, is_replayed
 from coldrank_training.fitting import distributed
 from coldrank_training.fitting.dropout import new_item_shares
 from coldrank_training.fitting.stream import Stream
+from coldrank_training.fitting.targets import targets_of
 from coldrank_training.fitting.vocabulary import fit_encoder
 from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS
@@ -97,8 +98,7 @@ class EncodedDataset:
     examples: Examples
     snapshot: FeatureSnapshot
     train: Stream  # each row with the histories and counters of its own moment
-    valid: Batch
-    evaluator: Evaluator
+    valid_rows: Events
     device: torch.device
 
     @classmethod
@@ -112,8 +112,19 @@ class EncodedDataset:
         some = examples.train.draw(20_000, np.random.default_rng(0))
         origin = Origin.of(encoder, some.columns, store.newest)
         snapshot = snapshot_of(encoder, store, examples.dataset, origin, examples.activity)
-        train, x = Stream(encoder, examples.train, device), encode_log(snapshot, valid, device)
-        return cls(examples, snapshot, train, x, Evaluator.of(valid, spec), device)
+        return cls(examples, snapshot, Stream(encoder, examples.train, device), valid, device)
+
+    @cached_property
+    def valid(self) -> Batch:
+        return self.encode(self.valid_rows)
+
+    @cached_property
+    def valid_targets(self) -> Tensors:
+        return targets_of(self.encoder, self.valid_rows)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator.of(self.valid_rows, self.spec)
 
     @property
     def dataset(self) -> Dataset:

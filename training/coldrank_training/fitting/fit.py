@@ -12,17 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor
 
-from coldrank.bundle.card import Quality
+from coldrank.bundle.card import LabelQuality, Quality
 from coldrank.errors import DataError
 from coldrank.features.values import Array, Columns
 from coldrank.spec import Strict
 from coldrank_export.staged import Batch
 from coldrank_training.checkpoint import Checkpoint, Parts
 from coldrank_training.fitting import distributed, stopping
-from coldrank_training.fitting.calibrate import calibration
+from coldrank_training.fitting.calibrate import Calibration
 from coldrank_training.fitting.encoded import EncodedDataset, rows_of
 from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
 from coldrank_training.fitting.objectives import LabelLoss, Objective
@@ -81,22 +80,32 @@ def logits_of(model: Callable[[Batch], Tensor], x: Batch) -> Array:
     return torch.cat(parts).float().cpu().numpy()
 
 
-def calibrated_quality(logits: Array, data: EncodedDataset) -> tuple[Quality, tuple[float, float]]:
+def calibrated_quality(model: Network, logits: Array, data: EncodedDataset) -> tuple[Quality, Calibration]:
     """Validation figures after calibration on those same rows, and that calibration."""
     if not np.isfinite(logits).all():
         raise DataError("training diverged; set a smaller train.learning_rate")
-    scale, shift = calibration(logits, data.evaluator.labels, data.evaluator.negative_rate)
-    return data.evaluator(expit(logits.astype(np.float64) * scale + shift)), (scale, shift)
+    calibration = Calibration.of(model, logits, data.valid_targets, data.spec.data.negative_rate)
+    return data.evaluator(calibration.predictions(model, logits)), calibration
 
 
 def validation_score(quality: Quality) -> float:
     """The validation score that fits are compared by. It follows the metric that fits the log.
 
     That is recall and NDCG for a log of positives, and otherwise the AUC within a request or within a user, which the
-    overall AUC steadies because it is less noisy.
+    overall AUC steadies because it is less noisy. Several labels are averaged, and a rare one counts for less, because
+    its figures are mostly noise. Recall against the real ranker counts too, where it is known.
     """
     if quality.recall_at_100 is not None and quality.ndcg_at_10 is not None:
         return (quality.recall_at_100 + quality.ndcg_at_10) / 2
+    score = _order_score(quality)
+    if quality.objectives and quality.mean is not None:
+        further = quality.objectives.values()
+        rates = np.array([quality.mean, *(quality.mean if each.logloss is None else each.mean for each in further)])
+        score = float(np.average([score, *map(_order_score, further)], weights=np.sqrt(rates * (1 - rates))))
+    return score if quality.ranker_recall is None else 0.75 * score + 0.25 * quality.ranker_recall
+
+
+def _order_score(quality: Quality | LabelQuality) -> float:
     if quality.request_auc is not None:
         return 0.8 * quality.request_auc + 0.2 * quality.auc
     return (quality.gauc + quality.auc) / 2
@@ -178,7 +187,7 @@ class Fitting:
         data, rows = self.job.data, len(self.job.data.evaluator.labels)
         own = slice(*(rows * at // distributed.count() for at in (distributed.rank(), distributed.rank() + 1)))
         logits = np.concatenate(distributed.from_all(logits_of(self._loop.average, rows_of(data.valid, own))))
-        quality, scale_and_shift = calibrated_quality(logits, data)
+        quality, calibration = calibrated_quality(self._loop.average, logits, data)
         gain = validation_score(quality) - max(
             (validation_score(point.valid) for point in self._curve), default=-math.inf
         )
@@ -186,7 +195,7 @@ class Fitting:
         self._losses.clear()
         if gain > 0 or self.job.keep_last:
             self._best = Fit(copy.deepcopy(self._loop.average), quality, logits, self._curve, name=self.job.name)
-            self._best.model.calibration.copy_(torch.tensor(scale_and_shift))
+            calibration.apply_to(self._best.model)
 
     def save(self) -> None:
         if self._checkpoint is None or distributed.rank():

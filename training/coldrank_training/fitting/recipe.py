@@ -6,13 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-import numpy as np
 import torch
-from scipy.special import expit
 
 from coldrank.bundle.card import Quality
 from coldrank.errors import SpecError
 from coldrank.spec import Spec
+from coldrank_export.staged import Batch
 from coldrank_training import stages
 from coldrank_training.data.log import Dataset
 from coldrank_training.examples.examples import Examples
@@ -186,12 +185,12 @@ class Recipe:
 
     def quality(self, data: EncodedDataset, models: Sequence[Network]) -> dict[str, Quality]:
         """Of the mean of the models' calibrated logits, by split. Test labels are read only to report."""
-        figures = {}
-        for split, log in self.examples.held.items():
-            x = data.encode(log)
-            logits = [logits_of(each, x) * float(each.calibration[0]) + float(each.calibration[1]) for each in models]
-            figures[split] = Evaluator.of(log, self.spec)(expit(np.mean(logits, axis=0, dtype=np.float64)))
-        return figures
+
+        def predict(x: Batch) -> torch.Tensor:
+            return models[0].predictions(torch.stack([each.calibrated(each(x)) for each in models]).mean(dim=0))
+
+        held = self.examples.held.items()
+        return {split: Evaluator.of(log, self.spec)(logits_of(predict, data.encode(log))) for split, log in held}
 
 
 def _has_new_items(data: EncodedDataset) -> bool:

@@ -20,6 +20,7 @@ from coldrank.features.values import Array, take
 from coldrank_export.staged import Batch
 from coldrank_training.data.log import StoredLog
 from coldrank_training.fitting import distributed
+from coldrank_training.fitting.targets import targets_of
 
 WINDOW_BYTES = 256 << 20
 BLOCK_ROWS = 1024
@@ -39,10 +40,9 @@ class Window:
         return self.matrix[:, columns].view(dtype)
 
     def take(self, rows: Tensor) -> Batch:
-        """The encoder's tensors, then `label`, a row's own `uniform` draw, and `teacher` if the log has one.
+        """The encoder's tensors, those of `targets_of`, and a row's own `uniform` draw.
 
         A log with requests adds `new_request`, and `new_user` for where the user's tensors differ from the row before.
-        Drawn rows add `offset`, which turns the logit of a true probability into that of a drawn row being a positive.
         """
         batch = Window(self.matrix.index_select(0, rows.to(self.matrix.device)), self.layout)
         return {name: batch.column(name).contiguous() for name in self.layout}
@@ -133,14 +133,12 @@ def _encoded_shard(encoder: Encoder, log: StoredLog) -> Iterator[Tensors]:
         if part.requests is not None:
             _, firsts, owners = np.unique(part.requests, return_index=True, return_inverse=True)
             part = part.take(np.argsort(firsts[owners], kind="stable"))
-        extra = {"label": part.labels, "uniform": np.random.default_rng(start).random(len(part), np.float32)}
-        extra |= {} if part.teacher is None else {"teacher": part.teacher}
-        extra |= {} if part.chances is None else {"offset": -np.log(part.chances)}
+        extra = targets_of(encoder, part) | {"uniform": np.random.default_rng(start).random((len(part), 1), np.float32)}
         for at in range(0, len(part), _CHUNK):
             rows = slice(at, min(at + _CHUNK, len(part)))
             sides = encoder.encode_sides(take(part.columns, rows), rows.stop - at)
             tensors = {name: array for side in sides.values() for name, array in side.items()}
-            tensors |= {name: values[rows, None] for name, values in extra.items()}
+            tensors |= take(extra, rows)
             if part.requests is not None:
                 tensors |= _request_marks(part.requests[rows], sides["user"], tensors["uniform"])
             yield tensors

@@ -17,8 +17,9 @@ from coldrank.spec import Spec, is_timed
 from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
 from coldrank_training.examples.examples import Examples
+from coldrank_training.fitting.targets import label_scales, position_effects, ranker_scale
 
-_RANGE_ROWS = 500_000
+_RANGE_ROWS, _TARGET_ROWS = 500_000, 2_000_000
 
 
 def _frequent(counter: KeyCounts, least: int) -> Array:
@@ -42,6 +43,7 @@ def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Enco
     fitted = {name: kind_of(column).fit(_batches(train, name), len(train)) for name, column in inputs.items()}
     timed = [name for name in features if is_timed(spec.all_features()[name])]
     some = train.only(timed).draw(_RANGE_ROWS, np.random.default_rng(0)).columns if timed else {}
+    taught = train.only(spec.data.outcomes).draw(_TARGET_ROWS, np.random.default_rng(0))
     statistics = Statistics(
         features=tuple(features),
         widths={name: each.width for name, each in fitted.items()},
@@ -49,6 +51,9 @@ def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Enco
         prior=examples.store.encoder.statistics.prior,
         ranges={name: Range.of(values) for name, values in some.items()},
         horizon=examples.horizon and examples.horizon / SECOND,
+        labels=label_scales(spec, taught),
+        positions=position_effects(spec, taught),
+        ranker=ranker_scale(spec, taught),
     )
     empty, counters = Encoder(spec, statistics, Vocabularies()), {side: KeyCounts(1) for side in (*ENTITIES, "pair")}
     for part in logged(spec, train):

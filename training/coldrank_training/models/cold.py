@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from coldrank.features.encoder import Encoder
 from coldrank_export.staged import Batch
 from coldrank_training.models.embeddings import Fields
-from coldrank_training.models.layers import SplitLinear, dot, perceptron
+from coldrank_training.models.layers import SplitLinear, by_head, dot, perceptron
 from coldrank_training.models.network import Network
 
 
@@ -19,7 +19,7 @@ class Dnn(Network):
         super().__init__(encoder)
         self.fields = fields or Fields(encoder, self.size, plain_numbers=True)
         self.first = SplitLinear(self.fields.sizes, self.hidden[0])
-        self.rest = nn.Sequential(*perceptron(self.hidden), nn.Linear(self.hidden[-1], 1))
+        self.rest = nn.Sequential(*perceptron(self.hidden), nn.Linear(self.hidden[-1], len(self.heads)))
 
     def user(self, x: Batch) -> Batch:
         return self.user_terms(self.fields.user(x))
@@ -37,8 +37,7 @@ class Dnn(Network):
         return {"item_hidden": self.first.item(fields)}
 
     def logits(self, x: Batch, cross: Tensor | None) -> Tensor:
-        logits: Tensor = self.rest(self.first.total(x["user_hidden"], x["item_hidden"], cross))
-        return logits.flatten()
+        return by_head(self.rest(self.first.total(x["user_hidden"], x["item_hidden"], cross)))
 
 
 class Cold(Dnn):
@@ -46,11 +45,14 @@ class Cold(Dnn):
 
     The dot product is ours. An MLP is slow to learn one, and it costs 2 D multiplications per candidate. Also unlike
     the paper, a number has bucket embeddings, and `linear_log` is skipped where no list is summed.
+
+    Several labels share everything but the MLP's last layer and the matrix A.
     """
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder, Fields(encoder, encoder.spec.model.embedding_size, squash=True))
-        self.user_factor, self.item_factor = (nn.Linear(inputs, 2 * self.size) for inputs in self.fields.sizes[:2])
+        self.user_factor = nn.Linear(self.fields.sizes[0], 2 * self.size * len(self.heads))
+        self.item_factor = nn.Linear(self.fields.sizes[1], 2 * self.size)
 
     def user_terms(self, fields: Tensor) -> Batch:
         return super().user_terms(fields) | {"user_vector": self.user_factor(fields.flatten(1))}

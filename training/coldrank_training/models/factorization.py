@@ -7,7 +7,7 @@ from torch.nn import functional
 from coldrank.features.encoder import Encoder
 from coldrank_export.staged import Batch
 from coldrank_training.models.embeddings import Fields
-from coldrank_training.models.layers import SplitLinear, perceptron
+from coldrank_training.models.layers import SplitLinear, by_head, perceptron
 from coldrank_training.models.network import Network
 
 
@@ -33,8 +33,8 @@ class Lr(Network):
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder)
-        self.weights = Fields(encoder, 1, plain_numbers=True)
-        self.bias = nn.Parameter(torch.zeros(1))
+        self.weights = Fields(encoder, len(self.heads), plain_numbers=True)
+        self.bias = nn.Parameter(torch.zeros(len(self.heads)))
 
     def user(self, x: Batch) -> Batch:
         return {"user_linear": self.weights.user(x).sum(dim=1) + self.bias}
@@ -44,15 +44,16 @@ class Lr(Network):
 
     def pair(self, x: Batch) -> Tensor:
         linear, cross = x["user_linear"] + x["item_linear"], self.weights.cross(x)
-        return (linear if cross is None else linear + cross.sum(dim=1)).flatten()
+        return by_head(linear if cross is None else linear + cross.sum(dim=1))
 
 
 class Fm(Lr):
-    """LR, plus the dot product of every pair of fields (Rendle 2010)."""
+    """LR, plus the dot product of every pair of fields (Rendle 2010). Several labels each weigh the product's axes."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder)
         self.fields = Fields(encoder, self.size, plain_numbers=True)
+        self.axes = nn.Parameter(torch.ones(self.size, len(self.heads))) if len(self.heads) > 1 else None
 
     def user(self, x: Batch) -> Batch:
         return super().user(x) | {"user_moments": moments(self.fields.user(x))}
@@ -61,7 +62,8 @@ class Fm(Lr):
         return super().item(x) | {"item_moments": moments(self.fields.item(x))}
 
     def pair(self, x: Batch) -> Tensor:
-        return super().pair(x) + _interactions(x, self.fields.cross(x)).sum(dim=1)
+        products = _interactions(x, self.fields.cross(x))
+        return super().pair(x) + (products.sum(dim=1) if self.axes is None else products @ self.axes)
 
 
 def _interactions(x: Batch, cross: Tensor | None) -> Tensor:
@@ -82,8 +84,8 @@ class DeepFm(Network):
         self.fields = Fields(encoder, self.size, plain_numbers=True)
         self.first = SplitLinear(self.fields.sizes, self.hidden[0])
         self.rest = perceptron(self.hidden)
-        self.first_order = SplitLinear(self.weights.sizes, 1)
-        self.projection = nn.Linear(self.size + self.hidden[-1], 1, bias=False)
+        self.first_order = SplitLinear(self.weights.sizes, len(self.heads))
+        self.projection = nn.Linear(self.size + self.hidden[-1], len(self.heads), bias=False)
         for weight in self.first_order.weights:
             nn.init.ones_(weight)
 
@@ -99,8 +101,7 @@ class DeepFm(Network):
         cross = self.fields.cross(x)
         deep = self.rest(self.first.total(x["user_hidden"], x["item_hidden"], cross))
         linear = self.first_order.total(x["user_linear"], x["item_linear"], self.weights.cross(x))
-        logits: Tensor = linear + self.projection(torch.cat([_interactions(x, cross), deep], dim=1))
-        return logits.flatten()
+        return by_head(linear + self.projection(torch.cat([_interactions(x, cross), deep], dim=1)))
 
 
 class SeDeepFm(Network):
@@ -117,7 +118,9 @@ class SeDeepFm(Network):
         squeezed, last = max(count // 3, 4), self.hidden[-1]
         self.excite = nn.Sequential(nn.Linear(count, squeezed), nn.ReLU(), nn.Linear(squeezed, count), nn.Sigmoid())
         self.deep = nn.Sequential(nn.Linear(count * self.size, self.hidden[0]), *perceptron(self.hidden))
-        self.head = nn.Sequential(nn.Linear(count + self.size + last, last), nn.ReLU(), nn.Linear(last, 1))
+        self.head = nn.Sequential(
+            nn.Linear(count + self.size + last, last), nn.ReLU(), nn.Linear(last, len(self.heads))
+        )
 
     def user(self, x: Batch) -> Batch:
         return {"user_fields": self.fields.user(x)}
@@ -130,5 +133,4 @@ class SeDeepFm(Network):
         both = both * (2 * self.excite(both[:, :, :-1].mean(dim=2)))[:, :, None]
         fields, first_order = both[:, :, :-1], both[:, :, -1]
         parts = [first_order, second_order(moments(fields)), self.deep(fields.flatten(1))]
-        logits: Tensor = self.head(torch.cat(parts, dim=1))
-        return logits.flatten()
+        return by_head(self.head(torch.cat(parts, dim=1)))

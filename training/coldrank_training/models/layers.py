@@ -35,8 +35,19 @@ def linear_log(x: Tensor) -> Tensor:
     return _linear_log(x, x.abs().clamp(min=1))
 
 
+def by_head(logits: Tensor) -> Tensor:
+    """[N, heads] as a model returns it, which for one head is [N]."""
+    return logits.flatten() if logits.shape[1] == 1 else logits
+
+
 def dot(user: Tensor, item: Tensor) -> Tensor:
-    """[B, D] and [N, D] -> [N]. For one user it is a single matrix product."""
+    """[B, heads x D] and [N, D] -> [N] or [N, heads]: the user has a vector per head, and the item one for all.
+
+    For one user, each is a single matrix product.
+    """
+    size = item.shape[1]
+    if user.shape[1] > size:
+        return torch.cat([dot(user[:, at : at + size], item)[:, None] for at in range(0, user.shape[1], size)], dim=1)
     return (item @ user.T).flatten() if user.shape[0] == 1 else (item * user).sum(dim=1)
 
 

@@ -21,7 +21,8 @@ class TwoTower(Network):
     a linear shortcut, so that matrix factorisation is a special case. The biases ride in the vectors' first two places.
 
     The item's timed features change too often to be cached, so they have a small tower of their own, which runs in the
-    pair stage and reads nothing of the user. Its output lengthens the item's vector.
+    pair stage and reads nothing of the user. Its output lengthens the item's vector. With several labels, the user has
+    a vector for each.
     """
 
     reads_crosses = False
@@ -29,10 +30,11 @@ class TwoTower(Network):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder)
         self.fields = Fields(encoder, self.size, squash=True)
-        self.user_tower, self.item_tower = (_Tower(self.fields.sizes[at], self.hidden, at) for at in (0, 1))
+        sizes, heads = self.fields.sizes[:2], len(self.heads)
+        self.user_tower, self.item_tower = _Tower(sizes[0], self.hidden, 0, heads), _Tower(sizes[1], self.hidden, 1, 1)
         # An encoder that was made for another model has crosses too, which a two-tower does not read.
         self._timed = [at for at, name in enumerate(encoder.crosses.names) if encoder.spec.side(name) == "item"]
-        self.timed_tower = _TimedTower([*self.fields.sizes[:2], len(self._timed) * self.size]) if self._timed else None
+        self.timed_tower = _TimedTower([*sizes, len(self._timed) * self.size], heads) if self._timed else None
 
     def user(self, x: Batch) -> Batch:
         fields = self.fields.user(x)
@@ -54,9 +56,11 @@ class TwoTower(Network):
 
 
 class _TimedTower(nn.Module):
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], heads: int) -> None:
         super().__init__()
-        self.user = nn.Sequential(nn.Linear(sizes[0], _TIMED_HIDDEN), nn.ReLU(), nn.Linear(_TIMED_HIDDEN, _TIMED_WIDTH))
+        self.user = nn.Sequential(
+            nn.Linear(sizes[0], _TIMED_HIDDEN), nn.ReLU(), nn.Linear(_TIMED_HIDDEN, _TIMED_WIDTH * heads)
+        )
         self.item, self.timed = nn.Linear(sizes[1], _TIMED_HIDDEN), nn.Linear(sizes[2], _TIMED_HIDDEN, bias=False)
         self.rest = perceptron([_TIMED_HIDDEN, _TIMED_WIDTH])
 
@@ -66,13 +70,13 @@ class _TimedTower(nn.Module):
 
 
 class _Tower(nn.Module):
-    def __init__(self, inputs: int, hidden: tuple[int, ...], constant_at: int) -> None:
+    def __init__(self, inputs: int, hidden: tuple[int, ...], constant_at: int, heads: int) -> None:
         super().__init__()
         inner, width = hidden[:-1] or hidden, max(hidden[-1], 2)
-        self.deep = nn.Sequential(nn.Linear(inputs, inner[0]), *perceptron(inner), nn.Linear(inner[-1], width))
-        self.shortcut = nn.Linear(inputs, width)
+        self.deep = nn.Sequential(nn.Linear(inputs, inner[0]), *perceptron(inner), nn.Linear(inner[-1], width * heads))
+        self.shortcut = nn.Linear(inputs, width * heads)
         with torch.no_grad():
-            self.shortcut.bias[constant_at] = 1
+            self.shortcut.bias[constant_at::width] = 1
 
     def forward(self, fields: Tensor) -> Tensor:
         vector: Tensor = self.deep(fields.flatten(1)) + self.shortcut(fields.flatten(1))

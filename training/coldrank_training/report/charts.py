@@ -89,15 +89,16 @@ def learning_chart(trials: Sequence[Trial], chosen: str, metric: str) -> str:
 
 
 def reliability(evaluator: Evaluator, scores: Array) -> Array:
-    """[bins, 2]: the mean score and the click rate of each tenth of the rows, by score."""
+    """[bins, 2]: the mean score and the mean label of each tenth of the rows, by score."""
     both, weights = np.stack([scores, evaluator.labels], axis=1), evaluator.weights
-    bins = np.array_split(np.argsort(scores, kind="stable"), min(_BINS, len(scores)))
+    order = np.argsort(scores, kind="stable")
+    bins = np.array_split(order[weights[order] > 0], min(_BINS, int(np.count_nonzero(weights))))
     return np.array([np.average(both[rows], axis=0, weights=weights[rows]) for rows in bins])
 
 
-def calibration_chart(bins: Array, split: str) -> str:
+def calibration_chart(bins: Array, split: str, label: str | None) -> str:
     def draw(axes: Axes) -> None:
         axes.plot([0, bins.max()], [0, bins.max()], "--", color=_GREY, linewidth=1, label="perfect")
         axes.plot(*bins.T, "o-", color=_BLUE, label=f"tenths of the {split} rows")
 
-    return _svg("mean score", "share of positives", draw)
+    return _svg("mean score", f"mean of {label}" if label else "share of positives", draw)

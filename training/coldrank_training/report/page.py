@@ -11,7 +11,7 @@ from coldrank_export.staged import Batch
 from coldrank_training.fitting.encoded import encode_log
 from coldrank_training.fitting.fit import logits_of
 from coldrank_training.metrics import Evaluator
-from coldrank_training.ranking_metrics import NAMES, main_metrics
+from coldrank_training.ranking_metrics import NAMES, lines_of, main_metrics
 from coldrank_training.report import charts
 from coldrank_training.report.rows import about_feedback, paper_cells, paper_head, reported_split
 from coldrank_training.run import Refit, Run
@@ -31,7 +31,7 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
     """`run` is from before the `refit`, since the page scores held-out rows with its model."""
     spec, summary, split = run.snapshot.spec, run.summary, reported_split(run.holdouts)
     x, log = _encoded(run, split)
-    bins = charts.reliability(Evaluator.of(log, spec), logits_of(run.model.probabilities, x))
+    by_label = Evaluator.of(log, spec).by_label(logits_of(run.model.probabilities, x))
     metrics = main_metrics(summary.quality["valid"])
     scorers = {
         f"{summary.model}, refitted": refit.quality if refit else {},
@@ -40,6 +40,7 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
         "teacher": summary.teacher_quality,
         "item popularity": summary.popularity,
     }
+    lines = lines_of(scorers)
     page = _TEMPLATES.get_template(REPORT).render(
         spec=spec,
         summary=summary,
@@ -49,16 +50,17 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
         split=split,
         splits=_SPLITS,
         metrics=metrics,
-        figures=list(dict.fromkeys([*metrics, "gauc", "auc", "logloss", "calibration"])),
+        figures=[name for name in dict.fromkeys([*metrics, *NAMES]) if any(each.get(name) for *_, each in lines)],
         kept_features=len(run.snapshot.encoder.features),
         sections={name: section for section, name, _ in spec.features.placed()},
         learning_charts=[
             charts.learning_chart(summary.trials, summary.chosen, each) for each in (metrics[0], "logloss")
         ],
-        calibration_chart=charts.calibration_chart(bins, _SPLITS[split]),
-        qualities=[
-            (name, held, each[held]) for held in summary.quality for name, each in scorers.items() if held in each
+        calibration_charts=[
+            charts.calibration_chart(charts.reliability(*each), _SPLITS[split], label)
+            for label, each in zip(spec.data.labels or [None], by_label, strict=True)
         ],
+        qualities=lines,
         **(_about_the_selection(selection, metrics[0]) if selection else _about_the_features(run)),
     )
     return page.lstrip()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from coldrank.features.values import MISSING, Array
+from coldrank.heads import main_scores
 from coldrank_training.auc import Auc
 from coldrank_training.fitting.encoded import encode_log
 from coldrank_training.fitting.fit import logits_of
@@ -37,6 +38,7 @@ def resampled(evaluator: Evaluator, scores: Array, metric: str) -> Array:
 
     Requests are resampled for a figure within requests, and otherwise users.
     """
+    scores = main_scores(scores)
     if (figures := evaluator.per_request(scores).get(metric)) is not None:
         return np.array([np.average(figures, weights=counts) for counts in _counts(len(figures))])
     if metric == "gauc":
@@ -51,7 +53,7 @@ def resampled(evaluator: Evaluator, scores: Array, metric: str) -> Array:
             np.bincount(units, evaluator.weights),
         )
         return np.array([(losses * counts).sum() / (weights * counts).sum() for counts in draws])
-    auc, own = Auc(evaluator.labels, scores), evaluator.weights if evaluator.is_drawn else 1.0
+    auc, own = Auc(evaluator.labels, scores), evaluator.order_weights
     return np.array([auc.overall(counts[units] * own) for counts in draws])
 
 

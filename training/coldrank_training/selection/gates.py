@@ -12,7 +12,7 @@ from coldrank.features.encoder import Encoder
 from coldrank_export.staged import Batch
 from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.fit import Fit, Job, logits_of
-from coldrank_training.fitting.objectives import loss_of
+from coldrank_training.fitting.objectives import Loss
 from coldrank_training.fitting.stream import Step, Window
 from coldrank_training.models.cold import Cold
 
@@ -80,7 +80,7 @@ class _BilevelLoss:
         self._optimizer = torch.optim.Adam(model.block.parameters(), _LEARNING_RATE)
         self._window: Window | None = None
         self._held: Iterator[Batch] = iter(())
-        self._mean_offset = data.train.mean_offset
+        self._of_logits = Loss.from_scratch(data)
 
     def _is_held(self, uniform: Tensor) -> Tensor:
         return (uniform[:, 0] * _FOLDS).long() == self._fold
@@ -103,7 +103,7 @@ class _BilevelLoss:
                 yield held.take(torch.from_numpy(rows))
 
     def _loss(self, logits: Tensor, x: Batch) -> Tensor:
-        return loss_of(logits.float() - self._mean_offset, x["label"][:, 0], x)
+        return self._of_logits(self._model, logits, x)
 
     def _step_gates(self, x: Batch) -> None:
         with torch.no_grad():

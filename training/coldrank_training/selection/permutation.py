@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from coldrank.heads import main_scores
 from coldrank_export.staged import Batch
 from coldrank_training.fitting.encoded import rows_of
 from coldrank_training.fitting.fit import logits_of
@@ -16,22 +17,20 @@ from coldrank_training.models.network import Network
 
 
 def permutation_importance(model: Network, x: Batch, evaluator: Evaluator, most_rows: int = 8192) -> dict[str, float]:
-    """The rise in logloss when one feature's embedding comes from another row. Highest first.
+    """The rise in the main label's logloss when one feature's embedding comes from another row. Highest first.
 
     A cross is a feature of its own here: it stays intact when a column that it reads is permuted.
     """
-    rows = torch.randperm(len(evaluator.labels), generator=torch.Generator().manual_seed(0))[:most_rows]
+    shown = torch.from_numpy(np.flatnonzero(evaluator.weights))
+    rows = shown[torch.randperm(len(shown), generator=torch.Generator().manual_seed(0))[:most_rows]]
     x, labels = rows_of(x, rows.to(x["user_ids"].device)), torch.tensor(evaluator.labels)[rows]
-    scale, shift = model.calibration.tolist()
     # Where negatives were sampled, these turn a true probability into that of a sampled row being a positive.
-    shifts = torch.tensor(shift - np.log(evaluator.negative_rate), dtype=torch.float32).expand(len(evaluator.labels))[
-        rows
-    ]
+    shifts = torch.tensor(-np.log(evaluator.negative_rate), dtype=torch.float32).expand(len(evaluator.labels))[rows]
     groups = [module for module in model.modules() if isinstance(module, Fields)]
 
     def loss() -> float:
-        logits = torch.from_numpy(logits_of(model, x)) * scale + shifts
-        return float(functional.binary_cross_entropy_with_logits(logits, labels))
+        logits = torch.tensor(main_scores(logits_of(lambda some: model.calibrated(model(some)), x)))
+        return float(functional.binary_cross_entropy_with_logits(logits + shifts, labels))
 
     def permuted(part: str, at: int) -> float:
         def hook(module: object, inputs: object, fields: Tensor) -> Tensor:

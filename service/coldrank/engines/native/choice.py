@@ -12,6 +12,7 @@ from coldrank.engines.native.lowering import NoPlan
 from coldrank.engines.native.program import Kernel, Program
 from coldrank.errors import DeviceError, RequestError
 from coldrank.features.values import Array
+from coldrank.heads import spans_of
 from coldrank.native.library import paths
 from coldrank.top_k import best_first
 
@@ -67,17 +68,17 @@ def top_overlap(exact: Array, rough: Array) -> float:
 def choose_kernel(
     program: Program, wanted: str | None, bundle: Bundle, scores_of: Callable[[Kernel], Array], graph_scores: Array
 ) -> Kernel:
-    """`scores_of` gives [requests, candidates] for the sample, and `graph_scores` are ONNX Runtime's for the first.
+    """`scores_of` gives each of the sample's requests' scores, and `graph_scores` are ONNX Runtime's for the first.
 
     An fp32 path has to agree with ONNX Runtime, and a narrower one with that fp32 path.
     """
-    tolerance = TOLERANCE[bundle.card.precision]
+    tolerance, spans = TOLERANCE[bundle.card.precision], spans_of(bundle.snapshot.encoder.heads)
 
     def exact_kernels(names: Sequence[str]) -> Iterator[tuple[Kernel, Array]]:
         for path in names:
             if path.endswith("fp32"):
                 scores = scores_of(kernel := Kernel(program, path))
-                if np.abs(scores[: len(graph_scores)] - graph_scores).max() <= tolerance:
+                if np.abs((scores[: len(graph_scores)] - graph_scores) / spans).max() <= tolerance:
                     yield kernel, scores
 
     allowed = matching_paths(wanted)
@@ -91,7 +92,8 @@ def choose_kernel(
             break
         if not path.endswith("fp32"):
             rough = scores_of(kernel := Kernel(program, path))
-            near = np.abs(rough - exact).max() <= SHARE_OF_TOLERANCE * min(tolerance, TOLERANCE["fp16"])
-            if near and top_overlap(exact, rough) >= LEAST_OVERLAP:
+            near = np.abs((rough - exact) / spans).max() <= SHARE_OF_TOLERANCE * min(tolerance, TOLERANCE["fp16"])
+            by_head = zip(*(np.moveaxis(np.atleast_3d(each), 2, 0) for each in (exact, rough)), strict=True)
+            if near and all(top_overlap(*head) >= LEAST_OVERLAP for head in by_head):
                 return kernel
     return reference

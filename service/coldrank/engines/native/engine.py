@@ -74,9 +74,10 @@ class NativeEngine:
         items = self._graphs.catalog if query.items is None else query.items
         tensors = {**self._graphs.user_tensors(query.user), **items, **(query.pair or {})}
         try:
-            return kernel.run(tensors, query.rows, self._sharing)[:, 0]
+            scores = kernel.run(tensors, query.rows, self._sharing)
         except ValueError as error:
             raise StoreError(f"{self._path} is damaged: {error}") from error
+        return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def score(self, query: Query) -> Scored:
         return Scored(self._run(self._kernel, query))

@@ -18,6 +18,7 @@ from coldrank.tensors import SCORES
 class Network:
     def __init__(self, bundle: Bundle, device: torch.device, half: bool) -> None:
         self.device, self._stages = device, bundle.card.stages
+        self.heads = len(bundle.snapshot.encoder.heads)
         self._user, self._item, self._pair = (Graph(bundle.graph(s), bundle.folder.path, device, half) for s in STAGES)
         tables = bundle.catalog() if bundle.snapshot.term_rows else {}
         self._catalog = {name: self._pair.place(table, self._pair.types[name]) for name, table in tables.items()}
@@ -34,7 +35,7 @@ class Network:
         } | {"bids": (np.dtype(np.float64), (width,))}
 
     def rank(self, tiles: Batch, inline: bool) -> tuple[Tensor, Tensor]:
-        """Probabilities [T, N], and each tile's positions [T, N] by falling score x bid, with ties in order.
+        """Predictions [T, N, heads], and each tile's positions [T, N] by falling score x bid, ties in order.
 
         A negative bid marks padding, which comes last whatever it scored.
         """
@@ -47,5 +48,6 @@ class Network:
             scores = score({name: tensor[0] for name, tensor in tiles.items()})[None]
         else:
             scores = torch.vmap(score)(tiles)
-        worth = (scores * bids).masked_fill_(bids < 0, -1)
+        scores = scores.view(*bids.shape, self.heads)
+        worth = (scores[:, :, 0] * bids).masked_fill_(bids < 0, -1)
         return scores, worth.argsort(dim=1, descending=True, stable=True)

@@ -40,7 +40,8 @@ class Runner:
             for rows in (self._host_in, self._device_in)
         )
         self._staged = {name: tensor.numpy() for name, tensor in staged.items()}
-        self._host_out = torch.zeros(most, 2, width, dtype=torch.float32, pin_memory=cuda)  # scores, and their order
+        # Per tile, a row with the order of the scores, and then a row for each head.
+        self._host_out = torch.zeros(most, 1 + network.heads, width, dtype=torch.float32, pin_memory=cuda)
         self._device_out = self._host_out.to(device, copy=True)
 
         self._lane = Lane() if cuda else None
@@ -54,8 +55,8 @@ class Runner:
     def compute(self, size: int) -> None:
         """What a graph holds: from the device's input buffer to its output buffer."""
         scores, order = self._network.rank({name: each[:size] for name, each in self._inputs.items()}, self._inline)
-        self._device_out[:size, 0].copy_(scores)
-        self._device_out[:size, 1].copy_(order)
+        self._device_out[:size, 0].copy_(order)
+        self._device_out[:size, 1:].copy_(scores.transpose(1, 2))
 
     def __call__(self, tiles: list[Tensors]) -> list[tuple[Array, Array]]:
         """For each tile, its candidates' scores and their positions, best first."""
@@ -75,4 +76,5 @@ class Runner:
             self._host_out[:count].copy_(self._device_out[:count])  # it waits for the stream, without the GIL
 
         results = zip(self._host_out.numpy()[:count], (len(tile["bids"]) for tile in tiles), strict=True)
-        return [(scores[:used].copy(), order[:used].astype(np.intp)) for (scores, order), used in results]
+        heads = 1 if self._network.heads == 1 else slice(1, None)
+        return [(rows[heads, :used].T.copy(), rows[0, :used].astype(np.intp)) for rows, used in results]
