@@ -18,8 +18,7 @@ class Frame(Protocol):
 
 def is_frame(value: Any) -> bool:
     """A series offers its rows too, but has no columns."""
-    has_columns = hasattr(value, "columns") or hasattr(value, "schema")
-    return has_columns and hasattr(value, "__arrow_c_stream__")
+    return hasattr(value, "__arrow_c_stream__") and (hasattr(value, "columns") or hasattr(value, "schema"))
 
 
 def record_batches(frame: Any) -> tuple[pa.RecordBatchReader, list[str]]:

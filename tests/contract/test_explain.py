@@ -1,5 +1,6 @@
 """`explain` shows the values that a request was scored with."""
 
+import json
 import math
 from collections import Counter
 
@@ -10,6 +11,7 @@ from coldrank import Ranker
 from coldrank.errors import RequestError
 from coldrank.features.values import key_of
 from coldrank.request import ScoreRequest
+from docs_support import run_examples
 from live_support import LATER, TOKEN, Live, event, writable
 from shop_support import shop_items, write_shop
 from support import serving
@@ -108,3 +110,11 @@ def test_only_the_write_token_opens_it(bundle_path, tmp_path):
         assert reply["explain"] == ranker.score(**BODY).explanation
     with serving(bundle_path, env=slow) as client:
         assert [status(client, token) for token in ("", TOKEN)] == [403, 403]
+
+
+@pytest.mark.slow
+def test_the_example_of_the_manual(bundle_path, tmp_path):
+    (tmp_path / "bundle").symlink_to(bundle_path)
+    [reply] = map(json.loads, run_examples("docs/explain.md", tmp_path))
+    new = reply["explain"]["items"][1]
+    assert (new["values"]["price"], new["values"]["likes_genre"], new["unseen"]) == (4.5, {"shared": []}, ["item_id"])

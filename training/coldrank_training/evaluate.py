@@ -1,75 +1,125 @@
-"""All the figures of a bundle on a log."""
+"""All the figures of a bundle on a log of any length."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
 from coldrank.features.values import take
 from coldrank.ranker import Ranker
-from coldrank_export.offline import score_rows
-from coldrank_training.evaluation.catalog import CatalogEvaluator
-from coldrank_training.evaluation.popularity import click_rates, recent_clicks, recent_clicks_before
+from coldrank_training.data.dataset import check_labels, further_batches
+from coldrank_training.data.files import Source
+from coldrank_training.data.log import StoredLog
+from coldrank_training.evaluation.catalog import CatalogEvaluator, CatalogQuality
+from coldrank_training.evaluation.caveats import caveats
+from coldrank_training.evaluation.groups import Grouping
+from coldrank_training.evaluation.popularity import recent_clicks, recent_clicks_before, with_click_rates
+from coldrank_training.evaluation.rows import numbered, scores_of
 from coldrank_training.evaluation.scoring import CatalogScorer
-from coldrank_training.examples.replay import Replay, as_seen
-from coldrank_training.metrics import Evaluator
+from coldrank_training.evaluation.totals import Figures, Scores, row_figures
+from coldrank_training.examples.feedback import Feedback
 
 FIGURES = ("auc", "gauc", "logloss", "calibration", "request_auc", "recall_at_100", "ndcg_at_10")
-_REPLAY_STEPS = 10_000
+
+
+@dataclass
+class Measured:
+    """The figures of some rows. One that they do not allow is None."""
+
+    rows: int  # those that were shown
+    value: Any = None  # of the column that they were grouped by
+    model: Figures = field(default_factory=lambda: dict.fromkeys(FIGURES))
+    popularity: Figures = field(default_factory=lambda: dict.fromkeys(FIGURES))
+
+    def document(self) -> dict[str, Any]:
+        return {"rows": self.rows, **self.model, "popularity": self.popularity}
 
 
 @dataclass
 class Evaluation:
-    """A figure that the log does not allow is None."""
-
-    model: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(FIGURES))
-    popularity: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(FIGURES))
+    version: str  # of the model
+    delay_seconds: float | None
+    whole: Measured
+    by: str | None = None
+    groups: dict[int, Measured] = field(default_factory=dict)  # by key, in the order of their values
     catalog: dict[str, int] | None = None  # its `items`, the `users` that it was ranked for, and the `eligible_users`
     warnings: list[str] = field(default_factory=list)
 
+    def note(self, scorer: str, group: int | None, figures: Figures) -> None:
+        getattr(self.whole if group is None else self.groups[group], scorer).update(figures)
 
-class _Feedback(NamedTuple):
-    events: Events  # in order of time
-    delay: int  # in microseconds. An event counts once it is older than this
+    def note_catalog(self, scorer: str, quality: CatalogQuality) -> None:
+        for group, each in [(None, quality), *quality.groups.items()]:
+            self.note(scorer, group, each.means())
 
-    @classmethod
-    def of(cls, snapshot: FeatureSnapshot, log: Events, delay_seconds: float) -> Self:
-        """Rows from the time of the training log are not fed back, since the snapshot may have counted them."""
-        order = np.argsort(log["time"], kind="stable")
-        if snapshot.origin.last_time is not None:
-            order = order[log["time"][order] > snapshot.origin.last_time]
-        return cls(log.without_values().take(order), round(delay_seconds * 1e6))
+    def document(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        found = {"model": self.version, "split": "log", **self.whole.document(), "before_refit": False}
+        found |= {"catalog": self.catalog, "replay_delay_s": self.delay_seconds}
+        if self.by:
+            found |= {"by": self.by, "groups": [{"value": g.value, **g.document()} for g in self.groups.values()]}
+        return found | ({"warnings": self.warnings} if self.warnings else {})
 
 
-def measure(bundle: Bundle, log: Events, delay_seconds: float | None = None) -> Evaluation:
+def measure(bundle: Bundle, pattern: str, delay_seconds: float | None = None, by: str | None = None) -> Evaluation:
     """With a delay, the log's events are fed back that late. Without one, the bundle's state stays as it is."""
-    found, fed = Evaluation(), None if delay_seconds is None else _Feedback.of(bundle.snapshot, log, delay_seconds)
-    if bundle.snapshot.activity is None:
+    spec, snapshot = bundle.spec, bundle.snapshot
+    grouping = None if by is None else Grouping(bundle, by)
+    log = _read(bundle, pattern, grouping)
+    found = Evaluation(bundle.version, delay_seconds, Measured(log.views))
+    if grouping:
+        sizes = _group_sizes(log)
+        found.by = grouping.name
+        found.groups = {key: Measured(sizes[key], value) for key, value in grouping.values().items()}
+    found.warnings += caveats(spec, snapshot.origin, log, pattern)
+    if snapshot.activity is None:
         found.warnings.append("the bundle has no counts of its training log, so there is no baseline. Train it again")
-    if bundle.spec.data.label:
-        _measure_rows(found, bundle, log, fed)
-    if bundle.spec.data.item_id:
+    fed = None if delay_seconds is None else Feedback.of(snapshot, log, delay_seconds)
+    if spec.data.label:
+        for group, scorers in row_figures(spec, _scored(bundle, log, fed)).items():
+            for scorer, figures in scorers.items():
+                found.note(scorer, group, figures)
+    if spec.data.item_id:
         _measure_catalog(found, bundle, log, fed)
     return found
 
 
-def _measure_rows(found: Evaluation, bundle: Bundle, log: Events, fed: _Feedback | None) -> None:
-    spec, snapshot = bundle.spec, bundle.snapshot
-    if fed:
-        log = as_seen(Replay(snapshot, [fed.events]), [log], lambda _: fed.delay, len(log) // _REPLAY_STEPS + 1).read()
+def _read(bundle: Bundle, pattern: str, grouping: Grouping | None) -> StoredLog:
+    snapshot, source = bundle.snapshot, Source.log(bundle.spec.data, Path(), pattern)
+    if grouping:
+        batches: Iterator[Events] = map(
+            grouping.grouped, further_batches(source, grouping.spec, snapshot.users, grouping.items)
+        )
     else:
-        log = log.with_columns(snapshot.completed(log.columns, times=log.times))
-    evaluator = Evaluator.of(log, spec)
-    found.model |= evaluator(score_rows(bundle, log.columns, len(log))).model_dump(include=set(FIGURES))
-    if snapshot.activity:
-        rates = click_rates(spec, snapshot.activity, log, *fed or ())
-        found.popularity |= evaluator(rates).model_dump(include=set(FIGURES))
+        batches = further_batches(source, bundle.spec, snapshot.users, snapshot.items)
+    log = StoredLog.of(numbered(batches))
+    check_labels(log.views, log.clicks, bundle.spec.data.label, str(source))
+    return log
 
 
-def _measure_catalog(found: Evaluation, bundle: Bundle, log: Events, fed: _Feedback | None) -> None:
+def _group_sizes(log: StoredLog) -> Counter[int]:
+    sizes = Counter[int]()
+    for part in log.only(()):
+        keys, counts = np.unique(part["group"][part.views], return_counts=True)
+        sizes.update(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
+    return sizes
+
+
+def _scored(bundle: Bundle, log: StoredLog, fed: Feedback | None) -> Iterator[tuple[Events, Scores]]:
+    spec, activity = bundle.spec, bundle.snapshot.activity
+    parts = iter(fed.log if fed else log)
+    if activity:
+        parts = with_click_rates(spec, activity, parts, *((fed.of_items(), fed.delay) if fed else ()))
+    for part in fed.as_seen(parts) if fed else parts:
+        yield part, {"model": scores_of(bundle, part)} | ({"popularity": part["baseline"]} if activity else {})
+
+
+def _measure_catalog(found: Evaluation, bundle: Bundle, log: StoredLog, fed: Feedback | None) -> None:
     spec, snapshot = bundle.spec, bundle.snapshot
     activity, catalog = snapshot.activity, snapshot.items.index
     evaluator = CatalogEvaluator.of(spec, log, catalog, activity.users if activity else snapshot.users.index.keys)
@@ -77,23 +127,22 @@ def _measure_catalog(found: Evaluation, bundle: Bundle, log: Events, fed: _Feedb
     if not len(evaluator):
         found.warnings.append("no user of the training log has a positive in this one, so the catalog was not ranked")
         return
-    firsts = log.without_values().take(evaluator.first_rows)
+    firsts = evaluator.firsts
     rows = (take(firsts.columns, slice(at, at + 1)) for at in range(len(firsts)))
     with Ranker(bundle, device="cpu") as ranker:
         scorer = CatalogScorer(ranker)
         if fed:
-            stores = map(Replay(snapshot, [fed.events]).before, (firsts["time"] - fed.delay).tolist())
+            stores = map(fed.replay().before, (firsts["time"] - fed.delay).tolist())
             quality = evaluator.measure(map(scorer, stores, rows, firsts["time"].tolist()))
         else:
             quality = evaluator.measure(scorer(snapshot, row) for row in rows)
-    found.model |= quality.means()
+    found.note_catalog("model", quality)
     if activity is None:
         return
     if fed:
-        popular = evaluator.measure(
-            recent_clicks_before(spec, activity, catalog, fed.events, firsts["time"] - fed.delay)
-        )
+        moments = firsts["time"] - fed.delay
+        popular = evaluator.measure(recent_clicks_before(spec, activity, catalog, fed.of_items(), moments))
     else:
         popular = evaluator.measure([recent_clicks(activity, catalog)] * len(evaluator))
-    found.popularity |= popular.means()
+    found.note_catalog("popularity", popular)
     found.warnings += filter(None, [quality.warning(popular)])

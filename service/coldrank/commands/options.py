@@ -14,6 +14,12 @@ Command = Callable[..., None]
 # For the commands that score without a server. They read the server's variables, so that they score as it would.
 EngineOption = Annotated[EngineName, typer.Option(envvar=f"{PREFIX}ENGINE", help=ENGINE_HELP)]
 NativePathOption = Annotated[str | None, typer.Option(envvar=f"{PREFIX}NATIVE_PATH", help=PATH_HELP)]
+# For the commands that score a log.
+DELAY = "5m"
+ReplayOption = Annotated[bool, typer.Option("--replay", help="Feed the log's events back, as to a live server.")]
+DelayOption = Annotated[
+    str | None, typer.Option(help=f"How late --replay feeds them back, such as 0s or 2h (default: {DELAY}).")
+]
 
 
 def with_options(settings: type[FromEnvironment], but: Collection[str] = ()) -> Callable[[Command], Command]:

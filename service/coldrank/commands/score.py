@@ -7,15 +7,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from coldrank.commands.options import EngineOption, NativePathOption
+import coldrank
+from coldrank.commands.options import DelayOption, EngineOption, NativePathOption, ReplayOption
 from coldrank.engines.base import Device
-from coldrank.errors import ColdrankError, RequestError
+from coldrank.errors import ColdrankError, RequestError, SpecError
 
 if TYPE_CHECKING:
     from coldrank.ranker import Ranker
 
 
+_FOR_REQUESTS = {
+    "requests": "A file of requests",
+    "device": "--device",
+    "engine": "--engine",
+    "native_path": "--native-path",
+}
+_FOR_A_LOG = {"output": "--output", "keep": "--keep", "replay": "--replay", "delay": "--delay"}
+
+
 def score(
+    context: typer.Context,
     bundle: Annotated[Path, typer.Argument(help="What `coldrank export` wrote.")],
     requests: Annotated[
         typer.FileText,
@@ -24,11 +35,25 @@ def score(
     device: Annotated[Device, typer.Option(help="cuda fails unless CUDA is really in use.")] = "auto",
     engine: EngineOption = "auto",
     native_path: NativePathOption = None,
+    log: Annotated[str | None, typer.Option(metavar="FILE", help="Score each row of this table instead.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The Parquet file for a log's scores.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COL", help="Copy to the output. Repeatable.")] = None,
+    replay: ReplayOption = False,
+    delay: DelayOption = None,
 ) -> None:
-    """Rank a file of requests offline, and print one reply a line.
+    """Rank a file of requests offline, and print one reply a line. Or with --log, score each row of a table.
 
     A bad request gets an error in its place, so that the replies stay in step, and the exit status is then 1.
     """
+    for name, option in (_FOR_A_LOG if log is None else _FOR_REQUESTS).items():
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise SpecError(f"{option} {'needs' if log is None else 'does not go with'} --log")
+    if log is not None:
+        if output is None:
+            raise SpecError("--log needs a file for the scores, such as -o scores.parquet")
+        coldrank.score_log(bundle, log, output, keep=keep or (), replay=replay, delay=delay)
+        typer.echo(f"Wrote {output}")
+        return
     import orjson
 
     from coldrank.ranker import Ranker

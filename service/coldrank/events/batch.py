@@ -19,13 +19,15 @@ FACTS = {
     "chance": pa.float32(),  # of a drawn row: its chance of being kept as a negative, over that as a positive
     "shown": pa.int64(),  # its own time, while rows are ordered by another
     "teacher": pa.float32(),  # the score in `train.teacher_column`, or NaN
+    "group": pa.int64(),  # the key of the value that `evaluate --by` files it under
+    "baseline": pa.float64(),  # the score that its item's popularity gives it
     "id": pa.string(),  # the `event_id` of feedback
     # False for a click that came after its impression, whose time and values it repeats. In a log file, false for a
     # candidate that the ranker scored and did not show, which has no click.
     "view": pa.bool_(),
     "delay": pa.float64(),  # of such a click, in seconds
     "arrived": pa.float64(),  # when the event log took it, in seconds since 1970
-    "position": pa.int64(),  # in the event log
+    "position": pa.int64(),  # in the event log, or in a log that is being scored
     "clock": pa.float64(),  # the feed's own clock when its impression arrived
     "bot": pa.bool_(),  # whether its user sends so much that it counts only towards their own counters
     "held": pa.bool_(),  # whether it is waiting for its label to mature, so that a later copy of it counts instead
@@ -74,6 +76,10 @@ class Events:
     @property
     def requests(self) -> Array | None:
         return self._optional("request")
+
+    @property
+    def groups(self) -> Array | None:
+        return self._optional("group")
 
     @property
     def chances(self) -> Array | None:

@@ -1,5 +1,6 @@
 """From a spec and its files to the rows that a model is trained and judged on."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,7 @@ def load_dataset(
     roles: tuple[tuple[Role, StoredLog | None], ...] = (("train", train), ("valid", valid), ("test", test))
     for role, log in roles:
         if log:
-            _check_labels(log.views, log.clicks, data.label, str(Source.of(data, root, role)))
+            check_labels(log.views, log.clicks, data.label, str(Source.of(data, root, role)))
     users, items = reader.table("user", train, valid, test), reader.table("item", train, valid, test)
     check_lengths(spec, (users, items), [train, valid, *filter(None, [test])])
     train, valid = (without_copies(log, spec, users, items) for log in (train, valid))
@@ -67,7 +68,7 @@ def load_dataset(
         parts = train.divided(split_numbers(train, cuts, where), len(cuts) + 1)
         for name, part in zip(("training", "validation", "test"), parts, strict=False):
             fix = "Use a longer log, or split it yourself and give data.valid"
-            _check_labels(part.views, part.clicks, data.label, f"the {name} split of {where}", fix)
+            check_labels(part.views, part.clicks, data.label, f"the {name} split of {where}", fix)
         train, valid, held_out = parts[0], parts[1], StoredLog.chain(parts[1:])
         test = parts[2] if len(parts) > 2 else test
     for name, part in (("training", train), ("validation", valid)):
@@ -109,17 +110,22 @@ def load_dataset(
 def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Events:
     """One more log, in memory and joined on the given tables. Its raw values are text, like those of feedback."""
     data = spec.data
-    sides = {key: table for key, table in ((data.user_id, users), (data.item_id, items)) if key}
     source = Source.log(data, Path(), str(pattern))
     batches = [
         Events.of(each.columns, each.labels, _as_text(each.values)).with_facts(
             time=each.times, request=each.requests, teacher=each.teacher, view=each.views
         )
-        for each in joined_batches(source, spec, sides)
+        for each in further_batches(source, spec, users, items)
     ]
     log = Events.stack(batches)
-    _check_labels(int(log.views.sum()), int(log["label"].sum()), data.label, str(source))
+    check_labels(int(log.views.sum()), int(log["label"].sum()), data.label, str(source))
     return log
+
+
+def further_batches(source: Source, spec: Spec, users: Table, items: Table) -> Iterator[Events]:
+    """One more log, a batch at a time and joined on the given tables."""
+    sides = {key: table for key, table in ((spec.data.user_id, users), (spec.data.item_id, items)) if key}
+    return joined_batches(source, spec, sides)
 
 
 def _as_text(values: dict[str, pa.ChunkedArray]) -> pa.Table:
@@ -136,7 +142,7 @@ def _is_older(log: StoredLog, train: StoredLog) -> bool:
     return len(times := sampled_times(log)) > 0 and bool(np.median(times) < sampled_times(train)[-1])
 
 
-def _check_labels(rows: int, clicks: int, label: str | None, where: str, fix: str = _LABEL_FIX) -> None:
+def check_labels(rows: int, clicks: int, label: str | None, where: str, fix: str = _LABEL_FIX) -> None:
     if label and clicks in (0, rows):
         raise DataError(
             f"{where}, column {label!r}: all {rows:,} labels are {min(clicks, 1)}, but both classes are needed. {fix}"

@@ -1,7 +1,8 @@
 """Recall and NDCG when every item of the catalog is a candidate."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,8 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Spec
 from coldrank.top_k import best_first
+from coldrank_training.data.key_counts import KeyCounts
+from coldrank_training.data.log import StoredLog
 
 RECALL_AT, NDCG_AT = 100, 10
 MOST_PAIRS = 50_000_000  # users x items; past this, the users are a sample
@@ -24,6 +27,7 @@ class CatalogQuality:
 
     recalls: Array
     ndcgs: Array
+    groups: dict[int, "CatalogQuality"] = field(default_factory=dict)  # counting only each group's positives
 
     def means(self) -> dict[str, float]:
         """Under the names that `Quality` has for them, and empty if there was no user."""
@@ -50,40 +54,68 @@ class CatalogEvaluator:
     In a log without user ids, each request stands for a user, or else each row.
     """
 
-    first_rows: Array  # each user's earliest row in the log
+    firsts: Events  # each user's earliest row, with the user's and the context's columns
     chosen: list[Array]  # the positions in the catalog of each user's distinct positives; -1 for one that it lacks
+    grouped: list[Array] | None  # if the rows have groups: per user, pairs of such a position and a group that has it
     candidates: int  # the users that these were drawn from
 
     @classmethod
-    def of(cls, spec: Spec, log: Events, catalog: KeyIndex, known: Array, most_pairs: int = MOST_PAIRS) -> Self:
+    def of(cls, spec: Spec, log: StoredLog, catalog: KeyIndex, known: Array, most_pairs: int = MOST_PAIRS) -> Self:
         """`known` has the keys of the users whom the model has seen. The spec must have an item id."""
-        rows = np.arange(len(log)) if log.times is None else np.argsort(log.times, kind="stable")
+        item_id, with_positives = spec.data.item_id or "", KeyCounts(1)
+        for part in log.only(list(filter(None, [spec.data.user_id]))):
+            with_positives.count(_owners(spec, part)[part["label"]])
+        eligible = with_positives.totals()[0]
         if spec.data.user_id:
-            users = log.columns[spec.data.user_id][:, 0]
-            rows = rows[(np.isin(users, known) & (users != MISSING))[rows]]
-        else:
-            users = np.arange(len(log)) if log.requests is None else log.requests
-        _, firsts, owners = np.unique(users[rows], return_index=True, return_inverse=True)
-        items, positive = log.columns[spec.data.item_id or ""][rows, 0], log["label"][rows]
-        pairs = np.unique(np.c_[firsts[owners], items][positive], axis=0)
-        firsts, starts = np.unique(pairs[:, 0], return_index=True)
-        chosen = np.split(catalog.find(np.ascontiguousarray(pairs[:, 1])), starts[1:])
-        count = min(len(firsts), max(most_pairs // max(len(catalog), 1), _LEAST_USERS))
-        drawn = np.sort(np.random.default_rng(0).permutation(len(firsts))[:count])
-        return cls(rows[firsts[drawn]], [chosen[at] for at in drawn], len(firsts))
+            eligible = eligible[np.isin(eligible, known) & (eligible != MISSING)]
+        count = max(most_pairs // max(len(catalog), 1), _LEAST_USERS)
+        drawn = KeyIndex(np.random.default_rng(0).permutation(eligible)[:count])
+
+        firsts, positives = list[Events](), np.empty((0, 3), np.int64)  # rows of a user, an item and a group
+        for part in log.only([*spec.columns("user", "context"), item_id]):
+            part = part.take(part.views & (drawn.find(_owners(spec, part)) >= 0))
+            firsts = [_earliest(spec, Events.stack([*firsts, part]))]
+            groups = np.zeros(len(part), np.int64) if part.groups is None else part.groups
+            rows = np.c_[_owners(spec, part), part.columns[item_id][:, 0], groups][part["label"]]
+            positives = np.unique(np.r_[positives, rows], axis=0)
+        owners, places = _owners(spec, firsts[0]), catalog.find(np.ascontiguousarray(positives[:, 1]))
+        owned = list(map(slice, *(np.searchsorted(positives[:, 0], owners, side) for side in ("left", "right"))))
+        is_new = np.r_[True, (np.diff(positives[:, :2], axis=0) != 0).any(axis=1)]
+        chosen = [places[own][is_new[own]] for own in owned]
+        grouped = None if firsts[0].groups is None else [np.c_[places[own], positives[own, 2]] for own in owned]
+        return cls(firsts[0], chosen, grouped, len(eligible))
 
     def __len__(self) -> int:
-        return len(self.first_rows)
-
-    def __call__(self, score: Callable[[int], Array]) -> CatalogQuality:
-        """`score(row)` gives a score per item of the catalog for the user of that row. It is called in time order."""
-        return self.measure(map(score, self.first_rows.tolist()))
+        return len(self.firsts)
 
     def measure(self, scores: Iterable[Array]) -> CatalogQuality:
-        """From the catalog's scores for each of `first_rows`. Equal scores keep the catalog's order, as in a reply."""
-        recalls, ndcgs = np.empty((2, len(self)))
+        """From the catalog's scores for each of `firsts`. Equal scores keep the catalog's order, as in a reply."""
+        whole, by_group = [], defaultdict(list)
         for at, (own, chosen) in enumerate(zip(scores, self.chosen, strict=True)):
-            hits = np.isin(best_first(own, RECALL_AT), chosen)
-            recalls[at] = hits.sum() / len(chosen)
-            ndcgs[at] = _GAINS[np.flatnonzero(hits[:NDCG_AT])].sum() / _GAINS[: len(chosen)].sum()
-        return CatalogQuality(recalls, ndcgs)
+            best = best_first(own, RECALL_AT)
+            whole.append(_recall_and_ndcg(best, chosen))
+            if self.grouped is not None:
+                places, groups = self.grouped[at].T
+                for group in np.unique(groups).tolist():
+                    by_group[group].append(_recall_and_ndcg(best, places[groups == group]))
+        qualities = {group: CatalogQuality(*np.transpose(figures)) for group, figures in by_group.items()}
+        recalls, ndcgs = np.reshape(whole, (-1, 2)).T
+        return CatalogQuality(recalls, ndcgs, qualities)
+
+
+def _owners(spec: Spec, log: Events) -> Array:
+    """The key of whoever the catalog would be ranked for, per row."""
+    if spec.data.user_id:
+        return log.columns[spec.data.user_id][:, 0]
+    return log["position"] if log.requests is None else log.requests
+
+
+def _earliest(spec: Spec, log: Events) -> Events:
+    """Each owner's first row, in order of time."""
+    rows = np.arange(len(log)) if log.times is None else np.argsort(log.times, kind="stable")
+    return log.take(rows[np.sort(np.unique(_owners(spec, log)[rows], return_index=True)[1])])
+
+
+def _recall_and_ndcg(best: Array, chosen: Array) -> tuple[float, float]:
+    hits = np.isin(best, chosen)
+    return hits.sum() / len(chosen), _GAINS[np.flatnonzero(hits[:NDCG_AT])].sum() / _GAINS[: len(chosen)].sum()

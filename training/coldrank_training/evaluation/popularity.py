@@ -1,7 +1,6 @@
 """The baselines that need no model: an item's click rate for the rows of a log, and its recent clicks for a catalog."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from coldrank.features.values import MISSING, Array
 from coldrank.spec import Spec
 from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.queue import Queue
 from coldrank_training.data.strays import early_time, sampled_times
 
 _PRIOR_VIEWS = 20
@@ -54,13 +54,23 @@ def _totals(activity: Activity, items: Array) -> Array:
     return np.asarray(np.vstack([activity.totals, np.zeros(3)])[KeyIndex(activity.items).find(items)])
 
 
-def click_rates(spec: Spec, activity: Activity, log: Events, fed: Events | None = None, delay: int = 0) -> Array:
+def click_rates(
+    spec: Spec,
+    activity: Activity,
+    log: Events,
+    fed: Events | None = None,
+    delay: int = 0,
+    earlier: KeyCounts | None = None,
+) -> Array:
     """Per row: its item's click rate, smoothed towards the overall rate.
 
-    The events of `fed`, which are in order of time, count once they are over `delay` microseconds old.
+    The events of `fed`, which are in order of time, count once they are over `delay` microseconds old. `earlier`
+    has the clicks and views of further events, which count for every row.
     """
     items = _items(spec, log)
     clicks, views, _ = _totals(activity, items).T
+    if earlier is not None:
+        clicks, views = np.array([clicks, views]) + earlier.read(items).T
     if fed is not None:
         codes = np.unique(np.r_[items, _items(spec, fed)], return_inverse=True)[1] * (len(fed) + 1)
         order = np.argsort(places := codes[len(log) :] + np.arange(len(fed)))
@@ -73,18 +83,31 @@ def click_rates(spec: Spec, activity: Activity, log: Events, fed: Events | None 
     return np.asarray(rates / (rates + (1 - rates) / spec.data.negative_rate))
 
 
+def with_click_rates(
+    spec: Spec, activity: Activity, parts: Iterable[Events], fed: Iterable[Events] = (), delay: int = 0
+) -> Iterator[Events]:
+    """Each part with its `click_rates` as the fact `baseline`. With feedback, both are in order of time."""
+    earlier, queue = KeyCounts(2), Queue(fed)
+    for part in parts:
+        arrived = [] if part.times is None else list(queue.before(int(part.times[-1]) - delay))
+        lately = Events.stack(arrived) if arrived else None
+        yield part.with_facts(baseline=click_rates(spec, activity, part, lately, delay, earlier))
+        for events in arrived:
+            earlier.add(_items(spec, events), np.c_[events["label"], events.views])
+
+
 def recent_clicks(activity: Activity, catalog: KeyIndex) -> Array:
     """Per item of the catalog."""
     return _totals(activity, catalog.keys)[:, 2]
 
 
 def recent_clicks_before(
-    spec: Spec, activity: Activity, catalog: KeyIndex, fed: Events, moments: Array
+    spec: Spec, activity: Activity, catalog: KeyIndex, fed: Iterable[Events], moments: Array
 ) -> Iterator[Array]:
     """`recent_clicks` with the events of `fed` that precede each of the `moments`. Both are in order of time."""
-    recent, period = recent_clicks(activity, catalog), activity.period
-    for start, stop in pairwise([0, *np.searchsorted(fed["time"], moments).tolist()]):
-        if events := fed.take(slice(start, stop)):
+    recent, period, queue = recent_clicks(activity, catalog), activity.period, Queue(fed)
+    for moment in moments.tolist():
+        for events in queue.before(moment):
             later = period.model_copy(update={"newest": max(int(events["time"].max()), period.newest or 0)})
             rows, added = catalog.find(_items(spec, events)), events["label"] * _fading(later, events["time"])
             faded = recent * _fading(later, np.array(period.newest))

@@ -12,6 +12,7 @@ from coldrank.features.related import Recents
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import MISSING, Array, stack, take
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.queue import Queue
 from coldrank_training.examples.neighbours import neighbours_of
 
 Store = TypeVar("Store", bound=FeatureStore)
@@ -27,20 +28,13 @@ class Replay(Generic[Store]):
     """
 
     def __init__(self, store: Store, events: Iterable[Events], refresh: float | None = None) -> None:
-        self._store, self._events, self._refresh = store, iter(events), refresh
-        self._waiting = next(self._events, None)
+        self._store, self._events, self._refresh = store, Queue(events), refresh
         self._refreshed = store.newest
 
     def before(self, moment: int) -> Store:
         """The store with every event of a smaller time. It never goes back."""
-        while self._waiting is not None:
-            count = int(np.searchsorted(self._waiting["time"], moment))
-            if count:
-                self._feed(self._waiting.take(slice(count)))
-            if count < len(self._waiting):
-                self._waiting = self._waiting.take(slice(count, None))
-                break
-            self._waiting = next(self._events, None)
+        for events in self._events.before(moment):
+            self._feed(events)
         newest, since = self._store.newest, self._refreshed
         if self._refresh and newest is not None and (since is None or newest - since >= self._refresh):
             self._store, self._refreshed = with_neighbours(self._store), newest

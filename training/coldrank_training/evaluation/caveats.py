@@ -3,23 +3,28 @@
 from pathlib import Path
 
 from coldrank.bundle.origin import Origin
-from coldrank.events.batch import Events
 from coldrank.features.values import is_missing
 from coldrank.spec import Spec
+from coldrank_training.data.log import StoredLog
 from coldrank_training.data.paths import find_files
 
 
-def caveats(spec: Spec, origin: Origin, log: Events, pattern: str) -> list[str]:
+def caveats(spec: Spec, origin: Origin, log: StoredLog, pattern: str) -> list[str]:
     """`log` is what the files of `pattern` hold, joined on the model's tables."""
+    empty, early = list(spec.columns()), 0
+    for part in log:
+        empty = [name for name in empty if is_missing(part.columns[name]).all()]
+        if part.times is not None and origin.last_time is not None:
+            early += int((part.times[part.views] <= origin.last_time).sum())
     found = [
         f"the column {name!r} has no value on any row, so the model scored without it"
-        for name, column in log.columns.items()
-        if is_missing(column).all() and not (name in origin.gaps and origin.gaps[name].missing == 1)
+        for name in empty
+        if not (name in origin.gaps and origin.gaps[name].missing == 1)
     ]
     flattering = "The model may have learned from those rows, which flatters every figure"
-    if log.times is not None and origin.last_time is not None:
-        if early := int((log.times <= origin.last_time).sum()):
-            found.append(f"{early:,} of the {len(log):,} rows are no later than the last training row. {flattering}")
+    if spec.data.time and origin.last_time is not None:
+        if early:
+            found.append(f"{early:,} of the {log.views:,} rows are no later than the last training row. {flattering}")
     else:
         trained = [Path(path).name for path in (*spec.data.train_paths, spec.data.valid) if path]
         files = find_files(Path(), pattern)

@@ -1,0 +1,49 @@
+"""The spec that `coldrank.fit` trains."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from coldrank.errors import SpecError, explain, suggest
+from coldrank.spec import Spec, load_spec
+from coldrank_training.api.frames import AnyPath
+
+
+def given_spec(spec: AnyPath | Spec, paths: Mapping[str, str]) -> tuple[Spec, Path]:
+    """With these files in place of its own, and the folder that its paths start from."""
+    if isinstance(spec, Spec):
+        return changed(spec, {"data": paths}), Path()
+    if not isinstance(spec, str | os.PathLike):
+        raise SpecError(f"spec: expected a path or a Spec, got a {type(spec).__name__}. Pass settings as `changes`")
+    whole = {role: str(Path(path).expanduser().absolute()) for role, path in paths.items()}
+    return changed(load_spec(Path(spec)), {"data": whole}), Path(spec).parent
+
+
+def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
+    """`changes` are part of a spec. A setting or a feature replaces the one of its name, and None removes that.
+
+    A column that becomes a feature leaves `data.ignore`.
+    """
+    document = spec.model_dump()
+    for key, value in changes.items():
+        document[key] = _merged(document.get(key), value, depth=2 if key == "features" else 1)
+    try:
+        named = {name for section in document["features"].values() for name in section}
+        document["data"]["ignore"] = [name for name in document["data"].get("ignore", ()) if name not in named]
+        return Spec.model_validate(document)
+    except ValidationError as error:
+        raise SpecError(explain(error)) from error
+    except (AttributeError, TypeError) as error:
+        raise SpecError("changes: data, features and each of its sections must be mappings") from error
+
+
+def _merged(old: Any, new: Any, depth: int) -> Any:
+    if not depth or not isinstance(old, dict) or not isinstance(new, Mapping):
+        return new
+    if absent := [key for key, value in new.items() if value is None and key not in old]:
+        raise SpecError(f"changes: the spec has no {absent[0]!r} to remove there{suggest(absent[0], old)}")
+    merged = old | {key: _merged(old.get(key), value, depth - 1) for key, value in new.items()}
+    return {key: value for key, value in merged.items() if key not in new or value is not None}
