@@ -47,7 +47,10 @@ TABLES = {
         pd.DataFrame(LOG, index=np.arange(1500)[::-1] ** 2),
         pd.DataFrame(ITEMS).astype({"genre": "category"}).drop(columns="item").rename_axis("item"),
     ),
-    "polars": lambda _: (pl.DataFrame(LOG), pl.DataFrame(ITEMS).cast({"genre": pl.Categorical, "tags": pl.List(pl.Categorical)})),
+    "polars": lambda _: (
+        pl.DataFrame(LOG),
+        pl.DataFrame(ITEMS).cast({"genre": pl.Categorical, "tags": pl.List(pl.Categorical)}),
+    ),
     "arrow": lambda _: (duckdb.connect().from_arrow(pa.table(LOG)), pa.table(ITEMS)),
     "paths": lambda folder: (folder / "log.csv", str(folder / "items.parquet")),
 }
