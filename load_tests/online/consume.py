@@ -7,6 +7,7 @@ import itertools
 import os
 import tempfile
 import time
+import uuid
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,7 @@ parser.add_argument("what", choices=["rate", "kills"])
 parser.add_argument("--events", type=int, help="Of the backlog (default: 600,000), or before each kill (4,000)")
 parser.add_argument("--kills", type=int, default=50)
 parser.add_argument("--bad", type=float, default=0.001, help="The share of messages that are bad")
+parser.add_argument("--ids", choices=["random", "counted"], default="random", help="Random ones are UUIDs")
 parser.add_argument("--state", help="An empty Redis, in place of SQLite")
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
@@ -51,6 +53,8 @@ class Feed:
         for start in range(0, count, 20_000):
             events, values = common.traffic(random, min(20_000, count - start)), []
             for event, (late, bad) in zip(events, random.random((len(events), 2)), strict=True):
+                if options.ids == "random":
+                    event["event_id"] = str(uuid.uuid4())
                 self.clicked[event["event_id"]] = bool(event["click"])
                 follows = event["click"] and late < 0.1
                 values += [event | {"click": 0}, {"event_id": event["event_id"], "click": 1}] if follows else [event]
@@ -127,6 +131,7 @@ def rate() -> dict[str, object]:
         process.wait(60)
     return {
         "State": "Redis" if options.state else "SQLite",
+        "Ids": options.ids,
         "Events a second": f"{events / seconds:,.0f}",
         "Per second of the consumer's CPU": f"{events / cpu:,.0f}",
         "MiB": memory >> 20,

@@ -42,7 +42,8 @@ def rejected(
     clear: Annotated[bool, typer.Option("--clear", help="Remove each message once it has been printed")] = False,
 ) -> None:
     """Print the messages that `consume` has set aside, with their reasons: a line of JSON each, oldest first."""
-    messages, printed = SetAside(open_store(state), WAITING if waiting else REJECTED), set[tuple[object, ...]]()
+    messages = SetAside(open_store(state, create=False), WAITING if waiting else REJECTED)
+    printed: set[tuple[object, ...]] = set()
     for number, entries in messages.pages():
         for message, reason, at, *_ in entries:
             place = {"topic": message.topic, "partition": message.partition, "offset": message.offset}

@@ -91,6 +91,8 @@ class ScoreEndpoint:
         if not request.is_for_all:
             return request.size(), version.rank
         size = version.ranker.catalog_size(version.live)
+        if not version.ranker.ranks_all_itself():
+            return size, version.rank
         results = min(size, request.top_k or 0)
         claim.add_arrays(_PER_ITEM * size + _PER_CANDIDATE * min(size, CHUNK) + _PER_RESULT * results)
         if not request.where or self._is_brief(version, request, size, body):

@@ -113,7 +113,8 @@ class SqliteStore(Store):
                 [(entity, key, head, body) for entity, bodies in rows.items() for key, body in bodies.items()],
             )
             database.executemany("INSERT INTO batches VALUES (?, ?, ?, ?)", [batch] if batch else [])
-            database.executemany("REPLACE INTO marks VALUES (?, ?, ?)", [(i, *m) for i, m in (seen or {}).items()])
+            marks = sorted((name, *event) for name, event in (seen or {}).items())  # so each page is visited once
+            database.executemany("REPLACE INTO marks VALUES (?, ?, ?)", marks)
             database.execute(
                 "UPDATE state SET head = ?, unreleased = unreleased + ?", (head, batch.size if batch else 0)
             )
@@ -144,7 +145,7 @@ class SqliteStore(Store):
     def seen_events(self, ids: Sequence[str]) -> dict[str, SeenEvent]:
         return {
             name: SeenEvent(*event)
-            for name, *event in self._among("SELECT id, position, delay FROM marks WHERE id", ids)
+            for name, *event in self._among("SELECT id, position, delay FROM marks WHERE id", sorted(ids))
         }
 
     def changed(self, after: int) -> tuple[int, Rows]:
