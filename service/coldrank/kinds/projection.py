@@ -7,7 +7,7 @@ from coldrank.kinds.columns import Array
 
 # The usual norm of a vector's components. A category's token has the weight 1, so the L2 penalty is far gentler on
 # what a vector explains than on an id's own embedding, and a model prefers what also holds for a new item.
-_NORM = 4.0
+_NORM = 6.0
 _LARGEST = 4 * _NORM  # of one component, so that no vector takes a model far from where it has been
 _SPARE_AXES, _ITERATIONS = 16, 4  # of the subspace iteration (Halko, Martinsson and Tropp 2011)
 _LEAST_SHARE = 1e-3  # of the first component's spread. One with less is rounding

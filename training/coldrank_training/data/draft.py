@@ -1,6 +1,6 @@
 """Drafting a spec from the files alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +12,14 @@ from coldrank.features.index import KeyIndex
 from coldrank.spec import Data, Feature, Format, Section, Since, Spec
 from coldrank.spec.data import Role
 from coldrank.spec.features import SECTIONS
+from coldrank_training.data.content import TEXT, content_proposals
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.files import Source
-from coldrank_training.data.kinds import CATEGORY, TIME
+from coldrank_training.data.kinds import CATEGORY, TIME, Guess
 from coldrank_training.data.placement import Aside, Placer, is_flag, useless
 from coldrank_training.data.profile import Profile, Profiled, profile
 from coldrank_training.data.propose import CrossableColumn, propose
+from coldrank_training.data.propose_timed import Proposal
 from coldrank_training.data.sheet import folded
 from coldrank_training.data.time_columns import is_written_later
 
@@ -50,6 +52,8 @@ class _Plan:
             unreadable = column.guess.note if column.is_time else ""
             self.ignored[column.name] = unreadable or place.reason
             return
+        if column.is_prose and place in ("item", "context"):
+            column.guess = Guess(TEXT, "read as words, which tell about a value that is new")
         self.placed[column.name] = (place, column)
         if column.guess.note:
             self.notes[column.name] = column.guess.note
@@ -149,7 +153,7 @@ def _place_side_table(plan: _Plan, section: Section, table: Profile) -> None:
             plan.notes[other] = f"the {section}s table has such a column too, which is left out; rename it to use both"
         else:
             column.settle(slice(None))
-            plan.add(column, useless(column) or section)
+            plan.add(column, section if column.is_prose and section == "item" else useless(column) or section)
 
 
 def _place_log(plan: _Plan, log: Profile, data: Data, root: Path, placer: Placer) -> None:
@@ -197,10 +201,15 @@ def _add_proposals(
     candidates = [
         CrossableColumn.of(name, section, column.kind.is_list, column.values)
         for name, (section, column) in plan.placed.items()
-        if column.kind.keyed and section != "candidate"
+        if column.kind.keyed and section != "candidate" and column.guess.column != TEXT
     ]
     taken = {*plan.placed, *plan.ignored, *_roles(data), *(name for each in features.values() for name in each)}
-    for section, name, feature in propose(data, candidates, log, is_split_by_time):
-        if name not in taken:
-            features[section][name] = feature
-            taken.add(name)
+
+    def add(proposals: Iterable[Proposal]) -> None:
+        for section, name, feature in proposals:
+            if name not in taken:
+                features[section][name] = feature
+                taken.add(name)
+
+    add(propose(data, candidates, log, is_split_by_time))
+    add(content_proposals(data, features, {name: column.length for name, (_, column) in plan.placed.items()}))

@@ -90,7 +90,7 @@ class Placer:
 
     def _from_ranking(self, column: Profiled) -> Section | Aside | None:
         """The place of a column that the retrieval stage or the ranker seems to have written."""
-        if not self._has_label or "item" not in self._ids or column.is_time:
+        if not self._has_label or "item" not in self._ids or column.is_time or column.kind.is_vector:
             return None
         if not (self._varies_in_a_request(column) if self._has_requests else not self._lasts(column)):
             return None

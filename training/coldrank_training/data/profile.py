@@ -12,6 +12,7 @@ from coldrank.kinds import ColumnKind, kind_of, recognised
 from coldrank.spec import Column, Data, Format, Objective
 from coldrank.spec.data import Mark
 from coldrank_training.data import cells
+from coldrank_training.data.content import VECTOR, fingerprints, is_prose
 from coldrank_training.data.files import Source
 from coldrank_training.data.kinds import CATEGORY, LIST, NUMBER, TIME, Guess, by_spelling, integer_kind, strays
 from coldrank_training.data.log import StoredLog
@@ -24,7 +25,8 @@ from coldrank_training.data.time_columns import looks_like_times
 from coldrank_training.data.union import one_sheet
 
 _MOST_ROWS, _RUN = 250_000, 100
-_RECOGNISED_ROWS = 10_000
+_RECOGNISED_ROWS = 2000
+_LEAST_OWN_TEXTS = 0.25  # distinct values per item. A column with fewer, such as a brand, is a category
 _NESTED_JSON = r'\{".*\}|\[ ?(\{".*\}|\[.*\]) ?\]'
 _VECTOR = r"\[ ?-?\d+\.\d*[1-9][-+\d.e, ]*\]"
 
@@ -38,6 +40,8 @@ class Profiled:
     is_numeric: bool = False  # whether it is numbers that are written as text
     decimal: Mark | None = None
     strays: list[str] = field(default_factory=list)  # texts that were read as no value
+    is_prose: bool = False  # whether it is better read as text, if it describes the item or the context
+    length: int = 0  # of a vector, whose `values` are only a fingerprint of each row
     codes: Array = field(init=False)  # int [n]: each row's rank among the distinct values, missing being one of them
     counts: Array = field(init=False)  # the rows of each code
 
@@ -104,6 +108,7 @@ def profile(source: Source, data: Data) -> Profile:
             found.objectives = guess_objectives(sheet, reader, data, rows, labels)
             if data.position:
                 sheet.require(data.position)
+        item = ids.get(data.item_id or "")
         ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
         for position, name in enumerate(sheet.names):
             if position in ignored:
@@ -112,8 +117,13 @@ def profile(source: Source, data: Data) -> Profile:
                 kind = _added_kind(sheet, name)
                 if not kind and (problem := _problem(sheet, name)):
                     found.unusable[name] = problem
+                elif kind == VECTOR:
+                    keys, length = fingerprints(sheet, name, rows)
+                    found.columns[name] = Profiled(name, Guess(VECTOR, f"{length:,} numbers"), keys, length=length)
                 else:
-                    found.columns[name] = _profiled(sheet, name, rows, kind)
+                    found.columns[name] = column = _profiled(sheet, name, rows, kind)
+                    is_varied = column.distinct >= _LEAST_OWN_TEXTS * (item.distinct if item else 0)
+                    column.is_prose = is_varied and not column.is_time and is_prose(sheet, name, column.guess.column)
     return found
 
 
@@ -149,7 +159,7 @@ def _added_kind(sheet: Sheet, name: str) -> Column | None:
     """A kind that recognises the column's values, other than those that the rules here tell apart."""
     if len(sheet.matches(name)) > 1 or cells.is_nested(sheet, name):
         return None
-    column = Column(kind=recognised(sheet.fetch(sheet.value(name), range(_RECOGNISED_ROWS))))
+    column = Column(kind=recognised(sheet.first_values(name, _RECOGNISED_ROWS)))
     return None if column in (CATEGORY, NUMBER, LIST, TIME) else column
 
 
@@ -163,7 +173,7 @@ def _problem(sheet: Sheet, name: str) -> str | None:
         return "holds long text"
     prints_vectors = is_text and cells.is_array(sheet, name) and sheet.any_value(name, _VECTOR)
     if prints_vectors or sheet.type_of(name).startswith(("FLOAT[", "DOUBLE[")):
-        return "holds vectors, which no kind of feature reads"
+        return "holds lists of decimals, which differ too much in length, or have too few fractions, to be vectors"
     return None
 
 

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from coldrank.spec import Clock, Combine, Counter, Feature, History, Match, Related, Since
+from coldrank.spec import Clock, Combine, Counter, Feature, History, Match, Related, Similarity, Since
 from coldrank_training.data.draft import Draft
 
 _HEADING = "Drafted by `coldrank init`. Check the kinds and the ignored columns, then run `coldrank train`."
@@ -61,6 +61,8 @@ def _meaning(feature: Feature, counted: str) -> str | None:
             return "of the items that the user chose last"
         case Combine():
             return "an embedding for each frequent combination"
+        case Similarity():
+            return "how alike their vectors are"
         case Match():
             return "the values that the two share"
     return None

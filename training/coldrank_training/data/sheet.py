@@ -94,6 +94,11 @@ class Sheet:
         query = f"SELECT DISTINCT {self.text(name)} AS v FROM sheet WHERE v IS NOT NULL ORDER BY hash(v) LIMIT {most}"
         return [text for (text,) in self._db.sql(query).fetchall()]
 
+    def first_values(self, name: str, most: int) -> pa.Array:
+        """In the column's own type, and without nulls."""
+        query = f"SELECT {self.value(name)} AS v FROM sheet WHERE v IS NOT NULL LIMIT {most}"
+        return self._db.sql(query).to_arrow_table()["v"].combine_chunks()
+
     def any_value(self, name: str, pattern: str) -> bool:
         return bool(self.survey(name, f"bool_or({fits('v', pattern)})")[0])
 
