@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import mean
 from typing import Self
 
@@ -22,7 +22,7 @@ class Stage:
 
     name: str
     fits: float = 0
-    seconds: float = 0
+    seconds: float = field(default=0, compare=False)  # a plan may give a stage a time of its own
     parallel: bool = False  # whether its fits run two at a time where there are cores for that
 
 

@@ -3,6 +3,9 @@
 The true logit adds a user's and an item's bias, effects of `age`, `price`, `brand` and `tab`, a low-rank taste, and the
 two planted crosses: a free effect for every (`region`, `brand`), and a bonus where `liked_genres` meets `genres`.
 Columns named `noise_*` have no effect, and neither do the crosses built on them.
+
+A log with `trends_and_repeats` adds what most real logs have. Each brand and each item goes in and out of fashion over
+some days. Users are shown items again, and tend to click those that they clicked the last time and to skip the others.
 """
 
 from dataclasses import dataclass
@@ -18,7 +21,9 @@ from coldrank.features.values import Array
 
 PLANTED_CROSSES = ("region_x_brand", "likes_genre")
 _REGIONS, _BRANDS, _GENRES, _TABS, _TASTE = 24, 30, 40, 4, 4
-_START_MS, _STEP_MS = 1_767_225_600_000, 2000
+_START_MS, _DAY_MS = 1_767_225_600_000, 86_400_000
+_REPEATED = 0.25  # of the views, in a log with repeats
+_CLICKED_BEFORE, _SKIPPED_BEFORE = 1.0, -0.7  # added to the logit of a repeat
 _CHUNK = 1_000_000
 
 SPEC: dict[str, Any] = {
@@ -59,6 +64,13 @@ SPEC: dict[str, Any] = {
     },
     "model": {"embedding_size": 16, "hidden": [128, 64]},
 }
+_TIMED_FEATURES = {
+    "item": {
+        "item_trend": {"counter": ["item_id"], "half_lives": ["12h", "3d"]},
+        "brand_trend": {"counter": ["brand"], "half_lives": ["6h", "1d"]},
+    },
+    "cross": {"met_before": {"counter": ["user_id", "item_id"], "half_lives": ["3d"]}},
+}
 
 
 @dataclass(frozen=True)
@@ -68,19 +80,20 @@ class Simulation:
     items: int = 5_000
     seed: int = 0
     shift_at: float | None = None  # the share of the rows after which the effects of brands, and by region, are new
+    trends_and_repeats: bool = False
 
     def write(self, folder: Path) -> Path:
         """Write the log, the side tables and a spec for them. Returns the spec's path."""
         folder.mkdir(parents=True, exist_ok=True)
         random = np.random.default_rng(self.seed)
-        world = _World(self, random)
+        world = (_ChangingWorld if self.trends_and_repeats else _World)(self, random)
         _save(folder / "users.parquet", world.users, _USERS)
         _save(folder / "items.parquet", world.items, _ITEMS)
         for part, start in enumerate(range(0, self.rows, _CHUNK)):
             events = world.events(np.arange(start, min(start + _CHUNK, self.rows)), random)
             _save(folder / f"log-{part:03}.parquet", events, "* replace (make_timestamp(time * 1000) as time)")
         path = folder / "spec.yaml"
-        path.write_text("# A simulated log.\n" + yaml.safe_dump(SPEC, sort_keys=False), encoding="utf-8")
+        path.write_text("# A simulated log.\n" + yaml.safe_dump(world.spec(), sort_keys=False), encoding="utf-8")
         return path
 
 
@@ -105,6 +118,8 @@ def _genres(random: np.random.Generator, rows: int, count: int) -> dict[str, Arr
 
 
 class _World:
+    step_ms = 2000  # between views
+
     def __init__(self, simulation: Simulation, random: np.random.Generator) -> None:
         users, items = simulation.users, simulation.items
         self._shift_row = simulation.rows * (1 if simulation.shift_at is None else simulation.shift_at)
@@ -132,15 +147,26 @@ class _World:
         exposure = 1 / (random.permutation(items) + items / 50)
         self._exposure = exposure / exposure.sum()
 
+    def spec(self) -> dict[str, Any]:
+        return SPEC
+
+    def _shown(self, user: Array, random: np.random.Generator) -> Array:
+        return random.choice(len(self._item_bias), len(user), p=self._exposure)
+
+    def _chances(self, logit: Array, luck: Array, user: Array, item: Array, time: Array) -> Array:
+        """Of a click, which happens where `luck` is below it."""
+        chance: Array = expit(logit)
+        return chance
+
     def events(self, rows: Array, random: np.random.Generator) -> dict[str, Array]:
         count = len(rows)
         user = random.integers(len(self._user_bias), size=count)
-        item = random.choice(len(self._item_bias), count, p=self._exposure)
+        item, time = self._shown(user, random), _START_MS + rows * self.step_ms
         tab, era = random.integers(_TABS, size=count), (rows >= self._shift_row).astype(int)
         liked = np.any(
             [self.users[u][user] == self.items[i][item] for u in ("g0", "g1", "g2") for i in ("g0", "g1")], 0
         )
-        chance = expit(
+        logit = (
             self._user_bias[user]
             + self._item_bias[item]
             + self._tab[tab]
@@ -149,13 +175,51 @@ class _World:
             + 1.2 * liked
             - 1.2
         )
-        click = (random.random(count) < chance).astype(np.int64)
+        luck = random.random(count)
+        chance = self._chances(logit, luck, user, item, time)
+        click = (luck < chance).astype(np.int64)
         return {
             "user_id": user,
             "item_id": item,
-            "time": _START_MS + rows * _STEP_MS,
+            "time": time,
             "tab": tab,
             "click": click,
             "play_time": random.exponential(2 + 30 * click).round(1),
             "true_score": chance,
         }
+
+
+class _ChangingWorld(_World):
+    """With trends and repeats. A view depends on earlier ones, so they are made one at a time."""
+
+    step_ms = 60_000
+
+    def __init__(self, simulation: Simulation, random: np.random.Generator) -> None:
+        super().__init__(simulation, random)
+        # A trend is a wave, with a period in days and a phase.
+        self._brand_waves, self._item_waves = (
+            random.uniform([5, 0], [12, 1], (count, 2)) for count in (_BRANDS, simulation.items)
+        )
+        self._seen: list[list[int]] = [[] for _ in range(simulation.users)]
+        self._memory: dict[tuple[int, int], float] = {}  # by user and item: what the last view adds to the next
+
+    def spec(self) -> dict[str, Any]:
+        sections = SPEC["features"].items()
+        return SPEC | {"features": {section: named | _TIMED_FEATURES.get(section, {}) for section, named in sections}}
+
+    def _shown(self, user: Array, random: np.random.Generator) -> Array:
+        item = super()._shown(user, random)
+        for at, (who, again, which) in enumerate(zip(user, *random.random((2, len(user))), strict=True)):
+            if (seen := self._seen[who]) and again < _REPEATED:
+                item[at] = seen[int(which * len(seen))]
+            seen.append(item[at])
+        return item
+
+    def _chances(self, logit: Array, luck: Array, user: Array, item: Array, time: Array) -> Array:
+        for period, phase in (self._brand_waves[self.items["brand"][item]].T, self._item_waves[item].T):
+            logit = logit + 0.7 * np.sin(2 * np.pi * (time / _DAY_MS / period + phase))
+        chance = np.empty(len(logit))
+        for at, pair in enumerate(zip(user.tolist(), item.tolist(), strict=True)):
+            chance[at] = expit(logit[at] + self._memory.get(pair, 0))
+            self._memory[pair] = _CLICKED_BEFORE if luck[at] < chance[at] else _SKIPPED_BEFORE
+        return chance
