@@ -15,8 +15,12 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.cli import build
 from coldrank.errors import ColdrankError, DataError, SpecError
 from coldrank_training.data import sheet
+from coldrank_training.data.dataset import load_log
 from coldrank_training.data.log import StoredLog
 from coldrank_training.evaluation import rows, totals
+from coldrank_training.metrics import Evaluator
+from docs_support import run_examples
+from feed_support import LABELS, objectives_model, with_outcomes
 from live_support import LATER
 from shop_support import shop_id, shop_items, write_shop
 from timed_support import timed_model
@@ -114,6 +118,53 @@ def test_the_figures_of_each_group_are_exact_however_the_log_is_cut(bundle, log,
         assert figures["logloss"] == pytest.approx(whole["logloss"], abs=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_small_parts")
+def test_each_label_has_its_scores_and_its_figures(built, tmp_path):
+    """The log kept half of its negatives, and some watch times lie below 0."""
+    bundle, columns = Bundle(objectives_model(built) / "bundle"), with_outcomes(60, seed=1)
+    columns["watch"][columns["click"] & (columns["user_id"] < 9)] = -3
+    pq.write_table(pa.table(columns), file := tmp_path / "log.parquet")
+    data = bundle.spec.data.model_copy(update={"negative_rate": 0.5, "request_id": "page"})
+    bundle.spec = bundle.spec.model_copy(update={"data": data})
+    scored = coldrank.score_log(bundle, pa.table(columns).drop_columns(LABELS))
+    assert scored["score"] == scored["score_click"]
+    with coldrank.Ranker(bundle, engine="onnxruntime") as ranker:
+        served = ranker.score(user={"user_id": columns["user_id"][0]}, items=columns["item_id"][:8]).objectives
+    for label in LABELS:
+        assert scored[f"score_{label}"][:8].to_numpy() == pytest.approx(served[label], rel=0.01, abs=1e-3)
+
+    scores = np.transpose([scored[f"score_{label}"].to_numpy() for label in LABELS])
+    log = load_log(bundle.spec, file, bundle.snapshot.users, bundle.snapshot.items)
+    found, in_memory = coldrank.evaluate(bundle, file), Evaluator.of(log, bundle.spec)(scores).objectives
+    for label in LABELS[1:]:
+        assert found["objectives"][label] == pytest.approx(in_memory[label].model_dump(), abs=1e-5)
+    by_hand = roc_auc_score(columns["buy"], scores[:, 1], sample_weight=2 - columns["click"])
+    assert (found["objectives"]["buy"]["auc"], found["ndcg_at_10"] > 0) == (pytest.approx(by_hand), True)
+    assert "cold: watch" in command("evaluate", bundle.folder.path, "--log", file, "--by", "kind")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_small_parts")
+@pytest.mark.parametrize("replay", [False, True])
+def test_candidates_that_were_not_shown_count_only_towards_the_rankers_recall(built, log, replay):
+    bundle = Bundle(timed_model(built, label=True) / "bundle")
+    bundle.spec = bundle.spec.with_settings("train", teacher_column="ranker")
+    random, is_shown = np.random.default_rng(1), np.arange(4 * ROWS) % 20 < 5
+    offered = log.take(np.arange(4 * ROWS) // 20 * 5 + np.arange(4 * ROWS) % 5).drop_columns(["item_id", "click"])
+    offered = offered.append_column("item_id", [random.random((80, 150)).argsort()[:, :20].ravel()])
+    offered = offered.append_column("click", [pa.array(random.random(4 * ROWS) < 0.4, mask=~is_shown)])
+    offered = offered.append_column("ranker", [random.random(4 * ROWS)])
+    scores = coldrank.score_log(bundle, offered, replay=replay)["score"].to_numpy()
+    ours, theirs = (np.argsort(-each.reshape(80, 20))[:, :2] for each in (scores, offered["ranker"].to_numpy()))
+    found, shown = (coldrank.evaluate(bundle, each, replay=replay) for each in (offered, offered.filter(is_shown)))
+    overlap = np.mean([np.isin(best, top).mean() for best, top in zip(theirs, ours, strict=True)])
+    assert (found["ranker_recall"], shown["ranker_recall"]) == (pytest.approx(overlap, abs=0.007), None)
+    for name in ("rows", "gauc", "auc", "logloss", "request_auc", "recall_at_100"):
+        assert found[name] == pytest.approx(shown[name], abs=1e-3)
+        assert found["popularity"].get(name) == pytest.approx(shown["popularity"].get(name))
+
+
 def test_a_group_of_users_ranks_the_catalog_as_its_own_log_would(built, log):
     bundle, users = timed_model(built, label=False) / "bundle", log["user_id"].fill_null(99).to_numpy()
     log = log.append_column("parity", pa.array(users % 2)).drop_columns("click")
@@ -190,3 +241,12 @@ def test_too_many_groups_and_a_bad_frame(bundle, log):
         coldrank.evaluate(bundle, long, by="serial")
     with pytest.raises(DataError, match=r"^the log data frame: no column 'tab'"):
         coldrank.score_log(bundle, log.drop_columns("tab"))
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_manual(bundle_path, log, tmp_path):
+    (tmp_path / "bundle").symlink_to(bundle_path)
+    pq.write_table(log, tmp_path / "last-week.parquet")
+    _, by_tab, _ = run_examples("docs/evaluation.md", tmp_path)
+    assert by_tab.count("tab 1") == 2
+    assert pq.read_table(tmp_path / "scores.parquet").column_names == ["user_id", "item_id", "time", "click", "score"]

@@ -1,7 +1,7 @@
 """All the figures of a bundle on a log of any length."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.card import LabelQuality
 from coldrank.events.batch import Events
 from coldrank.features.values import take
 from coldrank.ranker import Ranker
@@ -21,10 +22,11 @@ from coldrank_training.evaluation.groups import Grouping
 from coldrank_training.evaluation.popularity import recent_clicks, recent_clicks_before, with_click_rates
 from coldrank_training.evaluation.rows import numbered, scores_of
 from coldrank_training.evaluation.scoring import CatalogScorer
-from coldrank_training.evaluation.totals import Figures, Scores, row_figures
+from coldrank_training.evaluation.totals import Scores, Subject, row_figures
 from coldrank_training.examples.feedback import Feedback
 
-FIGURES = ("auc", "gauc", "logloss", "calibration", "request_auc", "recall_at_100", "ndcg_at_10")
+FIGURES = ("auc", "gauc", "logloss", "calibration", "request_auc", "recall_at_100", "ndcg_at_10", "ranker_recall")
+Figures = dict[str, Any]
 
 
 @dataclass
@@ -35,9 +37,17 @@ class Measured:
     value: Any = None  # of the column that they were grouped by
     model: Figures = field(default_factory=lambda: dict.fromkeys(FIGURES))
     popularity: Figures = field(default_factory=lambda: dict.fromkeys(FIGURES))
+    mean: float | None = None  # of the main label
+    objectives: dict[str, Figures] = field(default_factory=dict)  # the model's, for each label after the first
 
     def document(self) -> dict[str, Any]:
-        return {"rows": self.rows, **self.model, "popularity": self.popularity}
+        return {
+            "rows": self.rows,
+            **self.model,
+            "mean": self.mean,
+            "objectives": self.objectives,
+            "popularity": self.popularity,
+        }
 
 
 @dataclass
@@ -50,12 +60,20 @@ class Evaluation:
     catalog: dict[str, int] | None = None  # its `items`, the `users` that it was ranked for, and the `eligible_users`
     warnings: list[str] = field(default_factory=list)
 
-    def note(self, scorer: str, group: int | None, figures: Figures) -> None:
-        getattr(self.whole if group is None else self.groups[group], scorer).update(figures)
+    def _of(self, group: int | None) -> Measured:
+        return self.whole if group is None else self.groups[group]
+
+    def note_rows(self, subject: Subject, figures: Figures, labels: Sequence[str]) -> None:
+        measured = self._of(subject.group)
+        if subject.label:
+            measured.objectives[labels[subject.label]] = {name: figures.get(name) for name in LabelQuality.model_fields}
+        else:
+            measured.mean = figures.get("mean")
+            getattr(measured, subject.scorer).update({name: figures.get(name) for name in FIGURES})
 
     def note_catalog(self, scorer: str, quality: CatalogQuality) -> None:
         for group, each in [(None, quality), *quality.groups.items()]:
-            self.note(scorer, group, each.means())
+            getattr(self._of(group), scorer).update(each.means())
 
     def document(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -81,9 +99,8 @@ def measure(bundle: Bundle, pattern: str, delay_seconds: float | None = None, by
         found.warnings.append("the bundle has no counts of its training log, so there is no baseline. Train it again")
     fed = None if delay_seconds is None else Feedback.of(snapshot, log, delay_seconds)
     if spec.data.label:
-        for group, scorers in row_figures(spec, _scored(bundle, log, fed)).items():
-            for scorer, figures in scorers.items():
-                found.note(scorer, group, figures)
+        for subject, figures in row_figures(spec, _scored(bundle, log, fed)).items():
+            found.note_rows(subject, figures, spec.data.labels)
     if spec.data.item_id:
         _measure_catalog(found, bundle, log, fed)
     return found

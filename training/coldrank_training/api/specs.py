@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from coldrank.errors import SpecError, explain, suggest
+from coldrank.s3 import is_s3
 from coldrank.spec import Spec, load_spec
 from coldrank_training.api.frames import AnyPath
 
@@ -18,7 +19,7 @@ def given_spec(spec: AnyPath | Spec, paths: Mapping[str, str]) -> tuple[Spec, Pa
         return changed(spec, {"data": paths}), Path()
     if not isinstance(spec, str | os.PathLike):
         raise SpecError(f"spec: expected a path or a Spec, got a {type(spec).__name__}. Pass settings as `changes`")
-    whole = {role: str(Path(path).expanduser().absolute()) for role, path in paths.items()}
+    whole = {role: path if is_s3(path) else str(Path(path).expanduser().absolute()) for role, path in paths.items()}
     return changed(load_spec(Path(spec)), {"data": whole}), Path(spec).parent
 
 

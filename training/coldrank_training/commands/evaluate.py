@@ -24,10 +24,11 @@ def evaluate(
 ) -> None:
     """Measure a bundle on a log. Without one, print what export measured with it on the run's held-out rows."""
     from coldrank.bundle.bundle import Bundle
+    from coldrank.bundle.registry import local_bundle
     from coldrank_training.evaluation.options import check_has_log, delay_of, held_out_figures
 
     check_has_log(log is not None, replay, by)
-    opened = Bundle(bundle)
+    opened = Bundle(local_bundle(bundle))
     delay_seconds = delay_of(opened, replay, delay)
     if log is None:
         figures = held_out_figures(opened)
@@ -49,14 +50,12 @@ def evaluate(
 
 def _print(bundle: "Bundle", found: "Evaluation") -> None:
     parts = [("log", found.whole), *((_title(found.by, each.value), each) for each in found.groups.values())]
-    scorers = {bundle.card.model: "model"} | ({"popularity": "popularity"} if bundle.snapshot.activity else {})
-    print_figures(
-        [
-            (name, title, getattr(each, scorer) | {"rows": each.rows})
-            for title, each in parts
-            for name, scorer in scorers.items()
-        ]
-    )
+    lines, model = [], bundle.card.model
+    for title, each in parts:
+        scorers = {model: each.model} | {f"{model}: {label}": figures for label, figures in each.objectives.items()}
+        scorers |= {"popularity": each.popularity} if bundle.snapshot.activity else {}
+        lines += [(name, title, figures | {"rows": each.rows}) for name, figures in scorers.items()]
+    print_figures(lines)
     if found.catalog and (users := found.catalog["users"]):
         eligible = found.catalog["eligible_users"]
         whom = f"the {users:,}" if users == eligible else f"a random {users:,} of the {eligible:,}"

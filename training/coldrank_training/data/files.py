@@ -21,6 +21,8 @@ from coldrank_training.data.layout import TOP_LINES, first_record, guess_layout
 from coldrank_training.data.paths import find_files, located, partitions
 from coldrank_training.data.sheet import Sheet, folded
 
+_FURTHER_MEMORY = "400MB"  # for a log that the spec does not name, which is only read through once
+
 
 @dataclass(frozen=True)
 class Source:
@@ -76,7 +78,7 @@ class Source:
         for file in files:
             # The stated format is that of the first path, so a later one that has files of another type is guessed.
             source = self if len(self.patterns) == 1 or _type_of(file) == _type_of(every[0]) else self._unformatted()
-            with database() as (db, scratch):
+            with database(_FURTHER_MEMORY) if self.role == "log" else database() as (db, scratch):
                 try:
                     sheet = source._load(db, file, scratch, wanted) if file.stat().st_size else None
                 except (duckdb.Error, OSError, EOFError, zlib.error) as error:

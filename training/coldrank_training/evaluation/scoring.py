@@ -6,6 +6,7 @@ from coldrank.encoding import RequestEncoder
 from coldrank.engines.base import Query
 from coldrank.features.store import FeatureStore
 from coldrank.features.values import MISSING, Array, Columns
+from coldrank.heads import main_scores
 from coldrank.ranker import Ranker
 from coldrank.request import Given
 
@@ -19,7 +20,7 @@ class CatalogScorer:
         self._items, self._rows = Given((), keys, {}, {}), np.arange(len(keys), dtype=np.int32)
 
     def __call__(self, store: FeatureStore, row: Columns, time: int | None = None) -> Array:
-        """A score per item, for a request that has only the user's id and the context of a log's `row`."""
+        """Each item's main score, for a request that has only the user's id and the context of a log's `row`."""
         user_id = self._spec.data.user_id
         sent = {name: row[name] for name in ([user_id] if user_id else self._spec.columns("user"))}
         sent |= {name: row[name] for name in self._spec.columns("context")}
@@ -29,4 +30,5 @@ class CatalogScorer:
             changed = self._engine.prepare_items(self._encoder.items(store, self._items, self._rows))
         pair = self._encoder.pair(store, user, self._items, self._rows, time)
         scored = self._engine.score(Query(self._encoder.user(user), self._rows, changed, pair))
-        return scored.scores if scored.positions is None else scored.scores[np.argsort(scored.positions)]
+        scores = main_scores(scored.scores)
+        return scores if scored.positions is None else scores[np.argsort(scored.positions)]

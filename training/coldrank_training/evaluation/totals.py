@@ -6,8 +6,8 @@ DuckDB sorts the rows on disk. In the order of their users, each batch holds who
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,63 +18,92 @@ from coldrank.spec import Spec
 from coldrank_training.data.database import Database, database
 from coldrank_training.metrics import Evaluator
 
-Figures = dict[str, Any]
-Scores = dict[str, Array]  # by scorer, a value per row
+Scores = dict[str, Array]  # by scorer: [n] for the main label alone, or [n, labels]
 _MEMORY, _BATCH_ROWS = "256MB", 250_000
+_KEPT_FACTS = ("label", "view", "request", "teacher", "group", "position")
 
 
-class _Means:
-    """Weighted means, by name, of values that come a batch at a time."""
+class Subject(NamedTuple):
+    """What some figures are about."""
 
-    def __init__(self) -> None:
-        self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(2))
-
-    def add(self, name: str, total: float | Array, weight: float) -> None:
-        self._sums[name] += (total, weight)
-
-    def means(self) -> Figures:
-        return {name: float(total / weight) for name, (total, weight) in self._sums.items() if weight}
+    group: int | None  # its key, or None for all the rows
+    scorer: str
+    label: int  # its place among the spec's
 
 
-def row_figures(spec: Spec, scored: Iterable[tuple[Events, Scores]]) -> dict[int | None, dict[str, Figures]]:
-    """By the key of a group, or None for all the rows, and then by scorer. What the rows do not allow is left out."""
-    tables = (_flat(spec, *each) for each in scored)
-    first = next(tables)
-    scorers = [name.removeprefix("by_") for name in first.schema.names if name.startswith("by_")]
-    means: dict[int | None, dict[str, _Means]] = defaultdict(lambda: defaultdict(_Means))
+@dataclass(frozen=True)
+class _Prediction:
+    """One scorer's scores for one label, and the columns of the table `rows` that it is measured with."""
+
+    scorer: str
+    label: int
+    is_number: bool
+
+    @property
+    def column(self) -> str:
+        return f"{self.scorer}_{self.label}"
+
+    @property
+    def truth(self) -> str:
+        return f"truth_{self.label}"
+
+    @property
+    def weight(self) -> str:
+        return f"weight_{self.label}"
+
+
+def row_figures(spec: Spec, scored: Iterable[tuple[Events, Scores]]) -> dict[Subject, dict[str, float]]:
+    """Under the names that `Quality` and `LabelQuality` have for them. What the rows do not allow is left out."""
+    sums: dict[Subject, dict[str, Array]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
     with database(_MEMORY) as (db, _):
-        db.from_arrow(first).limit(0).create("rows")
-        for table in chain([first], tables):
-            db.from_arrow(table).insert_into("rows")
+        predictions, lowest = _store(db, spec, scored)
         for table in _whole_units(db):
             for group, rows in [(None, table), *_groups(table)]:
-                evaluator = Evaluator.of(_events(spec, rows), spec)
-                for scorer in scorers:
-                    _add(means[group][scorer], evaluator, rows[f"by_{scorer}"].to_numpy())
-        found = {group: {scorer: each.means() for scorer, each in own.items()} for group, own in means.items()}
-        for scorer in scorers:
-            for by_group in {False, "group" in first.schema.names}:
-                for group, auc in _aucs(db, f"by_{scorer}", "label", by_group).items():
-                    found[group][scorer] = {"gauc": auc} | found[group][scorer] | {"auc": auc}
+                main = Evaluator.of(_events(spec, rows), spec)
+                evaluators = [main, *main.further.values()]
+                for each in predictions:
+                    own = sums[Subject(group, each.scorer, each.label)]
+                    for name, pair in _sums(evaluators[each.label], rows[each.column].to_numpy(), lowest[each.label]):
+                        own[name] += pair
+        found = {subject: _means(own) for subject, own in sums.items()}
+        for each in predictions:
+            for by_group in {False, "group" in db.table("rows").columns}:
+                for group, auc in _aucs(db, each, lowest[each.label], by_group).items():
+                    figures = found[Subject(group, each.scorer, each.label)]
+                    figures |= {"auc": auc, "gauc": figures.get("gauc", auc)}
     return found
 
 
-def _flat(spec: Spec, log: Events, scores: Scores) -> pa.Table:
-    """The rows of one `unit` must be measured together: a user's, or else a request's."""
-    alone = log["position"] if log.requests is None else log.requests
-    users = log.columns[spec.data.user_id][:, 0] if spec.data.user_id else np.full(len(log), MISSING)
-    facts = {name: log.table[name] for name in ("label", "view", "request", "group") if name in log.table.schema.names}
-    scored = {f"by_{scorer}": each for scorer, each in scores.items()}
-    return pa.table(facts | scored | {"user": users, "unit": np.where(users == MISSING, alone, users)})
+def _store(db: Database, spec: Spec, scored: Iterable[tuple[Events, Scores]]) -> tuple[list[_Prediction], Array]:
+    """Fills the table `rows`. Returns what it has scores for, and each label's lowest value if that is below 0.
+
+    The rows of one `unit` must be measured together: a user's, or else a request's.
+    """
+    lowest, predictions = np.zeros(len(spec.data.labels)), list[_Prediction]()
+    for log, scores in scored:
+        users = log.columns[spec.data.user_id][:, 0] if spec.data.user_id else np.full(len(log), MISSING)
+        alone = log["position"] if log.requests is None else log.requests
+        columns = {name: log[name] for name in _KEPT_FACTS if name in log.table.column_names}
+        columns |= {"user": users, "unit": np.where(users == MISSING, alone, users)}
+        is_first, predictions, main = not predictions, [], Evaluator.of(log, spec)
+        for scorer, own in scores.items():
+            for label, (evaluator, column) in enumerate(main.by_label(own)):
+                predictions.append(each := _Prediction(scorer, label, evaluator.is_number))
+                columns |= {each.column: column, each.truth: evaluator.labels, each.weight: evaluator.order_weights}
+                lowest[label] = evaluator.labels.min(initial=lowest[label])
+        rows = db.from_arrow(pa.table(columns))
+        rows.create("rows") if is_first else rows.insert_into("rows")
+    return predictions, lowest
 
 
 def _events(spec: Spec, rows: pa.Table) -> Events:
-    facts = rows.select([name for name in rows.schema.names if name in FACTS])
-    return Events(facts, {spec.data.user_id or "": rows["user"].to_numpy()[:, None]})
+    names = {spec.data.user_id or "": "user"} | {name: f"truth_{at}" for at, name in enumerate(spec.data.labels)}
+    facts = rows.select([name for name in rows.column_names if name in FACTS])
+    return Events(facts, {name: rows[column].to_numpy()[:, None] for name, column in names.items()})
 
 
 def _whole_units(db: Database) -> Iterator[pa.Table]:
-    reader = db.sql("FROM rows ORDER BY unit").to_arrow_reader(_BATCH_ROWS)
+    reader = db.sql("FROM rows ORDER BY unit, position").to_arrow_reader(_BATCH_ROWS)
     waiting = reader.schema.empty_table()
     for batch in reader:
         table = pa.concat_tables([waiting, pa.table(batch)])
@@ -88,30 +117,42 @@ def _whole_units(db: Database) -> Iterator[pa.Table]:
 
 def _groups(table: pa.Table) -> Iterator[tuple[int | None, pa.Table]]:
     """The rows of each group, in their order."""
-    if "group" in table.schema.names:
+    if "group" in table.column_names:
         table = table.sort_by("group")
         keys, starts, counts = np.unique(table["group"].to_numpy(), return_index=True, return_counts=True)
-        yield from (
-            (int(key), table.slice(start, count)) for key, start, count in zip(keys, starts, counts, strict=True)
-        )
+        for key, start, count in zip(keys.tolist(), starts, counts, strict=True):
+            yield key, table.slice(start, count)
 
 
-def _add(means: _Means, evaluator: Evaluator, scores: Array) -> None:
-    aucs, rows = evaluator.per_user(scores)
-    weights = evaluator.weights
-    means.add("gauc", aucs @ rows, rows.sum())
-    means.add("logloss", evaluator.losses(scores) @ weights, weights.sum())
-    means.add("calibration", scores @ weights, evaluator.labels.sum())
-    for name, each in evaluator.per_request(scores).items():
-        means.add(name, each.sum(), len(each))
+def _sums(evaluator: Evaluator, scores: Array, lowest: float) -> Iterator[tuple[str, tuple[float, float]]]:
+    """Each figure's numerator and denominator. A number's order is measured from its `lowest` value in the log."""
+    weights, ordering = evaluator.weights, replace(evaluator, labels=evaluator.labels - lowest)
+    aucs, rows = ordering.per_user(scores)
+    total = (evaluator.labels * weights).sum()
+    yield "gauc", ((aucs * rows).sum(), rows.sum())
+    yield "rmse" if evaluator.is_number else "logloss", ((evaluator.losses(scores) * weights).sum(), weights.sum())
+    yield "calibration", ((scores * weights).sum(), total)
+    yield "mean", (total, weights.sum())
+    for name, each in (ordering.per_request(scores) | {"ranker_recall": evaluator.ranker_recalls(scores)}).items():
+        yield name, (each.sum(), len(each))
 
 
-def _aucs(db: Database, score: str, label: str, by_group: bool) -> dict[int | None, float]:
-    """Of all the rows, or of each group, wherever there are both classes. `score` and `label` are columns of `rows`."""
-    counts = f"sum({label}::DOUBLE) AS positives, sum(1 - {label}::DOUBLE) AS negatives"
+def _means(sums: dict[str, Array]) -> dict[str, float]:
+    means = {name: float(total / weight) for name, (total, weight) in sums.items() if weight}
+    return means | ({"rmse": means["rmse"] ** 0.5} if "rmse" in means else {})
+
+
+def _aucs(db: Database, prediction: _Prediction, lowest: float, by_group: bool) -> dict[int | None, float]:
+    """Of all the rows, or of each group, wherever there are both classes.
+
+    A number counts as so many positives, and each of its rows as a negative.
+    """
+    score, truth, weight = prediction.column, prediction.truth, prediction.weight
+    negative = weight if prediction.is_number else f"{weight} * (1 - {truth})"
+    counts = f"sum({weight} * ({truth} - $lowest)) AS positives, sum({negative}) AS negatives"
     ties = f"""SELECT {'"group", ' * by_group}{score}, {counts} FROM rows GROUP BY ALL ORDER BY {score}"""
     sums: dict[int | None, Array] = defaultdict(lambda: np.zeros(3))  # the pairs won, the positives, the negatives
-    for batch in db.sql(ties).to_arrow_reader(_BATCH_ROWS):
+    for batch in db.execute(ties, {"lowest": float(lowest)}).to_arrow_reader(_BATCH_ROWS):
         for group, rows in _groups(pa.table(batch)) if by_group else [(None, batch)]:
             positives, negatives = rows["positives"].to_numpy(), rows["negatives"].to_numpy()
             below = sums[group][2] + negatives.cumsum() - negatives / 2
