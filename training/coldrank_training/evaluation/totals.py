@@ -149,10 +149,10 @@ def _aucs(db: Database, prediction: _Prediction, lowest: float, by_group: bool) 
     """
     score, truth, weight = prediction.column, prediction.truth, prediction.weight
     negative = weight if prediction.is_number else f"{weight} * (1 - {truth})"
-    counts = f"sum({weight} * ({truth} - $lowest)) AS positives, sum({negative}) AS negatives"
+    counts = f"sum({weight} * ({truth} - ({float(lowest)!r})::DOUBLE)) AS positives, sum({negative}) AS negatives"
     ties = f"""SELECT {'"group", ' * by_group}{score}, {counts} FROM rows GROUP BY ALL ORDER BY {score}"""
     sums: dict[int | None, Array] = defaultdict(lambda: np.zeros(3))  # the pairs won, the positives, the negatives
-    for batch in db.execute(ties, {"lowest": float(lowest)}).to_arrow_reader(_BATCH_ROWS):
+    for batch in db.sql(ties).to_arrow_reader(_BATCH_ROWS):
         for group, rows in _groups(pa.table(batch)) if by_group else [(None, batch)]:
             positives, negatives = rows["positives"].to_numpy(), rows["negatives"].to_numpy()
             below = sums[group][2] + negatives.cumsum() - negatives / 2
