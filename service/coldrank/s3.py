@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -114,6 +114,11 @@ class S3Path(NamedTuple):
             return ConflictError(f"{self} was changed by another writer")
         is_outage = error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500 and code != "NotImplemented"
         return (S3OutageError if is_outage else StoreError)(f"{self}: {message} ({code})")
+
+    def exists(self) -> bool:
+        with suppress(MissingObjectError), self._request() as client:
+            return bool(client.head_object(Bucket=self.bucket, Key=self.key))
+        return False
 
     def read(self) -> tuple[bytes, str]:
         """A small object, and the tag that tells this state of it from any other."""

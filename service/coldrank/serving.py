@@ -180,17 +180,19 @@ class Serving:
     def _swap(self, registry: ModelRegistry, listing: Listing, successors: list[int]) -> None:
         """To the first of these versions that loads, and to the split and the shadows of the listing."""
         before = self.routing if self._versions else None
-        loaded = {} if self._deleted else self._versions
+        loaded = {} if self._deleted else self._versions  # after a deletion, a number may be another version's
         number, versions = (before.number, {before.number: self.version}) if before else (0, {})
         for successor in successors:
             if version := loaded.get(successor) or self._try(registry, successor):
                 number, versions = successor, {successor: version}
                 self._superseded, self._deleted = None, False
                 break
+        else:
+            loaded = self._versions
         if not versions:
             return
         for other in (*(listing.chosen if listing.split else ()), *listing.shadows):
-            if other not in versions and (version := self._versions.get(other) or self._try(registry, other)):
+            if other not in versions and (version := loaded.get(other) or self._try(registry, other)):
                 versions[other] = version
         if before and (number, versions, listing) == (before.number, before.versions, before.listing):
             return

@@ -19,6 +19,7 @@ from coldrank.live.opening import open_store
 from coldrank.serving import Serving
 from coldrank.traffic.report import report
 from live_support import TOKEN, altered, event, eventually, metric
+from timed_support import timed_model
 
 LOAD = partial(Ranker, device="cpu", threads=1)
 
@@ -59,11 +60,10 @@ class Server:
 
     def users(self, count):
         """By version's number."""
-        ids = {self.registry.summary(number).id: number for number in self.registry.in_service()}
-        found = {number: [] for number in ids.values()}
+        found = {number: [] for number in self.registry.in_service()}
         for user in range(count):
             request = SimpleNamespace(user={"user_id": user}, context=None)
-            found[ids[self.serving.routing.choose(request).version.ranker.version]].append(user)
+            found[self.serving.routing.choose(request).stint.number].append(user)
         return found
 
 
@@ -245,6 +245,25 @@ def test_an_impression_that_is_held_for_its_click_counts_once(split, monkeypatch
     versions = split.report().versions
     assert sum(each.events for each in versions) == 11
     assert sum(each.events * each.outcomes["click"].rate.value for each in versions) == pytest.approx(1)
+
+
+def twice(bundle, folder, shares):
+    """An A/A test."""
+    registry = ModelRegistry.create(folder / "models")
+    registry.split({str(registry.publish(bundle)): share for share in shares})
+    return Server(registry, folder / "state")
+
+
+@pytest.mark.slow
+def test_positives_are_scaled_to_all_the_users(built, tmp_path):
+    server = twice(timed_model(built, label=False) / "bundle", tmp_path, (80, 20))
+    users, name = server.users(1000), server.serving.version.ranker.version
+    taken = [user for user in range(1000) for _ in range(user % 3)]
+    server.send([{"event_id": at, "user_id": user, "item_id": 1, "model": name} for at, user in enumerate(taken)])
+    for version in server.report().versions:
+        rate, share = version.outcomes["positives"].rate, version.share / 100
+        assert rate.value == pytest.approx(sum(user % 3 for user in users[version.number]) / share)
+        assert rate.low < len(taken) < rate.high
 
 
 def test_requests_are_summed_over_servers(split, registry, tmp_path):

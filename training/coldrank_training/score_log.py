@@ -14,10 +14,12 @@ import pyarrow.parquet as pq
 from coldrank.bundle.bundle import Bundle
 from coldrank.errors import SpecError, StoreError
 from coldrank.events.batch import Events
+from coldrank.s3 import S3Path, described, is_s3
 from coldrank.spec import Spec
 from coldrank_training.data.dataset import further_batches
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.paths import find_files
 from coldrank_training.data.sheet import Sheet, folded
 from coldrank_training.evaluation.rows import numbered, scores_of
 from coldrank_training.examples.feedback import Feedback
@@ -65,8 +67,13 @@ def write_scores(
     """An earlier `output` stays until the new one is whole."""
     if output.suffix.lower() not in (".parquet", ".pq") or output.is_dir():
         raise SpecError(f"{output}: the scores are written as one Parquet file, so name one such as scores.parquet")
-    if output.exists() and any(map(output.samefile, _source(bundle, pattern).files())):
-        raise SpecError(f"{output} is part of the log that is to be scored; write the scores somewhere else")
+    earlier = find_files(Path(), str(output)) if is_s3(output) else [output] * output.exists()
+    if any(file.samefile(part) for file in earlier for part in _source(bundle, pattern).files()):
+        raise SpecError(f"{described(output)} is part of the log that is to be scored; write the scores somewhere else")
+    if is_s3(output):
+        with TemporaryDirectory(prefix="coldrank-") as scratch:
+            write_scores(bundle, pattern, local := Path(scratch, output.name), keep, delay_seconds)
+            return S3Path.parse(output).upload(local)
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

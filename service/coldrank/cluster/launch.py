@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.registry import ModelRegistry
+from coldrank.bundle.registry import ModelRegistry, local_bundle
 from coldrank.cluster.settings import ClusterSettings
 from coldrank.errors import ColdrankError, SpecError
 from coldrank.http.address import listen, url
@@ -66,7 +66,7 @@ def _check(settings: ClusterSettings, route: str) -> None:
     if settings.state is not None:
         open_store(settings.state)
     if not ModelRegistry.is_at(settings.bundle) and not (settings.state and ModelRegistry.is_free(settings.bundle)):
-        Bundle(settings.bundle)
+        Bundle(local_bundle(settings.bundle))
 
 
 def _free_port(settings: ClusterSettings, stack: ExitStack) -> int:

@@ -27,6 +27,7 @@ from coldrank.live.store import Store
 from coldrank.ranker import Ranker
 from coldrank.ranking import Ranking
 from coldrank.request import ScoreRequest
+from coldrank.s3 import S3OutageError, is_s3
 from coldrank.version import Version
 
 log = logging.getLogger("coldrank")
@@ -145,7 +146,10 @@ class Scorer:
             self._leases[model.version, _ANYONE] = time.monotonic() + LEASE_SECONDS
             try:
                 loaded = await self._load_once(model)
-            except StoreError as error:  # such as a version that was pruned while a front still serves it
+            except (
+                StoreError,
+                S3OutageError,
+            ) as error:  # such as a version that was pruned while a front still serves it
                 raise OverloadError(f"a scorer cannot load model {model.version}: {error}") from error
         return await asyncio.get_running_loop().run_in_executor(loaded.threads, work, loaded)
 
@@ -165,8 +169,10 @@ class Scorer:
         return loaded
 
     def _load(self, model: Model) -> _Loaded:
+        location = self._settings.bundle  # a front names its own download of a version in S3, which is on its node
+        path = ModelRegistry(location).folder(int(model.path.name)) if is_s3(location) else model.path
         with paced(bool(self._loaded)) as pause:
-            bundle = private_bundle(model.path, pause, model.version, self._shard)
+            bundle = private_bundle(path, pause, model.version, self._shard)
             if bundle.version != model.version:
                 raise StoreError(
                     f"{model.path} holds model {bundle.version} on a scorer's node; it must be the same on all"

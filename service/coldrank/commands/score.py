@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import coldrank
+from coldrank.bundle.registry import local_bundle
 from coldrank.commands.options import DelayOption, EngineOption, NativePathOption, ReplayOption
 from coldrank.engines.base import Device
 from coldrank.errors import ColdrankError, RequestError, SpecError
+from coldrank.s3 import described
 
 if TYPE_CHECKING:
     from coldrank.ranker import Ranker
@@ -52,14 +54,14 @@ def score(
         if output is None:
             raise SpecError("--log needs a file for the scores, such as -o scores.parquet")
         coldrank.score_log(bundle, log, output, keep=keep or (), replay=replay, delay=delay)
-        typer.echo(f"Wrote {output}")
+        typer.echo(f"Wrote {described(output)}")
         return
     import orjson
 
     from coldrank.ranker import Ranker
 
     failures = []
-    with Ranker(bundle, device=device, engine=engine, native_path=native_path) as ranker:
+    with Ranker(local_bundle(bundle), device=device, engine=engine, native_path=native_path) as ranker:
         try:
             for reply in _replies(ranker, requests):
                 sys.stdout.buffer.write(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n")

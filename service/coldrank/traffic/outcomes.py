@@ -33,11 +33,17 @@ class Columns(Strict):
 
     user_id: str | None
     label: str | None
+    further_labels: tuple[str, ...]
     has_model: bool  # whether `model` is a column of the log's own, and so names no version
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
-        return cls(user_id=spec.data.user_id, label=spec.data.label, has_model=MODEL in spec.inputs())
+        return cls(
+            user_id=spec.data.user_id,
+            label=spec.data.label,
+            further_labels=tuple(spec.data.further_labels),
+            has_model=MODEL in spec.inputs(),
+        )
 
 
 class _Notes(Strict):
@@ -57,7 +63,7 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Outcomes:
     notes: _Notes
-    totals: Array  # float64 [2, versions, GROUPS]: the impressions, and the clicks
+    totals: Array  # float64 [1 + labels, versions, GROUPS]: the impressions, and the sum of each label
 
     @classmethod
     def stored(cls, store: Store) -> Self | None:
@@ -74,7 +80,7 @@ class Outcomes:
         outcomes = cls.stored(store)
         if outcomes is None or outcomes.notes.split != split:
             notes = _Notes(split=split, columns=columns, position=_position_at(store, split.since))
-            outcomes = cls(notes, np.zeros((2, len(split.arms), GROUPS)))
+            outcomes = cls(notes, np.zeros((2 + len(columns.further_labels), len(split.arms), GROUPS)))
         return outcomes._caught_up(store)
 
     def save(self, store: Store) -> None:
@@ -99,7 +105,8 @@ class Outcomes:
             arms, groups = self._places(events, assign)
             known = arms >= 0
             unassigned += int(np.count_nonzero(events.views & ~known))
-            for total, values in zip(totals, (events.views, events["label"]), strict=True):
+            further = [_added(events, name) for name in self.notes.columns.further_labels]
+            for total, values in zip(totals, (events.views, events["label"], *further), strict=True):
                 np.add.at(total, (arms[known], groups[known]), values[known].astype(float))
             if position >= head:
                 break
@@ -132,13 +139,20 @@ class Outcomes:
 
     def estimates(self) -> Iterator[Outcome]:
         """A label's rate per impression. Positives have no impressions, so they are scaled to all of the traffic."""
-        arms, label, (views, clicks) = self.notes.split.arms, self.notes.columns.label, self.totals
-        counts = views if label else np.array([np.full(GROUPS, arm.share / 100 / GROUPS) for arm in arms])
-        rates = [Rate(*each) for each in zip(clicks, counts, strict=True)]
-        for arm, rate in zip(arms, rates, strict=True):
-            yield Outcome(
-                arm.number, label or POSITIVES, estimate(rate), None if rate is rates[0] else lift(rate, rates[0])
-            )
+        arms, columns, (views, *sums) = self.notes.split.arms, self.notes.columns, self.totals
+        counts = views if columns.label else np.array([np.full(GROUPS, arm.share / 100 / GROUPS) for arm in arms])
+        for name, totals in zip((columns.label or POSITIVES, *columns.further_labels), sums, strict=True):
+            rates = [Rate(*each) for each in zip(totals, counts, strict=True)]
+            for arm, rate in zip(arms, rates, strict=True):
+                yield Outcome(arm.number, name, estimate(rate), None if rate is rates[0] else lift(rate, rates[0]))
+
+
+def _added(events: Events, label: str) -> Array:
+    """What each event adds to a further label's sum. One that reports it late also says what it was until then."""
+    if label not in events.columns:
+        return np.zeros(len(events))
+    before = events.columns.get(f"before:{label}", np.where(events.views[:, None], 0, events.columns[label]))
+    return np.asarray(np.nan_to_num(events.columns[label] - before)[:, 0])
 
 
 def _position_at(store: Store, moment: float) -> int:

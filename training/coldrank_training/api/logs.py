@@ -8,13 +8,14 @@ from typing import Any
 import pyarrow as pa
 
 from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.registry import local_bundle
 from coldrank.extras import require
 from coldrank_training.api.frames import AnyPath, Rows, as_files
 from coldrank_training.evaluation.options import check_has_log, delay_of, held_out_figures
 
 
 def _opened(bundle: AnyPath | Bundle) -> Bundle:
-    return bundle if isinstance(bundle, Bundle) else Bundle(Path(bundle))
+    return bundle if isinstance(bundle, Bundle) else Bundle(local_bundle(Path(bundle)))
 
 
 def evaluate(
