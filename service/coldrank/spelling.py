@@ -1,6 +1,6 @@
 """The way back from keys to values, as far as a bundle knows it. Of text, its tables keep only a hash."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +8,6 @@ import numpy as np
 
 from coldrank.bundle.attributes import Attributes
 from coldrank.bundle.bundle import Bundle
-from coldrank.column_text import ColumnText
 from coldrank.features.values import MAX_TEXT, key_of
 from coldrank.kinds.text import words_of
 
@@ -25,7 +24,7 @@ def _texts(document: Any) -> Iterator[str]:
         document = document.tolist()
     if isinstance(document, str):
         yield from (document, *document.split("|"), *words_of(document))
-    elif isinstance(document, dict | list | tuple | ColumnText):
+    elif isinstance(document, dict | Sequence):
         for each in document.values() if isinstance(document, dict) else document:
             yield from _texts(each)
 

@@ -87,6 +87,12 @@ def test_live_counters_and_writes(built, tmp_path):
     assert never["goes_with"] == {"sums": {"1d": 0, "30d": 0}, "largest": 0}
 
 
+@pytest.mark.parametrize("items", ['["never seen"]', '{"item_id": ["never seen"], "price": [2]}'])
+def test_ids_that_stay_in_the_body_are_spelt(ranker, items):
+    ranking = ranker.rank(ScoreRequest.parse(f'{{"items": {items}, "explain": true}}'.encode()))
+    assert ranking.explanation["items"][0]["values"]["item_id"] == "never seen"
+
+
 def test_no_items_and_too_many(ranker):
     assert ranker.score(items=["1"], exclude=["1"], explain=True).explanation["items"] == []
     assert ranker.score(items="all", top_k=3, where={"brand": []}, explain=True).explanation["items"] == []

@@ -12,6 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 import coldrank
+from candidate_support import impressions
 from coldrank.cli import build
 from coldrank.errors import DataError, SpecError
 from coldrank_training.run import Run
@@ -85,6 +86,26 @@ def test_a_given_spec_with_changes_and_another_log(by_commands):
     with coldrank.Ranker(run.bundle) as ranker:
         ranking = ranker.score(user={"user": LOG["user"][1000]}, items=LOG["item"][1000:1001])
     assert ranking.scores[0] == pytest.approx(scores[0], abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the model ranks the whole catalog")
+def test_several_labels_a_position_and_candidate_columns():
+    log = pd.DataFrame(impressions(340))[["page", "time", "user_id", "item_id", "recall_score", "source", "click"]]
+    log = log.assign(slot=log.index % 10, buy=log["click"] * (log["item_id"] % 3 == 0))
+    roles = {"label": ["click", "buy"], "position": "slot", "candidate": ["recall_score", "source"]}
+    ids = {"user_id": "user_id", "item_id": "item_id", "request_id": "page"}
+    run, later = coldrank.fit(log[:3000], **roles, **ids, **QUICKLY), log[3000:]
+    assert (run.spec.data.position, list(run.spec.features.candidate)) == ("slot", roles["candidate"])
+    groups = run.evaluate(later, by="source")["groups"]
+    assert {each["value"]: each["objectives"]["buy"]["mean"] for each in groups} == pytest.approx(
+        later.groupby("source")["buy"].mean().to_dict()
+    )
+    assert [each["value"] for each in run.evaluate(later, by="slot")["groups"]] == list(range(10))
+    page, scored = later[:10], run.score(later.drop(columns=["click", "buy", "slot"]))
+    with coldrank.Ranker(run.bundle, engine="onnxruntime") as ranker:
+        ranking = ranker.score(user={"user_id": page["user_id"].iloc[0]}, items=page[["item_id", *roles["candidate"]]])
+    assert ranking.objectives["buy"] == pytest.approx(scored["score_buy"][:10].to_numpy(), abs=1e-3)
 
 
 @pytest.mark.parametrize(
