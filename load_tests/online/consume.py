@@ -24,6 +24,7 @@ from coldrank.live.opening import open_store
 from coldrank.live.set_aside import REJECTED, WAITING, SetAside
 
 TOPICS = ["a", "b", "c", "d"]  # the mock cluster gives each four partitions, and keeps only 5 MB of a partition
+LATEST_CLICK = 200_000  # impressions after its own
 # A successor has to wait until the group gives up on the killed member.
 QUICK_REBALANCE = {"COLDRANK_KAFKA_SESSION_TIMEOUT_MS": "3000", "COLDRANK_KAFKA_HEARTBEAT_INTERVAL_MS": "500"}
 
@@ -50,22 +51,24 @@ class Feed:
         self.messages = self.bad = 0
 
     def send(self, count: int) -> None:
-        for start in range(0, count, 20_000):
-            events, values = common.traffic(random, min(20_000, count - start)), []
-            for event, (late, bad) in zip(events, random.random((len(events), 2)), strict=True):
-                if options.ids == "random":
-                    event["event_id"] = str(uuid.uuid4())
-                self.clicked[event["event_id"]] = bool(event["click"])
-                follows = event["click"] and late < 0.1
-                values += [event | {"click": 0}, {"event_id": event["event_id"], "click": 1}] if follows else [event]
-                if bad < options.bad:
-                    values.append(event | {"click": "perhaps"})
-                    self.bad += 1
-            for value in values:
-                self._producer.produce(next(self._topics), orjson.dumps(value))
-            self.messages += len(values)
-            if self._producer.flush(120):
+        due: list[tuple[float, bytes]] = []  # each message, by its place among the impressions
+        for at, (late, delay, bad) in enumerate(random.random((count, 3)).tolist()):
+            [event] = common.traffic(random, 1)
+            if options.ids == "random":
+                event["event_id"] = str(uuid.uuid4())
+            self.clicked[event["event_id"]] = bool(event["click"])
+            if event["click"] and late < 0.1:
+                due.append((at + delay * LATEST_CLICK, orjson.dumps({"event_id": event["event_id"], "click": 1})))
+                event["click"] = 0
+            due.append((at, orjson.dumps(event)))
+            if bad < options.bad:
+                due.append((at, orjson.dumps(event | {"click": "perhaps"})))
+                self.bad += 1
+        for number, (_, value) in enumerate(sorted(due), 1):
+            self._producer.produce(next(self._topics), value)
+            if (number % 20_000 == 0 or number == len(due)) and self._producer.flush(120):
                 raise SystemExit("the mock cluster did not take the messages")
+        self.messages += len(due)
 
     def committed(self) -> int:
         with Consumer({"bootstrap.servers": self.address, "group.id": "benchmark"}) as consumer:

@@ -85,6 +85,13 @@ def test_a_click_that_overtakes_its_impression_waits_for_it(live):
     assert (json.loads(rejected.message.value), entries(live, WAITING)) == (clicks[2], [])
 
 
+def test_late_clicks_find_their_impressions_in_a_long_batch(live):
+    intake_of(live).take(messages(*(event(f"e{at}", item=at, at=at) for at in range(1500))))
+    intake_of(live).take(messages(*({"event_id": f"e{at}", "click": 1} for at in (1499, 3))))
+    clicks = [row[1:] for row in stored(live, "label", "id", "time") if row[0]]
+    assert clicks == [(f"e{at}", (LATER + at) * 10**6) for at in (1499, 3)]
+
+
 def test_deleting_a_user_erases_the_messages_that_may_be_theirs(live):
     theirs, others = event("a", user=5, age="old"), event("b", user=6, age="old")
     clicks = {"event_id": "c", "click": 1, "user_id": 5}, {"event_id": "d", "click": 1}

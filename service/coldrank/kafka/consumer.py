@@ -25,6 +25,7 @@ from coldrank.serving import Serving
 log = logging.getLogger("coldrank")
 _RETRY_SECONDS, _REPORT_SECONDS = 1.0, 10.0
 _REST = 10  # a chore rests for at least this many times its own length
+_OBJECTS_PER_COLLECTION = 200_000  # more than a batch makes; at Python's default, collecting takes a tenth of the time
 _OUTCOMES = ("stored", "upgraded", "duplicates", WAITING, REJECTED)
 
 
@@ -37,6 +38,7 @@ def consume(bundle: Path, state: str, topics: Sequence[str], settings: ConsumerS
     with closing(KafkaSource(properties, topics)) as source:
         log.info("Consuming in group %s, with the spec of model %s", group, serving.version.ranker.version)
         gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         consumer = _Consumer(source, serving, Intake(store, serving.latest, settings, serving.others))
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: consumer.stop())

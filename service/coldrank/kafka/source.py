@@ -12,7 +12,7 @@ from coldrank.kafka.properties import BROKERS, without_secrets
 from coldrank.live.set_aside import Message
 
 log = logging.getLogger("coldrank")
-_BATCH, _BATCH_SECONDS = 5000, 0.1  # a batch ends at so many messages, or after so long
+_BATCH, _BATCH_SECONDS = 10_000, 0.1  # a batch ends at so many messages, or after so long
 _CONNECT_SECONDS = 30
 _DEFAULTS = {
     "client.id": "coldrank",

@@ -10,6 +10,7 @@ from coldrank.bundle.origin import Origin
 from coldrank.errors import StoreError, shown
 from coldrank.events.batch import Events
 from coldrank.features.values import Array
+from coldrank.live import frames
 from coldrank.live.rows import migrated_at
 from coldrank.live.store import Batch, Store
 from coldrank.migrations.events import is_version_1, read_version_1
@@ -97,11 +98,15 @@ def from_bytes(payload: bytes) -> pa.Table:
 
 
 def batch_of(events: Events, now: float) -> Batch:
-    return Batch(int(events["position"][-1]), len(events), now, to_bytes(events.to_arrow()))
+    encode = frames.to_frames if len(events) > frames.ROWS else to_bytes
+    return Batch(int(events["position"][-1]), len(events), now, encode(events.to_arrow()))
 
 
-def _table_of(batch: Batch) -> pa.Table:
-    return read_version_1(batch.payload).to_arrow() if is_version_1(batch.payload) else from_bytes(batch.payload)
+def _table_of(batch: Batch, rows: Array | None = None) -> pa.Table:
+    if frames.has_frames(batch.payload):
+        return frames.read_frames(batch.payload, rows)
+    table = read_version_1(batch.payload).to_arrow() if is_version_1(batch.payload) else from_bytes(batch.payload)
+    return table if rows is None else table.take(rows)
 
 
 def events_of(batch: Batch) -> Events:
@@ -135,7 +140,7 @@ def events_at(store: Store, positions: list[int]) -> Iterator[Events]:
         waiting = np.sort(positions)
         while len(waiting):
             batch = next(store.batches(int(waiting[0]) - 1))
-            yield _table_of(batch).take(waiting[waiting <= batch.end] - batch.start - 1)
+            yield _table_of(batch, waiting[waiting <= batch.end] - batch.start - 1)
             waiting = waiting[waiting > batch.end]
 
     return _gathered(rows())
