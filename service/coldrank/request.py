@@ -325,7 +325,8 @@ class Reader:
             elif name in self._wanted:
                 raw = self._respell(name, listed(sent))
                 given.columns[name] = column = self._encode(name, raw, known[name], where)
-                if (count < 100 or is_missing(column).any()) and None in raw:  # a long list is slow to search
+                # A long list is slow to search, and `None in raw` would compare the numbers of a numpy vector.
+                if (count < 100 or is_missing(column).any()) and any(value is None for value in raw):
                     given.gaps[name] = np.array([value is None for value in raw])
         return given
 
