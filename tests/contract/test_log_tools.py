@@ -203,7 +203,8 @@ def test_the_command_prints_a_line_per_group(bundle, log, tmp_path):
 def test_text_files_of_several_days(bundle, log, tmp_path):
     log = log.append_column("note", pa.array(["007"] * 200 + ["7"] * 200))
     for day, part in enumerate((log[:200], log[200:])):
-        pyarrow.csv.write_csv(part, tmp_path / f"day-{day}.csv")
+        ids = pa.array(f"{each}.0" if day else str(each) for each in part["item_id"].to_pylist())
+        pyarrow.csv.write_csv(part.set_column(2, "item_id", ids), tmp_path / f"day-{day}.csv")
     scored = coldrank.score_log(bundle, tmp_path / "day-*.csv", keep=["note", "user_id"])
     assert scored == coldrank.score_log(bundle, log, keep="note")
 

@@ -24,7 +24,7 @@ from coldrank_training.data.sheet import Sheet, folded
 from coldrank_training.evaluation.rows import numbered, scores_of
 from coldrank_training.examples.feedback import Feedback
 
-_INTEGER = r"0|-?[1-9]\d{0,17}"
+_INTEGER = r"(0|-?[1-9]\d{0,17})(\.0+)?"
 _JSON = {".json", ".jsonl", ".ndjson"}
 
 
@@ -116,7 +116,8 @@ def _copy(
 def _as_written(sheet: Sheet, name: str) -> str:
     """A text file has no types, so its columns of plain integers become integers, and the others stay text."""
     is_text = sheet.format.delimiter or _JSON.intersection(map(str.lower, sheet.file.suffixes))
-    return f"{sheet.text(name)}::BIGINT" if is_text and sheet.every_value(name, _INTEGER) else sheet.require(name)
+    is_whole = is_text and sheet.every_value(name, _INTEGER)
+    return f"split_part({sheet.text(name)}, '.', 1)::BIGINT" if is_whole else sheet.require(name)
 
 
 def _types(schemas: list[pa.Schema], wanted: list[str]) -> dict[str, pa.DataType]:
