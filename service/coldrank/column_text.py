@@ -53,6 +53,11 @@ class ColumnText(Sequence[Any]):
         return None if problem else numbers
 
 
+def plain_columns(items: Any) -> list[ColumnText]:
+    """Those of a request's `items`, in whichever form they are."""
+    return [each for each in items.values() if isinstance(each, ColumnText)] if isinstance(items, dict) else []
+
+
 def has_only_plain_candidates(items: Any, spec: Spec) -> bool:
     """Whether `items` is ids and candidate values that the core can read, so that a request takes foreseeable time."""
     return isinstance(items, dict) and all(

@@ -11,6 +11,9 @@ from coldrank import Ranker
 from coldrank.bench.requests import draw_requests
 from coldrank.bundle.bundle import Bundle
 from coldrank.errors import RequestError
+from coldrank.features import candidates
+from coldrank.features.encoder import Encoder
+from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.values import to_column
 from coldrank.live.bodies import read_events
 from coldrank.request import Reader, ScoreRequest
@@ -77,6 +80,19 @@ def test_a_two_tower_reads_none_and_the_search_can_drop_them_all():
     assert set(features_for("two-tower", spec)) == cached
     search = Search(spec, dict.fromkeys(spec.all_features(), 1.0), cost=None, fit=None)
     assert list(search._feature_sets())[-1] == cached
+
+
+@pytest.mark.parametrize("has_core", [True, False])
+def test_a_number_is_its_rank_its_tail_and_whether_it_is_there(has_core, monkeypatch):
+    if not has_core:
+        monkeypatch.setattr(candidates, "core", None)
+    statistics = Statistics(
+        features=("recall_score",), widths={"recall_score": 1}, edges={"recall_score": (0, 1, 2, 10)}, prior=0.5
+    )
+    numbers = np.array([[-np.inf], [0.5], [1], [1.5], [4], [1e300], [np.nan]])
+    values = Encoder(spec_with(), statistics, Vocabularies()).crosses.values({"recall_score": numbers})
+    expected = [[-1.5, -2, 1], [-1, -1, 1], [-0.5, 0, 1], [0, 0, 1], [0.75, 0.5, 1], [1.5, 2, 1], [0, 0, 0]]
+    assert values["pair_values"].tolist() == expected
 
 
 def test_a_marker_of_no_value_is_missing_in_text_as_in_python():

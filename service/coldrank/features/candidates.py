@@ -12,6 +12,7 @@ import numpy as np
 from coldrank.features.hashing import codes, salt
 from coldrank.features.state import Inputs
 from coldrank.features.values import MISSING, Array, Columns, is_missing
+from coldrank.native.library import core, pointer
 from coldrank.spec import Combine, Feature, Spec, operands
 
 NUMBER_WIDTH = 3
@@ -67,12 +68,17 @@ class CandidateEncoder:
         }
 
     def write_number(self, name: str, columns: Columns, target: Array, start: int) -> None:
-        """Three columns of `target` from `start` on, which are all 0 for a missing number.
+        """Three columns of the contiguous float32 `target` from `start` on, which are all 0 for a missing number.
 
         They are its rank among the training values, in [-1.5, 1.5]; how far it lies within the lowest or the highest
         bucket, in [-2, 2], since a rank hardly tells those values apart; and a 1.
         """
         numbers, (edges, ranks, inner) = columns[name][:, 0], self._scales[name]
+        if core is not None and len(edges) > 2 and len(numbers) == len(target):
+            source = pointer(np.ascontiguousarray(numbers, np.float64))
+            if core.cr_ranks(source, len(numbers), pointer(edges), len(edges), pointer(target), start, target.shape[1]):
+                raise ValueError(f"{NUMBER_WIDTH} columns from {start} on do not fit rows of {target.shape[1]}")
+            return
         present = numbers == numbers
         rank = np.where(present, np.interp(numbers, edges, ranks), 0)
         target[:, start] = rank
@@ -83,4 +89,4 @@ class CandidateEncoder:
 def _scale(edges: tuple[float, ...]) -> tuple[Array, Array, float]:
     """The edges of a number's buckets, the rank of each, and the rank at which the highest bucket starts."""
     ranks = np.linspace(-1.5, 1.5, len(edges)) if len(edges) > 1 else np.zeros(1)
-    return np.array(edges), ranks, float(ranks[-2]) if len(edges) > 2 else 0.0
+    return np.array(edges, np.float64), ranks, float(ranks[-2]) if len(edges) > 2 else 0.0

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from coldrank.all_items import CHUNK
-from coldrank.column_text import has_only_plain_candidates
+from coldrank.column_text import has_only_plain_candidates, plain_columns
 from coldrank.errors import ColdrankError, WritesOffError
 from coldrank.http.footprint import rough_footprint
 from coldrank.http.memory import LONG_BODY, Claim
@@ -33,6 +33,7 @@ _SECONDS_PER_ID = 1e-7  # to look it up and rank it
 # much. That shows only once scoring has begun, so a request with more of them starts again on a thread.
 _MOST_ENCODED_ON_THE_LOOP = 1000
 _PER_ID_BYTE, _PER_OTHER_BYTE = 9, 50  # the most bytes of memory that a byte of a short body becomes
+_PER_VALUE = 90  # bytes for a value of a plain column, should it have to become a Python object after all
 # For "all": bytes per item of the catalog, per candidate of the chunk that is being scored, and per item of the reply.
 _PER_ITEM, _PER_CANDIDATE, _PER_RESULT = 16, 256, 200
 _FILTERED_PER_CANDIDATE = 32  # values that `where` checks in the time that it takes to score a candidate
@@ -172,7 +173,10 @@ class ScoreEndpoint:
 
 
 def _short_footprint(body: bytes, request: ScoreRequest) -> int:
-    """Plain ids stay in the body, so the usual request needs no look at its text."""
+    """Plain ids and plain columns stay in the body, so the usual request needs no look at its text."""
+    if columns := plain_columns(request.items):
+        text, values = sum(each.end - each.start for each in columns), sum(map(len, columns))
+        return 2 * text + _PER_VALUE * values + _PER_OTHER_BYTE * (len(body) - text)
     if not isinstance(request.items, Ids):
         return rough_footprint(body)
     ids: int = request.items.spans.item(-1) - request.items.spans.item(0)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coldrank.column_text import ColumnText
+from coldrank.column_text import ColumnText, scan_columns
 from coldrank.errors import RequestError
 from coldrank.features.values import key_of
 from coldrank.request import ScoreRequest, parse_json
@@ -63,6 +63,12 @@ def test_numbers_of_every_length_are_read_to_the_last_bit():
 def test_a_harder_number_is_left_to_the_general_parser(text):
     column = column_of(["1", text])
     assert (column.as_numbers(), list(column)) == (None, [1, orjson.loads(text)])
+
+
+def test_text_is_plain_only_if_each_of_its_bytes_is():
+    for byte in range(256):
+        body = b'{"items":{"x":["a%cz"]}}' % byte
+        assert (scan_columns(body) is not None) == (32 <= byte <= 126 and byte not in b'"\\')
 
 
 def test_only_the_plain_columns_stay_text():

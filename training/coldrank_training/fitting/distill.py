@@ -12,6 +12,7 @@ from coldrank.bundle.card import Quality
 from coldrank.features.values import Array, Columns, stack, take
 from coldrank_training.examples.examples import is_replayed
 from coldrank_training.fitting import distributed
+from coldrank_training.fitting.candidate_dropout import CandidateDropout
 from coldrank_training.fitting.candidates import POOL, POOL_PARTS, Pairs, catalog_rows, query_rows
 from coldrank_training.fitting.dropout import FeatureDropout
 from coldrank_training.fitting.encoded import EncodedDataset
@@ -62,6 +63,7 @@ class DistillationLoss:
     def __init__(self, data: EncodedDataset, teacher: Teacher, seed: int) -> None:
         self._data, self._teacher, self._seed = data, teacher, seed
         self._dropout = FeatureDropout(data.encoder, data.device)
+        self._candidate_dropout = CandidateDropout(data.encoder, data.device)
         self._pools: dict[int, tuple[Pairs, Pairs]] = {}
 
     def _pool(self, number: int) -> tuple[Pairs, Pairs]:
@@ -98,6 +100,7 @@ class DistillationLoss:
         batch = student.batch(*drawn)
         targets = (batch if teacher is student else teacher.batch(*drawn)).mean_logits(self._teacher.members)
         self._dropout(batch.user | batch.item, generator)
+        self._candidate_dropout(batch.pair, generator)
         errors = model.calibrated(batch.logits(model)) - targets
         return errors.square().mean() / 8  # logloss's own curvature at a probability of 1/2
 

@@ -98,6 +98,11 @@ int32_t cr_find(const cr_index *index, const int64_t *wanted, int64_t count, int
 int32_t cr_pair_keys(const int64_t *left, int64_t left_rows, int64_t left_width, const int64_t *right,
                      int64_t right_rows, int64_t right_width, int64_t *keys, int64_t rows);
 
+/* features/candidates.py's three values of each number, into the columns from `start` on of `target`
+ * [count, target_width]. There are at least three `edges`, which rise. Returns 0, or -1 if a size is wrong. */
+int32_t cr_ranks(const double *numbers, int64_t count, const double *edges, int64_t edge_count, float *target,
+                 int64_t start, int64_t target_width);
+
 /* The positions of the `best` largest values, largest first, and equal ones in their order. Returns 0, or -1. */
 int32_t cr_top_k(const double *values, int64_t count, int64_t *positions, int64_t best);
 
