@@ -68,12 +68,15 @@ class Trial:
         else:
             self._train_and_serve(quick)
 
+    def _train(self, run: Path, output: Path, quick: bool) -> None:
+        options = [f"--model={self._result.model}", f"--seed={self._result.seed}", *["--quick"] * quick]
+        with self._step("train"):
+            coldrank(output, "train", self._spec, *options, "-o", run)
+
     def _train_and_serve(self, quick: bool) -> None:
         run, bundle, output = (self._folder / name for name in ("run", "bundle", "output.txt"))
-        options = [f"--model={self._result.model}", f"--seed={self._result.seed}", *["--quick"] * quick]
         if not run.exists():
-            with self._step("train"):
-                coldrank(output, "train", self._spec, *options, "-o", run)
+            self._train(run, output, quick)
         if not bundle.exists():
             with self._step("export"):
                 coldrank(output, "export", run, "-o", bundle)

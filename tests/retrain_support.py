@@ -17,6 +17,7 @@ from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.refit import refit
 from coldrank_training.run import Run
+from coldrank_training.warm_start import continued_spec, warm_start
 from support import write_small_log
 from timed_support import write_timed_log
 
@@ -28,12 +29,17 @@ _LOGS = {
 }
 
 
-def trained(spec_path):
+def trained(spec_path, earlier=None):
     """As `train --quick` or `train --from` does it, and as it is after being saved and opened again."""
     spec, root = load_spec(spec_path), spec_path.parent
     with Trainer(quiet=True) as trainer:
-        recipe = Recipe(spec, load_dataset(spec, root), CPU, trainer)
-        run = refit(recipe, recipe.train("cold", quick=True))
+        if earlier:
+            spec = continued_spec(spec, earlier)
+            dataset = load_dataset(spec, root, earlier.snapshot, earlier.sample)
+            _, run = warm_start(spec, earlier, dataset, CPU, trainer)
+        else:
+            recipe = Recipe(spec, load_dataset(spec, root), CPU, trainer)
+            run = refit(recipe, recipe.train("cold", quick=True))
     run.save(path := root / f"run-{len(list(root.glob('run-*')))}")
     return Run.load(path)
 

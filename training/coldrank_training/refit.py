@@ -1,12 +1,15 @@
 """The last step of training: the measured model learns the rows that were held out from it, which are the newest."""
 
+import copy
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from coldrank.bundle.card import Quality
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES
@@ -26,6 +29,7 @@ from coldrank_training.fitting.optimizer import without_momentum
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.stream import Step, Stream
 from coldrank_training.fitting.targets import targets_of
+from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.fitting.vocabulary import logged
 from coldrank_training.metrics import Evaluator
 from coldrank_training.models import MODELS, Network
@@ -39,51 +43,82 @@ _STALE_SHARE = 0.25  # of a batch, added to it
 _STALE_ROWS = 200_000  # that those are drawn from
 
 
-def refit(recipe: Recipe, measured: Run) -> Run:
-    """`measured` after one pass over the validation and test rows, but for a file that was given as `test`.
+class Pace(NamedTuple):
+    """How hard a trained model learns further rows."""
 
-    There is no weight decay: in one pass, it would wear away every id that is not in these rows.
-    """
-    started, dataset, device, spec = time.monotonic(), recipe.dataset, recipe.device, measured.snapshot.spec
+    name: str
+    epochs: int = 1
+    lr_factor: float = 1.0  # of the refit's learning rate
+    batch_size: int | None = None
+
+
+def refit(recipe: Recipe, measured: Run) -> Run:
+    """`measured` after one pass over the validation and test rows, but for a file that was given as `test`."""
+    started, dataset, device = time.monotonic(), recipe.dataset, recipe.device
     rows, snapshot = _replayed(measured.snapshot, recipe.examples)
-    encoder, model, optimizer = _with_new_values(measured, rows)
-    snapshot = replace(snapshot, encoder=encoder, activity=activity_of(spec, dataset.every_row))
+    snapshot = replace(snapshot, activity=activity_of(snapshot.spec, dataset.every_row))
+    recipe.trainer.console.print(f"Refitting on the {len(dataset.held_out):,} rows that were held out")
+    pace = Pace(f"{measured.summary.chosen}, refitted")
+    final = fitted_further(measured, rows, snapshot, recipe.examples, pace, device, recipe.trainer)
+    return with_refit(measured, final, dataset, device, time.monotonic() - started)
+
+
+def fitted_further(
+    run: Run,
+    rows: StoredLog,
+    snapshot: FeatureSnapshot,
+    examples: Examples,
+    pace: Pace,
+    device: torch.device,
+    trainer: Trainer,
+) -> Run:
+    """`run` once it has learned `rows`, which the held-out rows of `examples` gave. `snapshot` has counted them.
+
+    There is no weight decay: it would wear away every id that is not in these rows.
+    """
+    encoder, model, optimizer = _with_new_values(run, rows)
+    spec, snapshot = snapshot.spec, replace(snapshot, encoder=encoder)
     sample = rows.draw(_SAMPLE_ROWS, np.random.default_rng(0))
-    data = EncodedDataset(recipe.examples, snapshot, Stream(encoder, rows, device), sample, device)
+    data = EncodedDataset(examples, snapshot, Stream(encoder, rows, device), sample, device, pace.batch_size)
     if is_replayed(spec):  # its rows are as stale as serving's already, and lose their items' ids as often
-        valid = encode_log(measured.snapshot, recipe.examples.held["valid"], device)
+        valid = encode_log(run.snapshot, examples.held["valid"], device)
         dropout, stale = FeatureDropout(encoder, device, new_item_shares(encoder, valid)), {}
     else:
-        dropout, stale = FeatureDropout(encoder, device), _stale(measured.snapshot, dataset.held_out, device)
+        dropout, stale = FeatureDropout(encoder, device), _stale(run.snapshot, examples.dataset.held_out, device)
     job = Job(
-        f"{measured.summary.chosen}, refitted",
+        pace.name,
         data,
         lambda: model,
         l2=0,
         seed=spec.train.seed,
         objective=_RefitLoss(dropout, stale, Loss(spec.data.negative_rate)),
-        epochs=1,
-        lr_factor=_LR_FACTOR if spec.data.label else _DRAWN_LR_FACTOR,
+        epochs=pace.epochs,
+        lr_factor=pace.lr_factor * (_LR_FACTOR if spec.data.label else _DRAWN_LR_FACTOR),
         keep_last=True,
         optimizer=optimizer,
         validated=False,
     )
-    recipe.trainer.console.print(f"Refitting on the {len(dataset.held_out):,} rows that were held out")
-    [fit] = recipe.trainer.run([job])
+    [fit] = trainer.run([job])
     # A scale that was fitted on rows which the model has learned would be too large, so the measured one stays.
-    scales = measured.model.calibration[0].reshape(-1).tolist()
+    scales = run.model.calibration[0].reshape(-1).tolist()
     Calibration.of(fit.model, fit.logits, data.valid_targets, spec.data.negative_rate, scales).apply_to(fit.model)
+    return replace(run, model=fit.model.cpu(), snapshot=snapshot, optimizer=fit.optimizer)
 
+
+def quality_of(run: Run, log: Events, device: torch.device) -> Quality:
+    scores = logits_of(copy.deepcopy(run.model).to(device).probabilities, encode_log(run.snapshot, log, device))
+    return Evaluator.of(log, run.snapshot.spec)(scores)
+
+
+def with_refit(measured: Run, final: Run, dataset: Dataset, device: torch.device, seconds: float) -> Run:
+    """The `final` run with the figures of the `measured` one, and with its own on a file that was given as `test`."""
     quality, holdouts = {}, dict(measured.holdouts)
-    if spec.data.test and dataset.test:
-        test = holdouts["test"] = _as_served(snapshot, dataset, dataset.test)
-        quality["test"] = Evaluator.of(test, spec)(logits_of(fit.model.probabilities, data.encode(test)))
-    seconds = measured.summary.seconds + time.monotonic() - started
+    if final.snapshot.spec.data.test and dataset.test:
+        holdouts["test"] = _as_served(final.snapshot, dataset, dataset.test)
+        quality["test"] = quality_of(final, holdouts["test"], device)
     record = Refit(rows=len(dataset.held_out), quality=quality)
-    summary = measured.summary.model_copy(update={"refit": record, "seconds": seconds})
-    return replace(
-        measured, summary=summary, model=fit.model.cpu(), snapshot=snapshot, holdouts=holdouts, optimizer=fit.optimizer
-    )
+    summary = measured.summary.model_copy(update={"refit": record, "seconds": measured.summary.seconds + seconds})
+    return replace(final, summary=summary, holdouts=holdouts)
 
 
 def _as_served(snapshot: FeatureSnapshot, dataset: Dataset, rows: Events) -> Events:
@@ -96,12 +131,13 @@ def _as_served(snapshot: FeatureSnapshot, dataset: Dataset, rows: Events) -> Eve
 def _replayed(snapshot: FeatureSnapshot, examples: Examples) -> tuple[StoredLog, FeatureSnapshot]:
     """The held-out rows, each with the counters and histories of its own moment, and the snapshot after them all."""
     spec, dataset, trained_until = snapshot.spec, examples.dataset, snapshot.origin.last_time
-    rows, origin = dataset.held_out, snapshot.origin.model_copy(update={"last_time": time_span(dataset.every_row)[1]})
+    rows, last_time = dataset.held_out, time_span(dataset.every_row)[1]
+    origin = dataset.origin.model_copy(update={"last_time": last_time, "gaps": snapshot.origin.gaps})
     if is_replayed(spec):
         rows, store = examples.after_held_out()
         return rows, snapshot_of(snapshot.encoder, store, dataset, origin, None)
     if trained_until is None:  # a log without times has neither counters nor histories
-        return rows, snapshot
+        return rows, replace(snapshot, origin=origin)
     rows, snapshot = replayed(rows, snapshot)
     snapshot = replace(snapshot.merged(), origin=origin)
     if spec.histories() and rows.read(0, 1)["time"][0] < trained_until:

@@ -59,6 +59,7 @@ class Summary(Strict):
     undistilled: dict[str, Quality] = {}  # noqa: RUF012  # of the best single fit
     recall: float | None = None  # of the teacher's top 10 in this model's top 100, of 1,000
     undistilled_recall: float | None = None
+    earlier: dict[str, Quality] = {}  # noqa: RUF012  # of the run that a warm start began with, on the same rows
     refit: Refit | None = None
     seconds: float = 0
 

@@ -56,7 +56,7 @@ class Summary(Strict):
             id=bundle.version,
             written_at=bundle.folder.written_at,
             model=bundle.card.model,
-            position=origin.position if origin.store else None,
+            position=origin.position if origin.is_online else None,
             quality=bundle.card.quality.get("valid"),
         )
 

@@ -46,6 +46,11 @@ class Origin(Strict):
         known = self.trained_at is not None or self.last_time is None
         return self if known else self.model_copy(update={"trained_at": moment})
 
+    @property
+    def is_online(self) -> bool:
+        """Whether the learner made it. A run that was trained on exports has a position too."""
+        return self.store is not None and (self.keeps_deletions or not self.files)
+
     def position_in(self, store: str) -> int:
         return self.position if self.store == store else 0
 

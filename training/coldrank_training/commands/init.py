@@ -12,7 +12,10 @@ _TEXT = "Text files (data.csv)"
 
 
 def init(
-    train: Annotated[str, typer.Option(metavar="FILE", help="The click log: Parquet, CSV, TSV or JSON Lines; a glob.")],
+    train: Annotated[
+        list[str],
+        typer.Option(metavar="FILE", help="The click log: Parquet, CSV, TSV or JSON Lines; a glob. Repeatable."),
+    ],
     label: Annotated[
         list[str] | None,
         typer.Option(
@@ -72,7 +75,7 @@ def init(
 
     if output.exists() and not force:
         raise SpecError(f"{output} exists already. Choose another -o, or replace it with --force")
-    draft = draft_of(InitOptions.of(**options))
+    draft = draft_of(InitOptions.of(**options | {"train": train if len(train) > 1 else train[0]}))
     write_draft(draft, output)
     typer.echo(described(draft))
     typer.echo(f"\nWrote {output}. Next: coldrank train {shlex.quote(str(output))} -o run")

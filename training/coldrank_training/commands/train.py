@@ -30,7 +30,13 @@ if TYPE_CHECKING:
 def train(
     spec_file: SpecFile,
     output: Annotated[Path, typer.Option("--output", "-o", help="The run folder to write.")],
-    model: Annotated[str, typer.Option(help="cold, two-tower, deepfm, sedeepfm, lr, fm, dnn or din.")] = "cold",
+    model: Annotated[
+        str | None, typer.Option(help="cold (the default), two-tower, deepfm, sedeepfm, lr, fm, dnn or din.")
+    ] = None,
+    start: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Start from this run, and learn the rows that it lacks."),
+    ] = None,
     data: DataFolder = None,
     quick: Annotated[bool, typer.Option("--quick", help="One fit: no search and no teacher.")] = False,
     device: DeviceOption = "auto",
@@ -38,9 +44,9 @@ def train(
 ) -> None:
     """Train a model on exactly the spec's features. Run it again to resume, or under torchrun for several ranks."""
     spec = seeded_spec(spec_file, seed)
-    plan = [stages.READING, *stages.of_recipe(spec, quick=quick), stages.REFITTING, stages.WRITING]
-    with ProgressBar(plan) as bar:
-        summary = _train(spec, data or spec_file.parent, output, model, quick, device, bar)
+    fitting = [stages.WARM_START, stages.MEASURING] if start else stages.of_recipe(spec, quick=quick)
+    with ProgressBar([stages.READING, *fitting, stages.REFITTING, stages.WRITING]) as bar:
+        summary = _train(spec, data or spec_file.parent, output, model, start, quick, device, bar)
     if summary:
         from coldrank_training.report.page import REPORT
 
@@ -51,10 +57,17 @@ def train(
 
 
 def _train(
-    spec: Spec, folder: Path, output: Path, model: str, quick: bool, device: Device, bar: ProgressBar
+    spec: Spec,
+    folder: Path,
+    output: Path,
+    model: str | None,
+    start: Path | None,
+    quick: bool,
+    device: Device,
+    bar: ProgressBar,
 ) -> "Summary | None":
     """Only the first rank writes the run, and returns its summary."""
-    from coldrank.bundle.folder import check_replaceable
+    from coldrank.bundle.folder import Folder, check_replaceable
     from coldrank_training.data.dataset import load_dataset
     from coldrank_training.fitting import distributed
     from coldrank_training.fitting.encoded import features_for, pick_device
@@ -63,25 +76,37 @@ def _train(
     from coldrank_training.fitting.trainer import Trainer
     from coldrank_training.refit import refit
     from coldrank_training.report.page import REPORT, render
-    from coldrank_training.run import RUN
+    from coldrank_training.run import RUN, Run
+    from coldrank_training.warm_start import continued_spec, warm_start
 
-    features, chosen = features_for(model, spec), pick_device(device)
+    chosen = pick_device(device)
     check_replaceable(output, RUN)
-    dataset = load_dataset(spec, folder)
+    if start:
+        earlier = Run.load(start)
+        spec, model = continued_spec(spec, earlier, model), earlier.summary.model
+        features = list(earlier.snapshot.encoder.features)
+        dataset = load_dataset(spec, folder, earlier.snapshot, earlier.sample)
+        what = f"{model} from run {Folder(start, RUN, verify=False).id} on {len(dataset.every_row):,} new rows"
+    else:
+        features, dataset = features_for(model := model or "cold", spec), load_dataset(spec, folder)
+        what = f"{model} on {len(dataset.train):,} rows"
     with distributed.joining(chosen):
-        keys = distributed.from_all(f"{fingerprint(spec, dataset, chosen.type)} {model}")
+        keys = distributed.from_all(f"{fingerprint(spec, dataset, chosen.type)} {what}")
         if len(set(keys)) > 1:
             raise DataError("the ranks read different rows or settings; give every machine the same files and command")
         progress = distributed.from_first(lambda: Progress(output, keys[0]))
         with resumable(), Trainer(progress, bar) as trainer:
             where = f"{chosen}, {distributed.count()} ranks" if distributed.count() > 1 else chosen
-            plan = f"Training {model} on {len(dataset.train):,} rows, {len(features)} features, on {where}"
+            plan = f"Training {what}, {len(features)} features, on {where}"
             trainer.console.print(plan, *dataset.notes, str(progress), sep="\n")
             try:
-                recipe = Recipe(spec, dataset, chosen, trainer)
-                measured = recipe.train(model, quick=quick)
-                bar.begin(stages.REFITTING)
-                run = refit(recipe, measured)
+                if start:
+                    measured, run = warm_start(spec, earlier, dataset, chosen, trainer)
+                else:
+                    recipe = Recipe(spec, dataset, chosen, trainer)
+                    measured = recipe.train(model, quick=quick)
+                    bar.begin(stages.REFITTING)
+                    run = refit(recipe, measured)
             finally:
                 if not distributed.rank():
                     progress.tidy()
@@ -97,6 +122,7 @@ def print_summary(summary: "Summary") -> None:
     print_quality(
         {
             summary.model: summary.quality,
+            "earlier run": summary.earlier,
             f"{summary.model}, best single fit": summary.undistilled,
             f"teacher ({summary.teacher})": summary.teacher_quality,
             "item popularity": summary.popularity,

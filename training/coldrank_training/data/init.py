@@ -23,7 +23,7 @@ Names = Annotated[tuple[str, ...] | None, _COMMA_SEPARATED]
 class InitOptions(Strict):
     """The options of `coldrank init`, under their names. One that may be repeated takes one value or several."""
 
-    train: str
+    train: str | tuple[str, ...]
     valid: str | None = None
     test: str | None = None
     users: str | None = None
@@ -81,10 +81,11 @@ def draft_of(options: InitOptions) -> Draft:
 def write_draft(draft: Draft, output: Path) -> None:
     """As commented YAML, whose paths are relative to its own folder."""
     data = draft.spec.data
-    moved = {key: _relative(path, output.parent) for key in _FILES if (path := getattr(data, key))}
+    moved = {key: _relative(path, output.parent) for key in _FILES if isinstance(path := getattr(data, key), str)}
+    listed = {"train": tuple(_relative(path, output.parent) for path in data.train_paths)}
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(render(draft, moved), encoding="utf-8")
+        output.write_text(render(draft, {**listed, **moved}), encoding="utf-8")
     except OSError as error:
         raise SpecError(f"cannot write the spec {output}: {error.strerror}") from error
 

@@ -14,7 +14,7 @@ _HEADING = "Drafted by `coldrank init`. Check the kinds and the ignored columns,
 _FLAGS_IN_OLD_YAML = {"yes", "no", "on", "off", "y", "n"}
 
 
-def render(draft: Draft, paths: dict[str, str]) -> str:
+def render(draft: Draft, paths: dict[str, str | tuple[str, ...]]) -> str:
     """`paths` holds the files of the `data` section, as seen from where the spec will be."""
     settings = draft.spec.data.model_dump(exclude_defaults=True, exclude={"ignore", "formats"})
     data = CommentedMap({key: _inline(paths.get(key, value)) for key, value in settings.items()})

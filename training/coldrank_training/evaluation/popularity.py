@@ -19,9 +19,16 @@ _HALF_LIVES = 30  # in the time that a log spans
 _ONE_CLICK = 2**30  # faded clicks are summed as integers
 
 
-def activity_of(spec: Spec, log: StoredLog) -> Activity:
+def activity_of(spec: Spec, log: StoredLog, earlier: Activity | None = None) -> Activity:
+    """With that of an `earlier` log added, whose half-life it keeps."""
     user_id, item_id, period = spec.data.user_id, spec.data.item_id, _period(log)
     users, items = KeyCounts(1), KeyCounts(3)
+    if earlier:
+        if period.newest is not None and earlier.period.newest is not None:
+            period = Period(newest=max(period.newest, earlier.period.newest), half_life=earlier.period.half_life)
+        fading = _fading(period, np.array(earlier.period.newest))
+        users.count(earlier.users)
+        items.add(earlier.items, np.rint(earlier.totals * [1, 1, _ONE_CLICK * fading]).astype(np.int64))
     for part in log.only([name for name in (user_id, item_id) if name]):
         if user_id:
             users.count(part.columns[user_id][:, 0])

@@ -54,18 +54,22 @@ class Examples:
 
     @classmethod
     def of(cls, spec: Spec, dataset: Dataset) -> "Examples":
-        held = {"valid": dataset.valid} | ({"test": dataset.test} if dataset.test else {})
         prior = dataset.train.clicks / dataset.train.views if spec.data.label else 0.5
         store = empty_store(spec, dataset.users, dataset.trained_items, prior)
         if not is_replayed(spec):
             timeline = Timeline.of(spec, dataset.train, dataset.users)
             store = replace(store, users=timeline.users, counts=timeline.counts, newest=time_span(dataset.train)[1])
-            return cls(dataset, timeline.log, held, store)
+            return cls(dataset, timeline.log, {}, store).with_held_out()
         check_newest(dataset.every_row, spec.data.time)
         horizon = _horizon(spec, dataset)
         train, store = _learned(store, dataset.train, dataset.train, horizon)
-        examples = cls(dataset, train, {}, store, horizon)
-        return replace(examples, held={split: examples._held_out(split, rows) for split, rows in held.items()})
+        return cls(dataset, train, {}, store, horizon).with_held_out()
+
+    def with_held_out(self) -> "Examples":
+        held = {"valid": self.dataset.valid} | ({"test": self.dataset.test} if self.dataset.test else {})
+        if is_replayed(self.store.spec):
+            held = {split: self._held_out(split, rows) for split, rows in held.items()}
+        return replace(self, held=held)
 
     @cached_property
     def activity(self) -> Activity:

@@ -100,6 +100,7 @@ class EncodedDataset:
     train: Stream  # each row with the histories and counters of its own moment
     valid_rows: Events
     device: torch.device
+    batch_size: int | None = None  # unless the spec has one
 
     @classmethod
     def of(cls, spec: Spec, examples: Examples, features: Sequence[str], device: torch.device) -> "EncodedDataset":
@@ -146,7 +147,7 @@ class EncodedDataset:
     def steps_per_epoch(self) -> int:
         """The batch is that of all ranks together; by default, a power of two that is about 1/200 of the log."""
         rows = len(self.examples.train)
-        size = self.spec.train.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
+        size = self.spec.train.batch_size or self.batch_size or 2 ** min(max(round(math.log2(rows / 200)), 6), 12)
         return math.ceil(self.train.total / max(size, 2 * distributed.count()))
 
     def encode(self, log: Events) -> Batch:

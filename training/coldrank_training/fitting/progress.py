@@ -33,7 +33,8 @@ def _arrays(dataset: Dataset) -> Iterator[Array]:
 def fingerprint(spec: Spec, dataset: Dataset, device: str) -> str:
     """Changes with anything that a fit depends on."""
     data = [xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).data) for array in _arrays(dataset)]
-    return _digest(version("coldrank"), spec.model_dump_json(), data, len(dataset.train), device)
+    sizes = len(dataset.train), len(dataset.late_clicks), len(dataset.deleted_users)
+    return _digest(version("coldrank"), spec.model_dump_json(), data, sizes, device)
 
 
 def resume(step: Path, model: type[Document], *parts: str) -> tuple[Document, Parts] | None:

@@ -36,6 +36,7 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
     scorers = {
         f"{summary.model}, refitted": refit.quality if refit else {},
         summary.model: summary.quality,
+        "earlier run": summary.earlier,
         "best single fit": summary.undistilled,
         "teacher": summary.teacher_quality,
         "item popularity": summary.popularity,
@@ -54,7 +55,9 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
         kept_features=len(run.snapshot.encoder.features),
         sections={name: section for section, name, _ in spec.features.placed()},
         learning_charts=[
-            charts.learning_chart(summary.trials, summary.chosen, each) for each in (metrics[0], "logloss")
+            charts.learning_chart(summary.trials, summary.chosen, each)
+            for each in (metrics[0], "logloss")
+            if summary.trials
         ],
         calibration_charts=[
             charts.calibration_chart(charts.reliability(*each), _SPLITS[split], label)
