@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 from coldrank.features.values import Array, Columns, stack, take
@@ -123,6 +124,14 @@ class Events:
 
     def with_columns(self, columns: Columns) -> "Events":
         return replace(self, columns=columns)
+
+    def with_value(self, name: str, texts: pa.Array) -> "Events":
+        """With these raw values in one column, but where they are null or the event has no raw values."""
+        if not (values := {each: column.combine_chunks() for each, column in self.values.items()}):
+            return self
+        values[name] = pc.coalesce(texts, values[name].cast(texts.type)) if name in values else texts
+        nested = pa.StructArray.from_arrays(list(values.values()), list(values), mask=pa.array(~self.has_values))
+        return replace(self, table=self.table.set_column(self.table.column_names.index(_VALUES), _VALUES, nested))
 
     def without_values(self, rows: Array | None = None) -> "Events":
         """Without the raw values of all the events, or of those in a mask. Nothing of them stays in the buffers."""

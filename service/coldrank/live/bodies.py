@@ -9,21 +9,23 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import Field
 from xxhash import xxh3_64_intdigest
 
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import RequestError, shown, suggest
 from coldrank.events.batch import Events
-from coldrank.events.labels import parse_labels
+from coldrank.events.labels import is_empty, parse_labels, parse_outcome
 from coldrank.events.requests import request_keys
 from coldrank.events.times import parse_times
 from coldrank.features.crosses import Entity
 from coldrank.features.respell import Respeller
 from coldrank.features.store import id_column_of
 from coldrank.features.values import Array, BadValue, Columns, to_keys
+from coldrank.live.outcomes import LATE_PREFIX
 from coldrank.request import Body, Reader, read_column
-from coldrank.spec import Spec
+from coldrank.spec import Data, Spec
 
 MAX_ROWS = 10_000  # of one write
 MAX_ROW_BYTES = 1 << 16
@@ -77,7 +79,16 @@ def read_events(
     """
     _check_count(rows, "events")
     data, inputs = spec.data, spec.inputs()
-    accepted = {*inputs, *data.ignore, "event_id", data.label, data.time, data.request_id, spec.train.teacher_column}
+    accepted = {
+        *inputs,
+        *data.ignore,
+        "event_id",
+        data.label,
+        *data.outcomes,
+        data.time,
+        data.request_id,
+        spec.train.teacher_column,
+    }
     accepted |= {MODEL, *foreign}
     respell, columns, values = respell or Respeller(data), Columns(), {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
@@ -92,10 +103,7 @@ def read_events(
             values[name] = _as_text(raw, digits.get(name, 0))
     with _naming("event_id"):
         ids = [_event_id(row.get("event_id"), at) for at, row in enumerate(rows)]
-    labels = np.ones(len(rows), bool)
-    if data.label:
-        with _naming(data.label):
-            labels = parse_labels(values.get(data.label, pa.nulls(len(rows), pa.string())))
+    labels, outcomes = _labels(data, values, len(rows))
     requests = None
     if data.request_id:
         with _naming(data.request_id):
@@ -113,7 +121,26 @@ def read_events(
         with _naming(data.time, timed):
             times[timed] = parse_times(values[data.time].drop_null(), csv)
     raw_values = pa.table({name: text for name, text in values.items() if name != "event_id"})
-    return Events.of(columns, labels, raw_values, id=ids, time=times, request=requests)
+    return Events.of(columns | outcomes, labels, raw_values, id=ids, time=times, request=requests)
+
+
+def _labels(data: Data, values: dict[str, pa.Array], count: int) -> tuple[Array, Columns]:
+    """The main label, and the other outcomes that are given, with NaN where they are not.
+
+    An event that brings a further label, as a late purchase does, needs no main one.
+    """
+    outcomes, needed = Columns(), np.ones(count, bool)
+    for name in values.keys() & data.outcomes:
+        with _naming(name):
+            outcomes[name] = parse_outcome(data, name, values[name])
+        if name != data.position:
+            outcomes[name][empty := is_empty(values[name])] = np.nan
+            needed &= empty
+    if not data.label:
+        return needed, outcomes
+    with _naming(data.label):
+        given = values.get(data.label, pa.nulls(count, pa.string()))
+        return parse_labels(given if needed.all() else pc.if_else(~needed & is_empty(given), "0", given)), outcomes
 
 
 def check_times(events: Events, snapshot: FeatureSnapshot) -> None:
@@ -163,4 +190,6 @@ def _as_text(raw: list[Any], digits: int) -> pa.Array:
 def _event_id(value: Any, at: int) -> str:
     if type(value) not in (str, int) or not 0 < len(str(value)) <= MAX_EVENT_ID:
         raise BadValue(f"expected text of 1 to {MAX_EVENT_ID} characters or an integer, got {shown(value)}", at)
+    if type(value) is str and value[0] == LATE_PREFIX:
+        raise BadValue("may not start with the control character U+001F", at)
     return str(value)

@@ -13,6 +13,7 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.respell import Respeller
 from coldrank.features.table import Table
 from coldrank.features.values import Array, BadValue, Columns, choose, missing_column
+from coldrank.live.outcomes import outcome_columns
 from coldrank.live.rows import Row
 from coldrank.request import read_column
 
@@ -24,7 +25,7 @@ class Converter:
         A user who had come back by then goes on as before, since their earlier and later events cannot be told apart.
         """
         self._migrated_at, self._histories = migrated_at, snapshot.spec.histories()
-        self.digits, self._inputs = digits, snapshot.spec.inputs()
+        self.digits, self._inputs, self._data = digits, snapshot.spec.inputs(), snapshot.spec.data
         self.respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
         self._definitions = {name: column.model_dump_json().encode() for name, column in self._inputs.items()}
         self._types = {name: missing_column(column, 0).dtype for name, column in self._inputs.items()}
@@ -60,8 +61,11 @@ class Converter:
         return replace(events, table=events.table.replace_schema_metadata(self._definitions))
 
     def columns(self, events: Events) -> Columns:
-        """Those of this model's inputs that stored events have. One that was defined otherwise is parsed again."""
-        stamps, columns = events.table.schema.metadata or {}, Columns()
+        """This model's outcomes, and those of its inputs that stored events have.
+
+        An input that was defined otherwise is parsed again.
+        """
+        stamps, columns = events.table.schema.metadata or {}, outcome_columns(self._data, events)
         for name, definition in self._definitions.items():
             kept = events.columns.get(name)
             fits = kept is not None and kept.dtype == self._types[name]
@@ -74,7 +78,7 @@ class Converter:
         return columns
 
     def lacks(self, columns: Columns) -> bool:
-        return len(columns) < len(self._inputs)
+        return not columns.keys() >= self._inputs.keys()
 
     def _column(self, name: str, raw: list[Any]) -> Array:
         """A value that suited the model of its day and does not suit this one is missing."""

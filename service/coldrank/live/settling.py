@@ -2,7 +2,7 @@
 
 Counting an impression before its click can have come would pull every click rate down. So where clicks are late, an
 impression is stored as `held`, which counters and the learner pass over. Once it has waited out the feed's window, a
-copy of it joins the event log with the label that it has by then. A still later click is a correction, as always.
+copy of it joins the event log with the labels that it has by then. A still later one is a correction, as always.
 """
 
 import time
@@ -15,6 +15,7 @@ from coldrank.events.batch import Events
 from coldrank.live.delays import Feed
 from coldrank.live.event_log import batch_of, events_of
 from coldrank.live.features import LiveFeatures
+from coldrank.live.outcomes import with_late_labels
 from coldrank.live.store import Store
 
 _MOST = 20_000  # events in one write
@@ -53,6 +54,7 @@ def settle(store: Store, latest: Callable[[], LiveFeatures]) -> bool:
         position, parts = _due(store, feed, live, _MOST)
         if parts:
             events = Events.stack([live.read(part) for part in parts])
+            events = with_late_labels(events, live.snapshot.spec.data, store)
             seen = store.seen_events(ids := events["id"].tolist())
             clicked = np.array([name in seen and seen[name].delay is not None for name in ids])
             positions = store.head() + 1 + np.arange(len(events))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from coldrank.events.batch import Events
 from coldrank.features.crosses import Entity
 from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, is_missing
-from coldrank.live import checkpoints
+from coldrank.live import checkpoints, outcomes
 from coldrank.live.attributes import without_attributes
 from coldrank.live.bodies import MAX_ROW_BYTES, check_times, row_keys
 from coldrank.live.delays import Feed
@@ -115,7 +115,7 @@ class Writer:
             self._eraser.start(wait=True)
 
     def record(self, sent: Events, *, final: bool = False) -> Receipt:
-        """Store the events that are new, and the clicks that upgrade a known one. A log file's labels are `final`."""
+        """Store the events that are new, and the labels that upgrade a known one. A log file's labels are `final`."""
         store = self._store
         snapshot = self._latest().snapshot  # catching up now, since a long way must not keep other writers out
         check_times(sent, snapshot)
@@ -143,15 +143,16 @@ class Writer:
         for at, name in enumerate(ids.tolist()):
             if name not in known:
                 first.setdefault(name, at)
-        clicked = set(ids[sent["label"]].tolist())
-        upgraded = [known[name].position for name in clicked & known.keys() if known[name].delay is None]
-        if not first and not upgraded:
+        data, clicked, feed = live.snapshot.spec.data, set(ids[sent["label"]].tolist()), Feed.of(store)
+        clicks, late = self._upgrades(sent, known, live, now, feed)
+        if not first and not clicks and not late:
             return Receipt(0, 0, len(sent))
         check_label(store, live.snapshot.spec)
         rows, head = np.fromiter(first.values(), np.int64), store.head()
-        new = _joined(sent, rows, live).with_facts(label=[name in clicked for name in first], view=True, delay=0.0)
-        feed = Feed.of(store).at(now, new["time"].max(initial=0) / 1e6, len(new))
-        clicks = list(self._upgrades(upgraded, live, now, feed))
+        as_sent = _joined(sent, rows, live)
+        new = outcomes.raised(as_sent, outcomes.largest(data, sent, as_sent["id"]))
+        new = new.with_facts(label=[name in clicked for name in first], view=True, delay=0.0)
+        feed = feed.at(now, new["time"].max(initial=0) / 1e6, len(new))
         for part in clicks:
             feed = feed.with_late_clicks(part["clock"])
         held = not final and len(new) > 0 and window_of(feed, live.snapshot) > 0
@@ -160,29 +161,51 @@ class Writer:
             feed = feed.model_copy(update={"busiest": feed.busiest.after(senders := new.columns[user_id][:, 0])})
             bots = feed.busiest.are_bots(senders)
 
-        events = Events.stack([*clicks, new.with_facts(clock=feed.clock, held=held, bot=bots)])
+        events = Events.stack([*clicks, *late, new.with_facts(clock=feed.clock, held=held, bot=bots)])
         events = events.take(np.argsort(events["time"], kind="stable"))
         events = events.with_facts(arrived=now, position=head + 1 + np.arange(len(events)))
         events, users = with_histories(events, live.snapshot, store)
         self.others().add_histories(users, live.converter.stamped(events), live.snapshot, store)
-        facts = zip(*(events[fact].tolist() for fact in ("id", "position", "view", "label", "delay")), strict=True)
-        seen = {
-            name: SeenEvent(position if view else known[name].position, delay if click else None)
-            for name, position, view, click, delay in facts
-        }
         batch = batch_of(live.converter.stamped(events), now)
-        store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, seen)
+        store.append({"user": {key: orjson.dumps(row) for key, row in users.items()}}, batch, _marks(events, known))
         feed = feed.with_impressions(new, batch, held).checked(click_rate_of(live.snapshot))
         newest = b"%d" % (newest_time(store, int(counted_times(events).max())) or 0)
-        store.keep({LABEL: label_record(live.snapshot.spec), NEWEST: newest} | ({} if final else feed.record()))
-        within = int((new["label"] & ~sent["label"][rows]).sum())
-        return Receipt(len(first), len(upgraded) + within, len(sent) - len(first) - len(upgraded) - within)
+        records = {LABEL: label_record(live.snapshot.spec), NEWEST: newest} | ({} if final else feed.record())
+        store.keep(records | (outcomes.late_labels_record(store, Events.stack(late), data) if late else {}))
+        within = [new["label"] != as_sent["label"]]
+        within += [(new.columns[name] != as_sent.columns[name])[:, 0] for name in data.further_labels]
+        upgraded = len({name for part in (*clicks, *late) for name in part["id"]}) + int(np.any(within, axis=0).sum())
+        return Receipt(len(first), upgraded, len(sent) - len(first) - upgraded)
 
-    def _upgrades(self, positions: list[int], live: LiveFeatures, now: float, feed: Feed) -> Iterator[Events]:
-        """A click repeats its impression's time and values, and is held for as long as that is."""
-        for shown in map(live.read, events_at(self._store, positions)):
+    def _upgrades(
+        self, sent: Events, known: dict[str, SeenEvent], live: LiveFeatures, now: float, feed: Feed
+    ) -> tuple[list[Events], list[Events]]:
+        """The late clicks, and the late labels, that a write brings for known impressions.
+
+        Each repeats its impression's time and values, and is held for as long as that is.
+        """
+        data, ids, clicks, late = live.snapshot.spec.data, sent["id"], [], []
+        clicked = {name for name in known.keys() & set(ids[sent["label"]].tolist()) if known[name].delay is None}
+        labelled = known.keys() & set(ids[outcomes.has_further_label(data, sent)].tolist())
+        for shown in map(live.read, events_at(self._store, [known[name].position for name in clicked | labelled])):
             delays, held = np.maximum(now - shown["arrived"], 1e-6), shown["held"] & (shown["position"] > feed.settled)
-            yield shown.with_facts(view=False, label=True, delay=delays, held=held)
+            repeats = outcomes.as_repeats(shown.with_facts(view=False, delay=delays, held=held), data, self._store)
+            is_clicked = np.array([name in clicked for name in repeats["id"].tolist()])
+            clicks.append(repeats.take(is_clicked).with_facts(label=True))
+            late += [outcomes.risen(repeats, sent, data)] if labelled else []
+        return list(filter(len, clicks)), list(filter(len, late))
+
+
+def _marks(events: Events, known: dict[str, SeenEvent]) -> dict[str, SeenEvent]:
+    """What the store is to remember of the ids of the events that it is given."""
+    marks = {}
+    facts = (events[fact].tolist() for fact in ("id", "position", "view", "label", "delay"))
+    for name, position, view, click, delay in zip(*facts, strict=True):
+        if view or click:
+            marks[name] = SeenEvent(position if view else known[name].position, delay if click else None)
+        else:
+            marks[outcomes.LATE_PREFIX + name] = SeenEvent(position, None)
+    return marks
 
 
 def _counts_by_users_values(snapshot: FeatureSnapshot) -> bool:
@@ -196,6 +219,7 @@ def _joined(sent: Events, rows: Array, live: LiveFeatures) -> Events:
     new, spec = sent.take(rows), live.snapshot.spec
     columns = live.snapshot.joined(new.columns, len(new), fill_gaps=True)
     columns |= {name: new.columns.get(name, np.full((len(new), 1), MISSING)) for name in spec.histories()}
+    columns |= outcomes.outcome_columns(spec.data, new)
     if (item_id := spec.data.item_id) and (gaps := is_missing(columns[item_id])).any():
         raise RequestError(f"events[{rows[gaps.argmax()]}].{item_id}", "an id is required, since this event is new")
     return new.with_columns(columns)
