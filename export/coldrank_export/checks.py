@@ -1,13 +1,14 @@
 """What an export must pass before it is published."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import cycle, islice, product
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coldrank.bundle.bundle import Bundle
@@ -110,25 +111,31 @@ class _Peak(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     value = 0.0
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and result.numel():
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and result.numel() and not func.is_view:
             self.value = max(self.value, float(result.abs().nan_to_num(torch.inf, torch.inf).max()))
         return result
+
+
+@torch.no_grad()
+def check_headroom(model: Staged, batches: list[Batch], weights: Iterable[Array]) -> tuple[list[Tensor], float]:
+    """The model's predictions, and the largest magnitude among `weights` and the values on the way to them."""
+    with _Peak() as peak:  # type: ignore[no-untyped-call]
+        logits = [model(batch) for batch in batches]  # what follows them is fp32
+    largest = max(peak.value, *(float(np.abs(each).max(initial=0)) for each in weights))
+    if not largest <= FP16_LIMIT:
+        raise ExportError(
+            f"a value inside the network reaches {largest:.3g}, too near fp16's limit of 65504; use --precision fp32"
+        )
+    return [model.predictions(model.calibrated(each)) for each in logits], largest
 
 
 @torch.no_grad()
 def check_fp16(model: Staged, snapshot: FeatureSnapshot, sample: Sample, real: list[Batch]) -> dict[str, float]:
     """ONNX Runtime computes in fp32 on a CPU, so overflow and rounding in fp16 are looked for here, in torch."""
     batches = [_flat(snapshot, case) for case in cases(snapshot.spec, sample)] + real
-    with _Peak() as peak:  # type: ignore[no-untyped-call]
-        logits = [model(batch) for batch in batches]  # what follows them is fp32
-    expected = [model.predictions(model.calibrated(each)) for each in logits]
-    largest = max(peak.value, *(float(each.abs().max()) for each in model.parameters() if each.numel()))
-    if not largest <= FP16_LIMIT:
-        raise ExportError(
-            f"a value inside the network reaches {largest:.3g}, too near fp16's limit of 65504; use --precision fp32"
-        )
+    expected, largest = check_headroom(model, batches, (each.detach().numpy() for each in model.parameters()))
     half = copy.deepcopy(model).half()
     half.calibration = model.calibration
     errors = []

@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,15 @@ def _signatures(
     return inputs, outputs, sides | {ROWS: "pair", SCORES: "pair"}
 
 
-def export_graphs(model: Staged, encoder: Encoder, dtype: torch.dtype) -> tuple[dict[Stage, onnx.ModelProto], Sides]:
+def constant_name(name: str) -> str:
+    """What the graphs call a parameter or a buffer of the model."""
+    return f"model.{name}"
+
+
+def export_graphs(
+    model: Staged, encoder: Encoder, dtype: torch.dtype, patchable: Collection[str] = ()
+) -> tuple[dict[Stage, onnx.ModelProto], Sides]:
+    """The `patchable` parameters and buffers stay constants of their own, so that a delta can replace them."""
     calibration = model.calibration.cpu()
     model = copy.deepcopy(model).cpu().to(dtype).eval().requires_grad_(False)
     model.calibration = calibration.clone()  # it stays fp32
@@ -98,11 +107,23 @@ def export_graphs(model: Staged, encoder: Encoder, dtype: torch.dtype) -> tuple[
             output_names=[f"{stage}:{name}" for stage in STAGES for name in outputs[stage]],
             dynamic_shapes=([shapes.get((stage, sides[name])) for stage, name in module.names],),
             opset_version=OPSET,
+            optimize=False,
             verbose=False,
         )
-    if program is None:
-        raise ExportError("torch exported no graph")
+        if program is None:
+            raise ExportError("torch exported no graph")
+        _optimize(program, list(map(constant_name, patchable)))
     return {stage: _extract(program.model, stage, list(inputs[stage]), outputs[stage]) for stage in STAGES}, sides
+
+
+def _optimize(program: torch.onnx.ONNXProgram, kept: list[str]) -> None:
+    """The optimizer folds, merges and drops constants by their values, but none that is also an input."""
+    graph = program.model.graph
+    values = [graph.initializers[name] for name in kept if name in graph.initializers]
+    graph.inputs.extend(values)
+    program.optimize()
+    for value in values:
+        program.model.graph.inputs.remove(value)
 
 
 def _extract(whole: ir.Model, stage: Stage, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:

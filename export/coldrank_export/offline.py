@@ -44,7 +44,7 @@ def pair_calls(
 
 def score_rows(bundle: Bundle, columns: Columns, count: int) -> Array:
     """float32 [count], or [count, labels] with several: what the server would answer for each raw log row."""
-    user, item, pair = (Session(bundle.graph(stage), bundle.folder.path, "cpu") for stage in STAGES)
+    user, item, pair = (Session.of(bundle, stage, "cpu") for stage in STAGES)
     scores = empty_scores(count, bundle.snapshot.encoder.heads)
     for rows, call in pair_calls(bundle.snapshot, user, item, columns, count):
         scores[rows] = pair.run(pair.typed(call))[SCORES]

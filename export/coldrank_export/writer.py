@@ -1,7 +1,7 @@
 """From a trained model to a checked bundle."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,14 +58,19 @@ def write_bundle(
     sample: Sample,
     holdouts: dict[str, Holdout],
     precision: Precision = "fp16",
+    patchable: Collection[str] = (),
 ) -> Bundle:
-    """Nothing appears at `path` unless every check passes. int8 takes its scales from the holdout `valid`."""
+    """Nothing appears at `path` unless every check passes. int8 takes its scales from the holdout `valid`.
+
+    `patchable` names the parameters and buffers that deltas of this bundle may change.
+    """
     model = model.cpu().eval()
     figures = {}
     if precision != "fp32":
         real = [next(held.batches(snapshot)) for held in holdouts.values()]
         figures = checks.check_fp16(model, snapshot, sample, real)
-    graphs, sides = export_graphs(model, snapshot.encoder, torch.float32 if precision == "fp32" else torch.float16)
+    dtype = torch.float32 if precision == "fp32" else torch.float16
+    graphs, sides = export_graphs(model, snapshot.encoder, dtype, patchable)
     with writing(path, BUNDLE) as draft:
         for stage in ENTITIES:
             save_graph(graphs[stage], draft.file(f"{stage}.onnx"))
@@ -92,7 +97,7 @@ def write_bundle(
         figures["request_error"] = checks.check_requests(model, bundle, sample)
         quality = {}
         for split, held in holdouts.items():
-            quality[split], figures[f"{split}_error"] = _judge(split, held, model, bundle)
+            quality[split], figures[f"{split}_error"] = judge(split, held, model, bundle)
         draft.document("card", card.model_copy(update={"quality": quality, "checks": figures}), indent=1)
     return Bundle(path, verify=False)
 
@@ -122,7 +127,7 @@ def _write_catalog(draft: Draft, snapshot: FeatureSnapshot, pair: Signature) -> 
 
 
 @torch.no_grad()
-def _judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Quality, float]:
+def judge(split: str, held: Holdout, model: Staged, bundle: Bundle) -> tuple[Quality, float]:
     scores = score_rows(bundle, held.columns, held.count)
     expected = torch.cat([model.probabilities(batch) for batch in held.batches(bundle.snapshot)]).numpy()
     error = checks.compare(f"the {split} rows", expected, scores, bundle.card.precision, model)

@@ -40,16 +40,17 @@ def add_load_options(found: argparse.ArgumentParser) -> None:
     found.add_argument("--usable-qps", type=float, help="By default it is measured first")
 
 
-def built(folder: Path) -> tuple[Path, Path]:
+def built(folder: Path, items: int = ITEMS, change=lambda spec, data: None) -> tuple[Path, Path]:
     """The demo's log, with a history and two counters added, since those are what feedback changes."""
     run, bundle = folder / "run", folder / "bundle"
     if not run.exists():
         from coldrank_training.data.simulate import Simulation
 
-        path = Simulation(rows=50_000, users=USERS, items=ITEMS).write(folder / "data")
+        path = Simulation(rows=50_000, users=USERS, items=items).write(folder / "data")
         spec = yaml.safe_load(path.read_text())
         spec["features"]["user"] |= {"clicked": {"history": "item_id"}, "user_rate": {"counter": ["user_id"]}}
         spec["features"]["item"] |= {"item_rate": {"counter": ["item_id"]}}
+        change(spec, path.parent)
         path.write_text(yaml.safe_dump(spec, sort_keys=False))
         subprocess.run([*COLDRANK, "train", path, "--quick", "-o", run], check=True, stdout=sys.stderr)
     if not bundle.exists():
@@ -101,13 +102,18 @@ def learner(run: Path, state: Path, models: Path, *options: str):
 
 
 def traffic(
-    random: np.random.Generator, count: int, item=None, rate: float | None = None, liked_tabs: int | None = None
+    random: np.random.Generator,
+    count: int,
+    item=None,
+    rate: float | None = None,
+    liked_tabs: int | None = None,
+    catalog: int = ITEMS,
 ) -> list[dict]:
     """New events, with a taste that the run has never seen. Unless a rate is given, even items are liked.
 
     With `liked_tabs`, it is the tabs of that parity instead, which a few hundred events are enough to learn.
     """
-    items = [item] * count if item else random.integers(ITEMS, size=count).tolist()
+    items = [item] * count if item else random.integers(catalog, size=count).tolist()
     tabs = random.integers(4, size=count).tolist()
     return [
         {

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,8 @@ from coldrank.filters import Filters
 from coldrank.heads import empty_scores, main_scores
 from coldrank.ids import Ids
 from coldrank.live.catalog import LiveCatalog, Standing
+from coldrank.live.conversion import Converter
+from coldrank.live.features import LiveFeatures
 from coldrank.ranking import Ranking
 from coldrank.request import MAX_CANDIDATES, Given, Id, Items, ScoreRequest, Sent, read_time
 from coldrank.top_k import best_first
@@ -115,6 +117,7 @@ class Ranker:
         self._reader, self._first_row = self._encoder.reader, self._snapshot.term_rows.start
         self._filters, self._all = Filters(self.bundle.spec, self._reader), AllItems(self._snapshot.items)
         self._explain, self._heads = Explainer(self.bundle), self._snapshot.encoder.heads
+        self._published: LiveCatalog | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -160,6 +163,7 @@ class Ranker:
 
         Raises `TooManyToEncode` if more than `most_encoded` ids would have to go through the item stage.
         """
+        live = live or self.as_published()
         watch, source = _Stopwatch(), self._source(live)
         if request.explain:
             check_explainable(request, self.catalog_size(live) if request.is_for_all else request.size())
@@ -252,7 +256,7 @@ class Ranker:
             raise RequestError("top_k", 'is required when `items` is "all"')
         if request.bids is not None:
             raise RequestError("bids", 'needs a list of items, one for each bid, and not "all"')
-        source = self._source(live)
+        source = self._source(live := live or self.as_published())
         selection = self._all.select(source, live, self._filters.read(request, source))
         check_top_k(request.top_k, len(selection.places), self._max_candidates)
         return selection
@@ -273,6 +277,17 @@ class Ranker:
             entity: self._encoder.columns(source, entity, given, time=moment)
             for entity, given in zip(ENTITIES, sides, strict=True)
         }
+
+    def as_published(self) -> LiveCatalog | None:
+        """What stands in for the live state where there is none: for a delta, the items that differ from its base's."""
+        if self._published is None and (delta := self.bundle.delta):
+            catalog = self._of_the_base()
+            self._published = catalog.with_features(replace(catalog.features, changed_items=delta.outdated_items))
+        return self._published
+
+    def _of_the_base(self) -> LiveCatalog:
+        features = LiveFeatures(self._snapshot, Converter(self._snapshot, self.bundle.card.digits, 0), 0)
+        return LiveCatalog(features, self.engine.prepare_items)
 
     def _source(self, live: LiveCatalog | None) -> FeatureSnapshot:
         return self._snapshot if live is None else live.features.snapshot
@@ -337,8 +352,9 @@ class Ranker:
         """Run every path once, so that no request pays for lazy set-up."""
         spec, count = self.bundle.spec, min(2000, self._max_candidates)
         known = self._snapshot.items.index.keys[self._snapshot.term_rows[:count]].tolist()
+        live = self._of_the_base() if self.bundle.delta else None  # these scores need not be right
         for items in (known, [{spec.data.item_id: "\0"} if spec.data.item_id else {}] * count):
-            self.rank(ScoreRequest.of({"items": items, "top_k": 10}), deadline=deadline)
+            self.rank(ScoreRequest.of({"items": items, "top_k": 10}), live, deadline)
 
 
 def _deleted(source: FeatureStore, keys: Array, unknown: Array) -> Array | None:

@@ -231,7 +231,7 @@ class Serving:
         return version
 
     def _open(self, path: Path) -> Version:
-        return Version(self._load(path), self.store)
+        return Version(self._load(path), self.store, self.versions())
 
 
 def _fingerprint(path: Path) -> int:

@@ -3,9 +3,14 @@
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
+from coldrank.bundle.bundle import Bundle
 from coldrank.errors import StoreError
+from coldrank.features.extended import added_keys
 from coldrank.live import checkpoints
 from coldrank.live.catalog import LiveCatalog
 from coldrank.live.delays import Feed
@@ -18,10 +23,17 @@ from coldrank.ranker import Ranker, Ranking
 from coldrank.request import ScoreRequest
 
 
+def _succeeds(delta: Bundle, other: Bundle) -> bool:
+    """Whether the two have one base, and the delta keeps each value of an item in the row where the other has it."""
+    mine, theirs = (added_keys(each.snapshot.encoder.vocabularies.item) for each in (delta, other))
+    return delta.base.version == other.base.version and np.array_equal(mine[: len(theirs)], theirs)
+
+
 class Version:
     """One warm model and its view of the live state. Its engine closes once the last request has let go of it."""
 
-    def __init__(self, ranker: Ranker, store: Store | None) -> None:
+    def __init__(self, ranker: Ranker, store: Store | None, others: Iterable["Version"] = ()) -> None:
+        """A delta takes over the view of one of the `others` that has its base, and need not build its own."""
         self.ranker, self._store, self._lock = ranker, store, threading.Lock()
         weakref.finalize(self, ranker.close)
         bundle = ranker.bundle
@@ -35,8 +47,24 @@ class Version:
                 raise StoreError(
                     f"{bundle.folder.source} has learned writes that --state lacks, so that is an earlier copy"
                 )
-            self.live = LiveCatalog(checkpoints.restore(features, store), ranker.engine.prepare_items)
+            self.live = self._first_view(features, store, others)
             self.latest()
+        else:
+            ranker.as_published()
+
+    def _first_view(self, features: LiveFeatures, store: Store, others: Iterable["Version"]) -> LiveCatalog:
+        bundle, prepare = self.ranker.bundle, self.ranker.engine.prepare_items
+        for other in others:
+            if bundle.delta and (live := other.live) and _succeeds(bundle, other.ranker.bundle):
+                snapshot = replace(live.features.snapshot, encoder=bundle.snapshot.encoder)
+                learned = bundle.delta.learned_since(other.ranker.bundle.delta)
+                taken = replace(
+                    live.features, snapshot=snapshot, converter=features.converter, changed_items=(learned,)
+                )
+                return live.handed_over(prepare).with_features(taken)
+        outdated = bundle.delta.outdated_items if bundle.delta else ()
+        features = checkpoints.restore(replace(features, changed_items=(*features.changed_items, *outdated)), store)
+        return LiveCatalog(features, prepare).with_features(features) if outdated else LiveCatalog(features, prepare)
 
     def latest(self) -> LiveFeatures:
         """With every write that the store has."""

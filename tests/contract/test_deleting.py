@@ -165,7 +165,7 @@ def test_the_learner_forgets_a_user_without_waiting_for_feedback(run_path, bundl
         snapshot, bag = state.snapshot, state.snapshot.encoder.bags["user"]
         rows = {"user_id": np.array([[7]] * 40 + [[-5]]), "genres": np.array([[key_of(f"g{at}")] for at in range(41)])}
         ids = bag.encode(snapshot.encoder.blank(41) | rows, 41)[0][:, bag.owners == bag.names.index("user_id")]
-        own, strangers = state.model["average"]["fields.users.pooled.table"][ids[[0, -1], 0]]
+        own, strangers = state.model["weights"]["fields.users.pooled.table"][ids[[0, -1], 0]]
         counts = [snapshot.counted(side, rows) for side in ("user", "pair")]
         in_files = struct.pack("<d", AGE) in files_under(registry.path / ".learner")
         return [in_files, (own != strangers).any(), counts[0]["user_rate"].any(), counts[1]["user_genre_rate"].any()]

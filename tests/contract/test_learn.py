@@ -46,7 +46,7 @@ def examples(run, live, rows):
 
 
 def views(snapshot, user):
-    return snapshot.counts["user_rate"].read(np.array([key_of(user)]))[0].tolist()
+    return snapshot.totals("user_rate", np.array([key_of(user)]))[0].tolist()
 
 
 def unpublishable(count, prefix="e"):
@@ -102,7 +102,7 @@ def test_it_continues_the_runs_optimizer_and_scores_before_it_learns(run_path, l
     assert np.abs(online_model.score(batch) - before).max() > 1e-3
     state = online_model.state()
     assert state["optimizer"]["first.bias:step"] == run.optimizer["first.bias:step"] + 1
-    assert not state["average"]["fields.crosses.combines.pooled.table"][-1].any()
+    assert not state["weights"]["fields.crosses.combines.pooled.table"][-1].any()
 
 
 def test_feedback_is_taken_as_unsampled(run_path, live):

@@ -66,7 +66,7 @@ def test_through_restarts_checkpoints_and_swaps(seed, spec_path, run_path, bundl
             learner = Learner(run_path, live.store, registry, Settings(label_window=0, keep_hours=0))
             assert learner.round(final=True)
             if start // 280 < stop // 280:
-                model, snapshot = learner.online_model.average, learner.features.snapshot
+                model, snapshot = learner.online_model.average, learner.features.snapshot.merged()
                 versions.append(tmp_path / f"version {stop}")
                 write_bundle(versions[-1], "cold", model, snapshot, run.sample, {}, "fp32")
                 registry.publish(versions[-1])

@@ -20,6 +20,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
+from coldrank.bundle.delta import Base
 from coldrank.bundle.folder import MANIFEST, Folder, no_pause
 from coldrank.bundle.shard import WHOLE, Shard
 from coldrank.errors import StoreError
@@ -28,6 +29,8 @@ if sys.platform != "win32":
     import fcntl
 
 _LEFT_FREE = 16 << 20  # bytes, for whatever else uses the same file system
+_BASE = ".base"  # in a delta's copy, a link to the copy of its base
+_OPEN: weakref.WeakValueDictionary[tuple[str, Shard], Bundle] = weakref.WeakValueDictionary()  # full ones, by id
 
 
 class Hold:
@@ -40,9 +43,12 @@ class Hold:
             copy.mkdir(exist_ok=True)
             descriptor = _lock(copy, fcntl.LOCK_SH)
         self._finalizer = weakref.finalize(self, _release, descriptor, copy.parent)
+        self._base = Hold((copy / _BASE).readlink()) if (copy / _BASE).exists() else None
 
     def release(self) -> None:
         self._finalizer()
+        if self._base:
+            self._base.release()
 
 
 def private_bundle(
@@ -59,13 +65,26 @@ def private_bundle(
     source = Folder(next(copies, Path(path)), BUNDLE, verify=False, pause=pause)
     hold = _copy(source, shard)
     try:
-        bundle = Bundle(hold.path, verify=False, shard=shard)
+        base = None
+        if wanted := Base.of(source):  # neither copied nor checked again, if this process serves it or another delta
+            base = _OPEN.get((wanted.id, shard)) or _private_base(wanted, Path(path), pause, shard)
+            with suppress(FileExistsError):
+                (hold.path / _BASE).symlink_to(base.folder.path)
+        bundle = Bundle(hold.path, verify=False, shard=shard, base=base)
     except StoreError as error:
         hold.release()
         raise StoreError(str(error).replace(str(hold.path), str(path))) from error
     bundle.folder.source, bundle.folder.pause = Path(path), pause
     weakref.finalize(bundle.folder, Hold.release, hold)
+    if not bundle.delta:
+        _OPEN[bundle.version, shard] = bundle
     return bundle
+
+
+def _private_base(base: Base, delta: Path, pause: Callable[[], None], shard: Shard) -> Bundle:
+    """A worker that starts late is given the delta's copy, and finds that of its base through the link."""
+    held = (delta / _BASE).exists()
+    return private_bundle((delta / _BASE).readlink() if held else base.beside(delta), pause, base.id, shard)
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
+from coldrank.bundle.delta import Base
 from coldrank.bundle.folder import Folder
 from coldrank.bundle.listing import Arm, Listing, Summary, name_of
 from coldrank.bundle.listing import Rollback as Rollback
@@ -138,7 +139,13 @@ class ModelRegistry:
                 listing = self._with_shadow(listing, listing.numbers[-1], Bundle(source, verify=False))
             return listing.pruned(keep)
 
-        return self._storage.add(Folder(source, BUNDLE, verify=not move), change, move=move)
+        files = Folder(source, BUNDLE, verify=not move)
+        if base is None and (rests_on := Base.of(files)):
+            raise StoreError(
+                f"{source} is a delta, which only its own MODELS folder can serve; "
+                f"publish its base, version {rests_on.number}"
+            )
+        return self._storage.add(files, change, move=move)
 
     def pin(self, version: str) -> int:
         return self._storage.edit(lambda listing: listing.with_pin(self._open(listing, version)[0])).chosen[0]

@@ -46,8 +46,8 @@ class FeatureSnapshot(FeatureStore):
         _save_index(draft, "encoder/user", vocabularies.user)
         _save_index(draft, "encoder/item", vocabularies.item)
         draft.array("encoder/pairs", vocabularies.pairs)
-        _save_table(draft, "users", self.users)
-        _save_table(draft, "items", self.items)
+        save_table(draft, "users", self.users)
+        save_table(draft, "items", self.items)
         self.attributes.save(draft, self.items.index)
         save_columns(draft, "counts", {name: counts.totals for name, counts in self.counts.items()})
         for position, counts in enumerate(self.counts.values()):
@@ -60,7 +60,7 @@ class FeatureSnapshot(FeatureStore):
             self.activity.save(draft)
         for entity, layers in self.deletions.items():
             if deletions := layers.whole():
-                _save_table(draft, f"deleted_{entity}s", deletions)
+                save_table(draft, f"deleted_{entity}s", deletions)
 
     @classmethod
     def load(cls, folder: Folder) -> "FeatureSnapshot":
@@ -69,7 +69,7 @@ class FeatureSnapshot(FeatureStore):
         spec = folder.document("spec", Spec)
         spec = spec_of_version_2(spec) if folder.version <= 2 else spec
         encoder = Encoder(spec, folder.document("encoder/statistics", Statistics), vocabularies)
-        users, items = _load_table(folder, "users"), _load_table(folder, "items")
+        users, items = load_table(folder, "users"), load_table(folder, "items")
         counts = {
             name: Counts(_load_index(folder, f"counts/{position}"), totals)
             for position, (name, totals) in enumerate(load_columns(folder, "counts").items())
@@ -89,7 +89,7 @@ class FeatureSnapshot(FeatureStore):
         )
         for entity in ENTITIES:
             if f"deleted_{entity}s/names.json" in folder.files:
-                snapshot = snapshot.with_deletions(entity, _load_table(folder, f"deleted_{entity}s"))
+                snapshot = snapshot.with_deletions(entity, load_table(folder, f"deleted_{entity}s"))
         return snapshot
 
 
@@ -116,12 +116,12 @@ def _load_neighbours(folder: Folder) -> dict[str, Neighbours]:
     }
 
 
-def _save_table(draft: Draft, name: str, table: Table) -> None:
+def save_table(draft: Draft, name: str, table: Table) -> None:
     _save_index(draft, f"{name}/index", table.index)
     save_columns(draft, name, table.columns)
 
 
-def _load_table(folder: Folder, name: str) -> Table:
+def load_table(folder: Folder, name: str) -> Table:
     return Table(_load_index(folder, f"{name}/index"), load_columns(folder, name))
 
 

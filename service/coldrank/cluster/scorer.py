@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -54,7 +54,9 @@ class Progress(NamedTuple):
 class _Loaded:
     """One warm version. Its engine closes once the last part has let go of it."""
 
-    def __init__(self, bundle: Bundle, settings: ClusterSettings, store: Store | None) -> None:
+    def __init__(
+        self, bundle: Bundle, settings: ClusterSettings, store: Store | None, others: Iterable[Version] = ()
+    ) -> None:
         ranker = Ranker(
             bundle,
             device=settings.device,
@@ -64,7 +66,7 @@ class _Loaded:
             sub_batch=settings.sub_batch,
             max_candidates=settings.max_candidates,
         )
-        self.version, self.engine = Version(ranker, store), ranker.engine
+        self.version, self.engine = Version(ranker, store, others), ranker.engine
         ranker.warm_up()
         self.threads = ThreadPoolExecutor(self.engine.concurrency, "coldrank-score")
 
@@ -177,7 +179,7 @@ class Scorer:
                 raise StoreError(
                     f"{model.path} holds model {bundle.version} on a scorer's node; it must be the same on all"
                 )
-            return _Loaded(bundle, self._settings, self._store)
+            return _Loaded(bundle, self._settings, self._store, [each.version for each in list(self._loaded.values())])
 
     def _follow_state(self) -> None:
         failing = False

@@ -38,6 +38,7 @@ def list_versions(folder: Models) -> None:
             f"{datetime.fromtimestamp(summary.written_at, UTC):%Y-%m-%d %H:%M:%S}Z",
             summary.model,
             "batch" if summary.position is None else f"online to position {summary.position}",
+            f"delta of {listing.bases[number]}" if number in listing.bases else "",
             f"logloss {quality.logloss:.4f} on {quality.rows:,} rows" if quality else "",
             "(before the refit)" if quality and quality.before_refit else "",
             "pinned" * (number == listing.pinned),

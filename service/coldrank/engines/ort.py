@@ -42,7 +42,7 @@ class OrtEngine:
 
     def _load(self, bundle: Bundle, device: str, threads: int, sub_batch: int | None) -> None:
         self.device, self.concurrency, self._sub_batch = device, threads, sub_batch or _SUB_BATCH[device]
-        self._user, self._item, self._pair = (Session(bundle.graph(s), bundle.folder.path, device) for s in STAGES)
+        self._user, self._item, self._pair = (Session.of(bundle, stage, device) for stage in STAGES)
         self.catalog: dict[str, Any] = self._pair.place(bundle.catalog()) if bundle.snapshot.term_rows else {}
 
     def _open_on_gpu(self, bundle: Bundle, options: EngineOptions) -> None:

@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from coldrank.bundle.bundle import Bundle
+from coldrank.bundle.card import Stage
 from coldrank.engines import driver
 from coldrank.engines.driver import DeviceArray, Gpu
 from coldrank.engines.widen import widen
@@ -43,10 +45,17 @@ def _on_the_gpu() -> Iterator[None]:
         raise DeviceError(f"the CUDA provider failed: {error}") from error
 
 
+def _as_inputs(graph: onnx.GraphProto, tables: Tensors) -> None:
+    for tensor in [each for each in graph.initializer if each.name in tables]:
+        graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tables[tensor.name].shape))
+        graph.initializer.remove(tensor)
+
+
 class Session:
     """One graph on one device."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, device: str) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: Path, device: str, tables: Tensors | None = None) -> None:
+        """`tables` are as `Bundle.tables` gives them. They become inputs of every call, which copies nothing."""
         options = ort.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1  # sub-batches are our parallelism
         options.log_severity_level = 3
@@ -58,6 +67,7 @@ class Session:
             for value in model.graph.input
         }
         self.outputs = [value.name for value in model.graph.output]
+        _as_inputs(model.graph, tables := tables or {})
         if device == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             # Or the weights would come from an arena that rounds their size up to a power of two.
@@ -71,6 +81,11 @@ class Session:
             raise kind(f"ONNX Runtime cannot load a graph of {folder} on the {device}: {error}") from error
         if device == "cuda":
             self._require_cuda()
+        self._tables = self._placed(tables)
+
+    @classmethod
+    def of(cls, bundle: Bundle, stage: Stage, device: str) -> "Session":
+        return cls(bundle.graph(stage), bundle.folder.path, device, bundle.tables(stage))
 
     def _require_cuda(self) -> None:
         """Without its libraries, ONNX Runtime logs an error and hands back a working CPU session."""
@@ -83,7 +98,9 @@ class Session:
 
     def place(self, tensors: Tensors) -> dict[str, Any]:
         """Those of `tensors` that the graph reads, in its types and on its device, for any number of calls."""
-        placed = self.typed(tensors)
+        return self._placed(self.typed(tensors))
+
+    def _placed(self, placed: Tensors) -> dict[str, Any]:
         if self.device != "cuda":
             return placed
         if any(array.size >= 2**31 for array in placed.values()):
@@ -95,6 +112,7 @@ class Session:
 
     def run(self, inputs: dict[str, Any]) -> Tensors:
         """Outputs on the host, from inputs that `typed` or `place` gave."""
+        inputs = inputs | self._tables if self._tables else inputs
         outputs = self.run_bound(inputs) if self.device == "cuda" else self._session.run(self.outputs, inputs)
         return dict(zip(self.outputs, outputs, strict=True))
 
@@ -114,7 +132,7 @@ class Session:
 
     def close(self) -> None:
         """Free the weights and the working memory."""
-        self._session = None
+        self._session, self._tables = None, {}
 
 
 def probe_cuda() -> Gpu:

@@ -14,3 +14,10 @@ def request_keys(ids: Array, users: Array | None, own: Array) -> Array:
     """
     shared = ids if users is None else mix(users, salt("user")) + ids
     return np.where(ids == MISSING, mix(own, salt("no request")), mix(shared, salt("request")))
+
+
+def by_request(requests: Array) -> tuple[Array, Array]:
+    """An order of the rows in which a request's are together, where its first one is; and in that order, that row."""
+    _, firsts, owners = np.unique(requests, return_index=True, return_inverse=True)
+    order = np.argsort(firsts[owners], kind="stable")
+    return order, firsts[owners][order]

@@ -102,13 +102,16 @@ class CrossEncoder:
 
     def pairs(self, columns: Columns) -> Array:
         """The whole code of every complete tuple, to be counted. For two sides, that is the sum of theirs."""
-        words = (self.candidates.words(name, columns) for name in self.candidates.coded)
-        found = [np.empty(0, np.int32), *(each[each != MISSING].astype(np.int32) for each in words)]
-        if self.combines:
-            user, item = (self._combine_keys(entity, columns) for entity in ENTITIES)
-            sums = codes(user, self._salts["user"]) + codes(item, self._salts["item"])
-            found.append(sums[(user != MISSING) & (item != MISSING)])
-        return np.concatenate(found)
+        words = [self.candidates.words(name, columns) for name in self.candidates.coded]
+        words += [self.words(cross, columns) for cross in self.combines]
+        return np.concatenate([np.empty(0, np.int32), *(each[each != MISSING].astype(np.int32) for each in words)])
+
+    def words(self, cross: Cross, columns: Columns) -> Array:
+        """int64 [n, tuples]: the whole codes of one combine, and MISSING for a tuple that lacks a value."""
+        user, item = (self._inputs.tuples(cross.operands[entity], columns) for entity in ENTITIES)
+        sums = codes(user, salt(f"user:{cross.name}"))[:, :, None] + codes(item, salt(f"item:{cross.name}"))[:, None, :]
+        complete = (user != MISSING)[:, :, None] & (item != MISSING)[:, None, :]
+        return np.where(complete, sums.astype(np.int64), MISSING).reshape(len(sums), cross.tuples)
 
     def values(self, columns: Columns) -> dict[str, Array]:
         """The tensors with a row per candidate, where there are any: float32 `pair_values` and int32 `pair_codes`."""

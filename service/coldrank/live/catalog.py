@@ -44,7 +44,10 @@ class LiveCatalog:
     slots: Layers = field(default_factory=Layers)  # by key: "slot", the row in `tensors`
 
     def caught_up(self, store: Store) -> "LiveCatalog":
-        features = self.features.caught_up(store)
+        return self.with_features(self.features.caught_up(store))
+
+    def with_features(self, features: LiveFeatures) -> "LiveCatalog":
+        """Its `changed_items` are recomputed."""
         if not features.changed_items:
             return self if features is self.features else replace(self, features=features)
         catalog, snapshot = replace(self, features=replace(features, changed_items=())), features.snapshot
@@ -53,6 +56,10 @@ class LiveCatalog:
         exists = (rows >= 0) | snapshot.changed_rows["item"].holds(keys)  # an event may name any id
         exists &= snapshot.shard.holds(keys, rows, len(snapshot.items))
         return catalog._recomputed(keys[exists], rows[exists]) if exists.any() else catalog
+
+    def handed_over(self, prepare: Callable[[Tensors], Tensors]) -> "LiveCatalog":
+        """For another version with the same item stage. It gets arrays of its own, since both may go on adding."""
+        return replace(self._moved(0, self.tensors) if self.tensors else self, prepare=prepare)
 
     def _prepared(self, keys: Array, rows: Array) -> Tensors:
         snapshot = self.features.snapshot
@@ -77,6 +84,9 @@ class LiveCatalog:
     def _with_room(self, count: int, like: Tensors) -> "LiveCatalog":
         if self.tensors and self.used + count <= len(next(iter(self.tensors.values()))):
             return self
+        return self._moved(count, like)
+
+    def _moved(self, count: int, like: Tensors) -> "LiveCatalog":
         kept = self.slots.whole()
         size = max(2 * (len(kept) + count), _LEAST_ROOM)
         tensors = {name: _aligned(size, values) for name, values in like.items()}

@@ -121,7 +121,7 @@ class LiveFeatures:
         clicks, views, rate = news["label"], news.views, self.snapshot.spec.data.negative_rate
         if rate < 1:  # the model knows counters that saw only this share of the views without a click
             sampled = news.draws(seed=1) < rate
-            views = np.where(views, clicks | sampled, ~sampled)  # a late click brings the view that was left out
+            views = np.where(views, clicks | sampled, clicks & ~sampled)  # a late click brings the view left out
         seen, snapshot = self.snapshot.replay_counters(
             news.columns, news["time"], clicks, views, news["bot"], with_seen=with_seen
         )
@@ -142,12 +142,13 @@ class LiveFeatures:
                 moved |= snapshot.changed_counts[name].holds(tuples([columns[each] for each in operands])).any(axis=1)
         return moved
 
-    def merged(self, store: Store, position: int) -> "LiveFeatures":
-        """The same values in a snapshot for a bundle, which says that it includes the store up to `position`."""
+    def ending_at(self, store: Store, position: int) -> "LiveFeatures":
+        """The same values in a snapshot for a version, which says that it includes the store up to `position`."""
         progress = {"store": store.id, "position": position, "arrived": arrival_at(store, position)}
         origin = self.snapshot.origin.model_copy(update=progress | {"keeps_deletions": True})
-        merged = LiveFeatures.of(replace(self.snapshot.merged(), origin=origin), self.converter.digits, store)
-        return replace(merged, rows_to=self.rows_to)
+        features = LiveFeatures.of(replace(self.snapshot, origin=origin), self.converter.digits, store)
+        changed = np.unique(np.concatenate([np.empty(0, np.int64), *self.changed_items]))
+        return replace(features, rows_to=self.rows_to, changed_items=(changed,))
 
 
 def _with_every_column(snapshot: FeatureSnapshot, entity: Entity) -> Table:

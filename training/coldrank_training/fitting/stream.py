@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from coldrank.events.batch import Events
+from coldrank.events.requests import by_request
 from coldrank.features.encoder import Encoder, Tensors
 from coldrank.features.values import Array, take
 from coldrank_export.staged import Batch
@@ -131,8 +132,7 @@ def _encoded_shard(encoder: Encoder, log: StoredLog) -> Iterator[Tensors]:
     for start in range(distributed.rank() * size, len(log), distributed.count() * size):
         part = log.read(start, start + size)
         if part.requests is not None:
-            _, firsts, owners = np.unique(part.requests, return_index=True, return_inverse=True)
-            part = part.take(np.argsort(firsts[owners], kind="stable"))
+            part = part.take(by_request(part.requests)[0])
         extra = targets_of(encoder, part) | {"uniform": np.random.default_rng(start).random((len(part), 1), np.float32)}
         for at in range(0, len(part), _CHUNK):
             rows = slice(at, min(at + _CHUNK, len(part)))

@@ -32,9 +32,13 @@ class _Attention(nn.Module):
         self.field = item.names.index(source)
         tokens = np.flatnonzero(user.owners == user.names.index(history))
         self.register_buffer("tokens", torch.from_numpy(tokens), persistent=False)
-        self.register_buffer("item_rows", torch.from_numpy(user.rows_in(history, item, source)), persistent=False)
+        self._history, self._source = history, source
+        self.register_buffer("item_rows", self.rows_for(encoder), persistent=False)
         self.entry, self.target, self.product = (nn.Linear(size, _ATTENTION_WIDTH) for _ in range(3))
         self.weight = nn.Linear(_ATTENTION_WIDTH, 1)
+
+    def rows_for(self, encoder: Encoder) -> Tensor:
+        return torch.from_numpy(encoder.bags["user"].rows_in(self._history, encoder.bags["item"], self._source))
 
     def forward(self, entries: Tensor, weights: Tensor, target: Tensor) -> Tensor:
         """entries [B, L, D], weights [B, L], target [N, 1, D] -> [N, 2 D]."""
@@ -60,6 +64,11 @@ class Din(Cold):
 
     def _each(self) -> list[tuple[int, _Attention]]:
         return [(at, each) for at, each in enumerate(self.attentions) if isinstance(each, _Attention)]
+
+    def follow(self, encoder: Encoder) -> None:
+        """Take up the values that the vocabularies have gained."""
+        for _, attention in self._each():
+            attention.item_rows = attention.rows_for(encoder)
 
     def user(self, x: Batch) -> Batch:
         outputs, items = super().user(x), self.fields.items.pooled

@@ -14,9 +14,11 @@ from coldrank.features.bags import MATCH_WIDTH, BagEncoder
 from coldrank.features.crosses import Entity
 from coldrank.features.encoder import Encoder
 from coldrank.features.hashing import CODE_BITS
+from coldrank.features.values import Array
 from coldrank_export.staged import Batch
 from coldrank_training.models.layers import linear_log
 
+_FREE = 1 << (CODE_BITS + 1)  # in a slot that no pair owns
 _INITIAL_SPREAD = 0.02
 _TIMED_SPREAD = 0.15  # timed values are standardised and carry much, so the network reads them from its first step
 
@@ -112,17 +114,29 @@ class Combines(nn.Module):
 
     def __init__(self, encoder: Encoder, size: int) -> None:
         super().__init__()
-        pairs = encoder.vocabularies.pairs.astype(np.int64)
-        slots = np.full(1 << min(max((16 * len(pairs)).bit_length(), 16), CODE_BITS), 1 << (CODE_BITS + 1), np.int32)
-        places, rows = np.unique(pairs % len(slots), return_index=True)
-        slots[places] = rows - pairs[rows]
-        self.register_buffer("slots", torch.from_numpy(slots), persistent=False)
-        self.register_buffer("last", torch.tensor(len(pairs), dtype=torch.int32), persistent=False)
+        self.register_buffer("slots", torch.empty(0, dtype=torch.int32), persistent=False)
+        self.register_buffer("last", torch.tensor(0, dtype=torch.int32), persistent=False)
+        self.follow(pairs := encoder.vocabularies.pairs)
         summed, whole = encoder.crosses.combines, encoder.crosses.candidates.coded
         self._summed, self._whole = bool(summed), bool(whole)
         widths = [*(cross.tuples for cross in summed), *whole.values()]
         self.pooled = Pooled(len(pairs) + 1, size, np.repeat(np.arange(len(widths)), widths), spread=0)
         self._singles = len(list(takewhile(lambda width: width == 1, widths)))
+
+    @staticmethod
+    def slot_count(pairs: int) -> int:
+        return 1 << min(max((16 * pairs).bit_length(), 16), CODE_BITS)
+
+    def follow(self, pairs: Array) -> None:
+        """Give slots to the pairs that have been appended since the last call. The table's rows are the caller's."""
+        known = int(self.last)
+        if len(self.slots) != (size := self.slot_count(len(pairs))):
+            self.slots, known = torch.full((size,), _FREE, dtype=torch.int32), 0
+        slots = self.slots.numpy()
+        places, rows = np.unique(pairs[known:] % size, return_index=True)
+        free = slots[places] == _FREE
+        slots[places[free]] = (known + rows - pairs[known + rows])[free]
+        self.last.fill_(len(pairs))
 
     def forward(self, x: Batch, squash: bool) -> Tensor:
         codes = x["user_codes"] + x["item_codes"] if self._summed else x["pair_codes"]

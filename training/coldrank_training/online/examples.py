@@ -7,9 +7,14 @@ import numpy as np
 from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder
 from coldrank.features.values import Array
+from coldrank.live.delays import Feed
 from coldrank.live.features import LiveFeatures
+from coldrank.live.outcomes import is_late_label, largest, raised, with_late_labels
+from coldrank.live.settling import window_of
 from coldrank.live.store import Store
+from coldrank.spec import Data
 from coldrank_training.online.drawing import Drawer
+from coldrank_training.online.remembered import Remembered
 from coldrank_training.online.staleness import LaggingStore, delay_of
 
 _MOST_HELD_OUT = 5000
@@ -17,7 +22,7 @@ _MOST_HELD_OUT = 5000
 
 class Division(NamedTuple):
     cut: int  # the events before this one are done with after the round
-    examples: Events  # impressions, and the clicks that came after their impression had been learned
+    examples: Events  # impressions, and the labels that came after their impression had been learned
     held_out: Events  # impressions, with their labels as far as they are known by now
 
 
@@ -29,33 +34,53 @@ def lags(encoder: Encoder) -> bool:
 def divide(features: LiveFeatures, events: Events, admitted: Array, store: Store, label_window: float) -> Division:
     """Each event gets the counters that those before it left."""
     events = events.with_columns(events.columns | features.with_events(events)[0])
-    views, ids, delays = events.views, events["id"], _delays(events, store)
+    data, delays = features.snapshot.spec.data, _delays(events, store)
     cut, newest = _newest(events, admitted)
-    together = set(ids[:cut][views[:cut]]) & set(ids[:cut][~views[:cut]])
-    with_impression = (delays <= label_window) | [name in together for name in ids]  # so the click is learned once
-    wanted = np.flatnonzero(((views | ~with_impression) & admitted)[:cut])
-    examples = events.with_facts(label=with_impression | ~views).take(wanted)
-    return Division(cut, examples, events.take(newest).with_facts(label=np.isfinite(delays[newest])))
+    learned, late = _with_own_labels(events.take(slice(cut)), data)
+    views, clicks, ids = learned.views, ~learned.views & learned["label"], learned["id"]
+    together = set(ids[views]) & set(ids[clicks])
+    with_impression = (delays[:cut] <= label_window) | np.array([name in together for name in ids], bool)
+    wanted = (views | (clicks & ~with_impression) | late) & admitted[:cut]  # so that a click is learned once
+    examples = learned.with_facts(label=(views & with_impression) | clicks).take(wanted)
+    held_out = events.take(newest).with_facts(label=np.isfinite(delays[newest]))
+    return Division(cut, examples, with_late_labels(held_out, data, store))
+
+
+def _with_own_labels(events: Events, data: Data) -> tuple[Events, Array]:
+    """Each impression with the late labels that are among these events, and a mask of the other late labels."""
+    if not (late := is_late_label(events)).any():
+        return events, late
+    shown, labels = set(events["id"][events.views]), largest(data, events.take(late), events["id"])
+    merged = raised(events, {name: np.where(events.views[:, None], each, np.nan) for name, each in labels.items()})
+    return merged, late & np.array([name not in shown for name in events["id"]], bool)
 
 
 def divide_lagging(
-    features: LiveFeatures, events: Events, admitted: Array, store: Store, lagging: LaggingStore, window: float
+    features: LiveFeatures, events: Events, admitted: Array, store: Store, lagging: LaggingStore, remembered: Remembered
 ) -> tuple[Division, LaggingStore]:
-    """For a model that `lags`. Impressions wait `window` seconds for their clicks.
+    """For a model that `lags`.
 
     A click that comes after its impression was learned is only counted. By then the impression has moved the timed
-    features, so a correction would teach the model about other values than those that it had scored.
+    features, so a correction would teach the model about other values than those that it had scored. Further labels
+    may take far longer than impressions are held, so those are corrected for, with the values that are `remembered`.
     """
-    cut, newest = _newest(events, admitted)
-    labelled = events.with_facts(label=np.isfinite(_delays(events, store)))
-    examples, held_out = labelled.take(np.flatnonzero((events.views & admitted)[:cut])), labelled.take(newest)
-    if not features.snapshot.spec.data.label:
+    data, (cut, newest) = features.snapshot.spec.data, _newest(events, admitted)
+    clicked = np.isfinite(_delays(events, store))
+    learned, late = _with_own_labels(events.take(slice(cut)), data)
+    examples = learned.with_facts(label=clicked[:cut]).take(learned.views & admitted[:cut])
+    held_out = with_late_labels(events.with_facts(label=clicked).take(newest), data, store)
+    if not data.label:
         drawer = Drawer(features.snapshot, events, features.position)
         examples, held_out = drawer.examples(examples), drawer.held_out(held_out)
-    delay = delay_of(events, window)
+    delay = delay_of(events, window_of(Feed.of(store), features.snapshot))
     examples, lagging = lagging.knowing(events.take(slice(cut))).as_seen(examples, delay)
     held_out, _ = lagging.knowing(events.take(slice(cut, None))).as_seen(held_out, delay)
-    return Division(cut, examples, held_out), lagging.merged()
+    corrections = remembered.as_learned(learned.take(late))
+    remembered.add(examples, features.snapshot.encoder)
+    if corrections is not None:
+        examples = Events.stack([examples, corrections]) if len(examples) else corrections
+        examples = examples.take(np.argsort(examples["position"], kind="stable"))
+    return Division(cut, examples, held_out), lagging
 
 
 def _newest(events: Events, admitted: Array) -> tuple[int, Array]:

@@ -10,6 +10,7 @@ from coldrank.bundle.sample import Sample
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.features.counts import Counts
 from coldrank.features.encoder import Encoder
+from coldrank.features.extended import joined
 from coldrank.features.index import KeyIndex
 from coldrank.features.state import Vocabularies
 from coldrank.features.values import Array, to_keys
@@ -61,8 +62,8 @@ def without_embeddings(model: OnlineModel, users: Array, run: Run) -> tuple[Enco
         "item": np.arange(encoder.bags["item"].rows),
         "pair": np.r_[kept["pair"], len(old.pairs)],
     }
-    vocabularies = Vocabularies(KeyIndex(old.user.keys[kept["user"]]), old.item, old.pairs[kept["pair"]])
-    state = {part: grown(arrays, model.average, rows) for part, arrays in state.items()}
+    vocabularies = Vocabularies(KeyIndex(old.user.keys[kept["user"]]), joined(old.item), old.pairs[kept["pair"]])
+    state |= {part: grown(state[part], model.average, rows) for part in ("weights", "optimizer")}
     state |= {"waiting": waiting, "owners": without_users(state["owners"], users)}
     return Encoder(encoder.spec, encoder.statistics, vocabularies), state
 

@@ -1,6 +1,7 @@
 """Whether a candidate may replace the current version."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -14,7 +15,9 @@ from coldrank.bundle.card import Quality
 from coldrank.events.batch import Events
 from coldrank.features.hashing import tuples
 from coldrank.features.values import MISSING, Array, Columns
+from coldrank.heads import main_scores
 from coldrank.live.features import LiveFeatures
+from coldrank.live.outcomes import late_labels
 from coldrank.live.store import Store
 from coldrank.spec import Spec, Strict
 from coldrank_export.offline import score_rows
@@ -81,7 +84,8 @@ def frozen_level(run: Run, held: Events) -> float:
     """The mean score that the run gives these events with its own counters, which no feedback has moved."""
     raw = {name: held.columns[name] for name in run.snapshot.spec.inputs()}
     columns = run.snapshot.completed(raw, times=held["time"])
-    return float(run.model.probabilities(to_torch(run.snapshot.encoder.encode(columns, len(held)))).mean())
+    scores = run.model.probabilities(to_torch(run.snapshot.encoder.encode(columns, len(held))))
+    return float(main_scores(scores.numpy()).mean())
 
 
 def compare(
@@ -108,7 +112,8 @@ def compare(
         return Verdict("the events that neither model has learned lack clicks, or lack views without one", evidence)
     if not np.isfinite(scores).all():
         return Verdict("its scores are not numbers", evidence)
-    rival, evaluator = _scores_of(current, theirs, spec, held), evaluator_of(spec, held)
+    all_own, all_rival, evaluator = scores, _scores_of(current, theirs, spec, held), evaluator_of(spec, held)
+    scores, rival = main_scores(all_own), main_scores(all_rival)
     if evaluator.is_drawn:  # learning within requests leaves the level free, so the current version's is kept
         lift = _lift_to(np.average(rival, weights=evaluator.weights), scores, evaluator.weights)
         scores = expit(_logits(scores) + lift)
@@ -122,11 +127,57 @@ def compare(
         if level:  # the two are compared at one level, so that the lower scores win the candidate nothing
             rival = expit(_logits(rival) + max(_lift_to(level, rival), 0) - lift)
         by_request = Evaluator(evaluator.labels, _requests(held, evaluator.users))
-        gains = {"logloss": _logloss_gain(evaluator, scores, rival), "GAUC": _auc_gain(evaluator, scores, rival)}
+        losses = evaluator.losses(rival) - evaluator.losses(scores)
+        gains = {"logloss": _loss_gain(evaluator, losses), "GAUC": _auc_gain(evaluator, scores, rival)}
         gains["AUC within a request"] = _auc_gain(by_request, scores, rival)
         deciding = ["logloss", "AUC within a request"] if spec.data.request_id else ["logloss"]
+        further = _further(evaluator, all_own, all_rival, current.spec.data.labels, late_labels(store))
+        if further:
+            gains, deciding = _with_further(evaluator, losses, further, gains, deciding)
     evidence = evidence.after(current.version, {metric: gains[metric] for metric in deciding})
+    if all_own.ndim > 1:
+        scores = np.c_[scores, all_own[:, 1:]]
+        rival = np.c_[rival, all_rival[:, 1:]] if current.spec.data.labels == spec.data.labels else rival
     return Verdict(_objection(gains, evidence), evidence, evaluator(scores), evaluator(rival), lift)
+
+
+class _Label(NamedTuple):
+    """One after the first, with both versions' predictions of it."""
+
+    evaluator: Evaluator
+    scores: Array
+    rival: Array
+
+    def loss_gains(self) -> Array:
+        """Per event, in the unit of logloss. For a number, that is its squared error over twice its variance."""
+        evaluator = self.evaluator
+        gains = evaluator.losses(self.rival) - evaluator.losses(self.scores)
+        return np.asarray(gains / (2 * evaluator.labels.var(dtype=np.float64)) if evaluator.is_number else gains)
+
+
+def _further(main: Evaluator, scores: Array, rival: Array, theirs: Sequence[str], late: set[str]) -> dict[str, _Label]:
+    """The labels that both versions predict, and that differ among these events.
+
+    The newest impressions still lack some of a label that comes `late`, which would favour the version that predicts
+    less of it. So there, both are scaled to the mean that the label has so far.
+    """
+    labels = {}
+    for at, (name, evaluator) in enumerate(main.further.items(), 1):
+        if name in theirs and evaluator.is_mixed:
+            both = scores[:, at], rival[:, theirs.index(name)]
+            own, other = (each * (evaluator.mean / each.mean() if name in late and each.mean() else 1) for each in both)
+            labels[name] = _Label(evaluator, own, other)
+    return labels
+
+
+def _with_further(
+    main: Evaluator, losses: Array, further: dict[str, _Label], gains: dict[str, Gain], deciding: list[str]
+) -> tuple[dict[str, Gain], list[str]]:
+    """The sum of all labels' losses becomes the first metric. A sure gain on any one label decides."""
+    by_label = {f"loss on {name}": label.loss_gains() for name, label in further.items()}
+    gains = {"total loss": _loss_gain(main, losses + sum(by_label.values()))} | gains
+    gains |= {metric: _loss_gain(main, each) for metric, each in by_label.items()}
+    return gains | {f"GAUC on {name}": _auc_gain(*label) for name, label in further.items()}, [*deciding, *by_label]
 
 
 def _objection(gains: dict[str, Gain], evidence: Evidence) -> str | None:
@@ -168,9 +219,8 @@ def _requests(held: Events, users: Array | None) -> Array | None:
     return tuples([users[:, None], held["time"][:, None]])[:, 0]
 
 
-def _logloss_gain(evaluator: Evaluator, scores: Array, rival: Array) -> Gain:
+def _loss_gain(evaluator: Evaluator, gains: Array) -> Gain:
     """One user's events are not independent, so the variance is taken over users too, and the larger one counts."""
-    gains = evaluator.losses(rival) - evaluator.losses(scores)
     by_event = Gain.of(gains, np.ones(len(gains)))
     if evaluator.users is None:
         return by_event

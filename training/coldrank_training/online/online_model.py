@@ -1,41 +1,67 @@
-"""A network that goes on learning, with its optimizer and the running average of its weights that is published."""
+"""A network that goes on learning, with its optimizer and the running average of its weights that is published.
+
+A step costs the same however large the embedding tables are, since it touches only the rows that its batch reads.
+"""
 
 import copy
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from coldrank.bundle.delta import Patch
 from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder
+from coldrank.features.extended import keys_at
+from coldrank.features.hashing import salt, unmix
+from coldrank.features.index import KeyIndex
+from coldrank.features.table import Table
 from coldrank.features.values import Array, Columns
-from coldrank_export.staged import to_torch
+from coldrank.heads import empty_scores
+from coldrank_export.staged import Batch, to_torch
 from coldrank_training.checkpoint import Parts
 from coldrank_training.fitting.dropout import FeatureDropout
 from coldrank_training.fitting.loop import TrainingLoop, flushing_denormals
-from coldrank_training.fitting.objectives import loss_of, loss_within_requests
 from coldrank_training.fitting.optimizer import TableSettings, without_momentum
 from coldrank_training.models import MODELS, Network
-from coldrank_training.online.admission import admit, grown, source_rows, table_sides
-from coldrank_training.online.ownership import owners_in, personal_embeddings, united
+from coldrank_training.online.admission import (
+    Admitted,
+    follow_vocabularies,
+    lookups,
+    new_rows,
+    outgrows_slots,
+    table_sides,
+    with_joined_vocabularies,
+)
+from coldrank_training.online.ownership import OwnerNotes, owners_in, personal_embeddings
+from coldrank_training.online.steps import batches, loss_of_step
+from coldrank_training.online.tables import GrowingTable, at_rows, table_of
 from coldrank_training.run import Run
 
-BATCH, _DRAWN_BATCH = 256, 1024  # rows. With drawn negatives, a request has about 40
+PARTS = ("weights", "average", "optimizer", "waiting", "owners")  # of a model's state
+CHANGED_PARTS = ("weights", "average", "optimizer", "waiting", "new_owners", "rows")  # and of its changes
 _AVERAGE_STEPS = 10
 # A user's embedding must move slowly: if each click lifted all that user's later scores, they would rank worse against
 # the earlier ones. Pairs are frequent by admission, so they can follow a shift quickly. The large epsilon keeps a
 # rarely seen embedding from leaping at each of its events. There is no weight decay: in one pass, it would wear away
 # every id that is not in today's traffic.
-_TABLES = {side: TableSettings(factor, epsilon=1e-3) for side, factor in {"user": 0.3, "item": 7, "pair": 70}.items()}
+_FACTORS = {"user": 0.3, "item": 7, "pair": 70}
+_TABLES = {side: TableSettings(factor, epsilon=1e-3, always_sparse=True) for side, factor in _FACTORS.items()}
 
 
 class OnlineModel:
-    """`state` has the parts `weights`, `average`, `optimizer`, `waiting` and `owners`, as plain arrays."""
+    """`state` has the `PARTS`, as plain arrays. The model keeps track of what changes from then on, or from the last
+    `rebase`, so that this can be saved and published alone.
+
+    While it `is_frozen`, it learns nothing that the item stage shares between items. So no item's terms change but
+    through the embedding of its own id.
+    """
 
     def __init__(self, kind: str, encoder: Encoder, state: Parts, learning_rate: float) -> None:
-        self.kind, self._learning_rate = kind, learning_rate
-        self._restore(encoder, state)
+        self.kind, self._learning_rate, self.is_frozen = kind, learning_rate, False
+        self._admitted = Admitted.of(encoder, state["waiting"])
+        self._owners = OwnerNotes(state.get("owners", {}), state.get("new_owners", {}))
+        self._build(state)
 
     @classmethod
     def of(cls, run: Run, learning_rate: float) -> "OnlineModel":
@@ -44,33 +70,108 @@ class OnlineModel:
         return cls(run.summary.model, run.snapshot.encoder, state, learning_rate)
 
     @property
+    def encoder(self) -> Encoder:
+        return self._admitted.encoder
+
+    @property
     def average(self) -> Network:
         return self._loop.average
 
+    def _build(self, state: Parts) -> None:
+        self._sides = sides = table_sides(model := MODELS[self.kind](self.encoder))
+        self._loop = TrainingLoop(model, self._learning_rate, lambda name: _TABLES[sides[name]])
+        average = state["weights"] | state["average"]
+        self._loop.restore({**state, "weights": state["weights"] | {n: average[n] for n in sides}, "average": average})
+        own, averaged = dict(model.named_parameters()), dict(self.average.named_parameters())
+        sparse = self._loop.optimizer.sparse
+        self._tables = {name: GrowingTable(own[name], averaged[name], sparse[own[name]]) for name in sides}
+        for name, rows in state.get("rows", {}).items():
+            self._tables[name].note_changes(rows)
+        self._dense = {name: (own[name], averaged[name]) for name in own if name not in sides}
+        self._shared = _read_by_item_stage(model, self.encoder) & self._dense.keys()
+
+    def freeze(self) -> None:
+        """At the weights of the average, which the last full version has."""
+        self.is_frozen = True
+        for own, averaged in (self._dense[name] for name in self._shared):
+            own.requires_grad_(False).copy_(averaged)
+
+    def thaw(self) -> None:
+        self.is_frozen = False
+        self._loop.model.requires_grad_(True)
+
     def lifted(self, lift: float) -> Network:
-        """A copy of the average, with this added to every logit."""
-        network = copy.deepcopy(self.average)
-        network.calibration[1] += lift
+        """The average as it is now, with this added to the main label's logit."""
+        network, calibration = copy.copy(self.average), self.average.calibration.clone()
+        calibration.view(2, -1)[1, 0] += lift
+        network._buffers = network._buffers | {"calibration": calibration}
         return network
 
     def state(self) -> dict[str, Columns]:
-        return self._loop.state() | {"waiting": self._waiting, "owners": self._owners}
+        return self._weights() | {"waiting": self._admitted.waiting, "owners": self._owners.all()}
 
-    def _restore(self, encoder: Encoder, state: Parts) -> None:
-        self.encoder, self._waiting, self._owners = encoder, state["waiting"], state.get("owners", {})
-        sides = table_sides(model := MODELS[self.kind](encoder))
-        self._loop = TrainingLoop(model, self._learning_rate, lambda name: _TABLES[sides[name]])
-        self._loop.restore(state)
+    def _weights(self) -> dict[str, Columns]:
+        state = self._loop.state()
+        return state | {"average": {name: each for name, each in state["average"].items() if name not in self._tables}}
+
+    def changes(self) -> dict[str, Columns]:
+        """The `CHANGED_PARTS`, which `with_changes` lays over the earlier state."""
+        rows = {name: table.changed_rows() for name, table in self._tables.items()}
+        weights = {part: at_rows(arrays, rows) for part, arrays in self._weights().items()}
+        return weights | {"waiting": self._admitted.waiting, "new_owners": self._owners.new, "rows": rows}
+
+    def rebase(self) -> None:
+        """Count changes from the present state on."""
+        old, waiting = self.encoder.vocabularies, self._admitted.waiting
+        self._admitted = Admitted.of(with_joined_vocabularies(self.encoder), waiting)
+        kept = np.concatenate([old.user.keys, old.pairs, *(each[:, 0] for each in waiting.values())])
+        self._owners = OwnerNotes({name: rows[np.isin(rows[:, 0], kept)] for name, rows in self._owners.all().items()})
+        for table in self._tables.values():
+            table.forget_changes()
+
+    def patchable(self) -> list[str]:
+        """The parameters and buffers that may change while it is frozen."""
+        return [*self._tables, *(name for name in self._dense if name not in self._shared), *lookups(self.average)]
+
+    def patches(self, pairs_before: int) -> dict[str, Patch]:
+        """For each of `patchable`, how the average has changed. It then had so many pairs."""
+        tensors, patches = dict(self.average.named_parameters()) | lookups(self.average), {}
+        for name in self.patchable():
+            array, rows = tensors[name].numpy(), self._tables[name].changed_rows() if name in self._tables else None
+            if name.endswith(".slots"):
+                rows = np.unique(self.encoder.vocabularies.pairs[pairs_before:] % len(array))
+            patches[name] = Patch(array) if rows is None else Patch(array[rows], rows)
+        return patches
+
+    def learned_items(self) -> Table:
+        """The items whose own embeddings have changed, with those. It must have been frozen all the while."""
+        bag, item_id = self.encoder.bags["item"], self.encoder.spec.data.item_id or ""
+        if not bag.has_vocabulary(item_id):
+            return Table.empty()
+        names = [name for name, side in self._sides.items() if side == "item"]
+        rows = np.unique(np.concatenate([self._tables[name].changed_rows() for name in names]))
+        # A value of another column that was just admitted turns into a key that no item has, which does no harm.
+        keys = unmix(keys_at(self.encoder.vocabularies.item, rows - bag.reserved), salt(item_id))
+        return Table(KeyIndex(keys), {name: self.average.get_parameter(name).numpy()[rows] for name in names})
 
     def _grow(self, events: Events) -> None:
-        columns, count = events.columns, len(events)
-        encoder, waiting = admit(self.encoder, self._waiting, columns)
-        owners = united(self._owners, owners_in(encoder, personal_embeddings(encoder), columns))
-        kept = [encoder.vocabularies.user.keys, encoder.vocabularies.pairs, *(each[:, 0] for each in waiting.values())]
-        owners = {name: rows[np.isin(rows[:, 0], np.concatenate(kept))] for name, rows in owners.items()}
-        sources = source_rows(self.encoder, encoder, columns, count)
-        state = {part: grown(arrays, self.average, sources) for part, arrays in self._loop.state().items()}
-        self._restore(encoder, state | {"waiting": waiting, "owners": owners})
+        old, self._admitted = self.encoder, self._admitted.after(events.columns)
+        encoder = self.encoder
+        self._owners = self._owners.plus(owners_in(encoder, personal_embeddings(encoder), events.columns))
+        sources = new_rows(old, encoder, events.columns, len(events))
+        for name, table in self._tables.items():
+            table.append(sources[self._sides[name]])
+        if outgrows_slots(old, encoder):  # the graphs have that size built in, so no delta can follow
+            self.thaw()
+        for network in (self._loop.model, self.average):
+            follow_vocabularies(network, encoder)
+
+    def _own_item_rows(self, x: Batch) -> Tensor:
+        """The rows of the item tables that a batch reads for its items' ids, and that no other item reads."""
+        bag, item_id = self.encoder.bags["item"], self.encoder.spec.data.item_id or ""
+        own = bag.owners == (bag.names.index(item_id) if bag.has_vocabulary(item_id) else -1)
+        rows = x["item_ids"][:, torch.from_numpy(own)]
+        return rows[rows >= bag.reserved].long()
 
     @torch.no_grad()
     def score(self, examples: Events) -> Array:
@@ -81,51 +182,44 @@ class OnlineModel:
     def learn(self, examples: Events, seed: int) -> Array:
         """One pass, in order, over events that have the histories and counters of their own moment.
 
-        Returns each row's score from just before its batch was learned."""
+        Returns each row's scores from just before its batch was learned."""
+        scores = empty_scores(len(examples), self.encoder.heads)
         if not len(examples):
-            return np.empty(0, np.float32)
+            return scores
         if (real := examples.views if examples.chances is None else examples["label"]).any():
             self._grow(examples.take(real))
         dropout, generator = FeatureDropout(self.encoder, torch.device("cpu")), torch.Generator().manual_seed(seed)
-        scale, shift = self._loop.model.calibration.tolist()
-        scores = np.empty(len(examples), np.float32)
-        for rows in _batches(examples):
+        learning = [pair for pair in self._dense.values() if pair[0].requires_grad]
+        weights, averages = [own.detach() for own, _ in learning], list[Tensor](each for _, each in learning)
+        for rows in batches(examples):
             batch = examples.take(rows)
             x = to_torch(self.encoder.encode(batch.columns, len(batch)))
             with torch.no_grad():
                 scores[rows] = self.average.probabilities(x).numpy()
+            own_rows = self._own_item_rows(x) if self.is_frozen else None
             dropout(x, generator)
-            # Feedback is not sampled, so the loss is on the served logit, the correction for sampling included.
-            self._loop.step(_loss(self._loop.model(x) * scale + shift, batch))
-            self._loop.update_average(1 / _AVERAGE_STEPS)
+            loss_of_step(self._loop.model, self.encoder, x, batch).backward()  # type: ignore[no-untyped-call]
+            for name, table in self._tables.items():
+                table.before_step(own_rows if self._sides[name] == "item" else None)
+            self._loop.optimizer.step()
+            torch._foreach_lerp_(averages, weights, 1 / _AVERAGE_STEPS)
         return scores
 
 
-def _batches(examples: Events) -> list[Array]:
-    """The places of each step's rows. A request's rows stay together, where its first one is."""
-    order, size = np.arange(len(examples)), BATCH if examples.chances is None else _DRAWN_BATCH
-    firsts = order
-    if examples.requests is not None:
-        _, starts, owners = np.unique(examples.requests, return_index=True, return_inverse=True)
-        order = np.argsort(starts[owners], kind="stable")
-        firsts = starts[owners][order]
-    return np.split(order, np.unique(np.searchsorted(firsts, firsts[::size]))[1:])
+def with_changes(state: Parts, changes: Parts) -> dict[str, Columns]:
+    """The state of a model that was in `state`, and has since had these `changes`."""
+    result, rows = {**state, **changes}, changes["rows"]
+    for part in ("weights", "optimizer"):
+        result[part] = {
+            key: Patch(array, rows[name]).onto(state[part][key]) if (name := table_of(key)) in rows else array
+            for key, array in changes[part].items()
+        }
+    return result
 
 
-def _loss(logits: Tensor, batch: Events) -> Tensor:
-    """A sum over the rows, divided by those of a full batch."""
-    labels, views = torch.tensor(batch.labels), torch.tensor(batch.views)
-    if batch.requests is None:
-        losses = functional.binary_cross_entropy_with_logits(logits[views], labels[views], reduction="sum")
-    elif batch.chances is not None:
-        # A round is far shorter than the horizon that scores are about, so its labels say only which items lead.
-        requests = torch.tensor(np.unique(batch.requests, return_inverse=True)[1])
-        drawn = logits - torch.tensor(batch.chances).log()
-        return loss_within_requests(drawn, labels, requests) * len(batch) / _DRAWN_BATCH
-    else:
-        shown = batch.requests[batch.views]
-        starts = {"new_request": torch.tensor(np.r_[True, shown[1:] != shown[:-1]])[:, None]}
-        losses = loss_of(logits[views], labels[views], starts) * len(shown) if len(shown) else torch.zeros(())
-    # Logloss is softplus(z) - click * z. A late click's impression was already learned as a non-click, so the click's
-    # row adds only the correction, -z.
-    return (losses - logits[~views].sum()) / BATCH
+def _read_by_item_stage(model: Network, encoder: Encoder) -> set[str]:
+    """The names of those parameters."""
+    terms = model.item(to_torch(encoder.encode(encoder.blank(), 1)))
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad([each.sum() for each in terms.values()], parameters, allow_unused=True)
+    return {name for name, gradient in zip(names, gradients, strict=True) if gradient is not None}

@@ -6,12 +6,13 @@ key that feedback brings. The keys from the training log are found by trying the
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
-from coldrank.features.hashing import codes, mix, salt, tuples
+from coldrank.features.hashing import mix, salt, tuples
 from coldrank.features.state import Inputs
 from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, Columns, is_missing, missing_column, take
@@ -44,14 +45,10 @@ def _keys(encoder: Encoder, name: str, columns: Columns) -> Array:
         return tuples([columns[source] for source in encoder.tallied[name]])
     if name in encoder.crosses.candidates.coded:
         return encoder.crosses.candidates.words(name, columns)
-    inputs = Inputs(encoder.spec, encoder.statistics)
     for cross in encoder.crosses.combines:
         if cross.name == name:
-            user, item = (inputs.tuples(cross.operands[entity], columns) for entity in ENTITIES)
-            sums = codes(user, salt(f"user:{name}"))[:, :, None] + codes(item, salt(f"item:{name}"))[:, None, :]
-            whole = (user != MISSING)[:, :, None] & (item != MISSING)[:, None, :]
-            return np.where(whole, sums.astype(np.int64), MISSING).reshape(len(sums), cross.tuples)
-    keys = inputs.tuples(_sources(encoder, name), columns)
+            return encoder.crosses.words(cross, columns)
+    keys = Inputs(encoder.spec, encoder.statistics).tuples(_sources(encoder, name), columns)
     return np.where(keys == MISSING, MISSING, mix(keys, salt(name)))
 
 
@@ -65,7 +62,21 @@ def owners_in(encoder: Encoder, names: Sequence[str], columns: Columns) -> Owner
     return found
 
 
-def united(first: Owners, second: Owners) -> Owners:
+@dataclass(frozen=True)
+class OwnerNotes:
+    """Those since the last full checkpoint are kept apart, so that a round sorts and saves only these."""
+
+    old: Owners = field(default_factory=dict)
+    new: Owners = field(default_factory=dict)
+
+    def plus(self, more: Owners) -> "OwnerNotes":
+        return OwnerNotes(self.old, _united(self.new, more))
+
+    def all(self) -> Owners:
+        return _united(self.old, self.new) if self.new else self.old
+
+
+def _united(first: Owners, second: Owners) -> Owners:
     both = {name: np.r_[first.get(name, _NONE), second.get(name, _NONE)] for name in first | second}
     return {name: rows[np.unique(rows[:, 0], return_index=True)[1]] for name, rows in both.items()}
 

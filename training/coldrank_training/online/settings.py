@@ -16,5 +16,8 @@ class Settings(FromEnvironment):
     max_events: int = Field(100_000, ge=8, description="Most new events in a round")
     learning_rate: float = Field(0.0003, gt=0, le=1, description="Adam's step; the embeddings' steps scale with it")
     precision: Precision = Field("fp16", description="Of the published versions")
+    full_every: int | None = Field(
+        None, ge=0, description="Events between full versions; by default, a quarter of the number of users and items"
+    )
     keep: int = Field(KEEP, ge=2, description="Versions to keep, besides a pinned one")
     keep_hours: float = Field(48, ge=0, description="Learned events, and so their ids, are stored for this long")

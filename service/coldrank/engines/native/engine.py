@@ -24,7 +24,7 @@ _GRAPH_QUERIES = 2
 def load_program(bundle: Bundle) -> Program:
     """From the bundle's plan or, where it has none, from its graph. Raises `NoPlan`."""
     model = bundle.graph("pair")
-    constants = constants_of(model, bundle.folder.path)
+    constants = constants_of(model, bundle.folder.path, bundle.tables("pair"))
     roles = {name: role for name, role in bundle.card.stages["pair"].inputs.items() if name != ROWS}
     inputs = {name: Tensor(role.side, np.dtype(role.type), math.prod(role.shape)) for name, role in roles.items()}
     for name, tensor in inputs.items():  # the encoder's own precision, which saves converting them on every request

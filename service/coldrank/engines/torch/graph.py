@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor
 
+from coldrank.bundle.constants import stored_array
 from coldrank.engines.torch.operators import OPERATORS, TAKE_NUMBERS
 from coldrank.errors import DeviceError
 from coldrank.features.values import Array
@@ -34,17 +35,25 @@ class _Step:
 class Graph:
     """Its weights lie on `device`. Without `half`, all that the graph has in fp16 is held and computed in fp32."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, device: torch.device, half: bool) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        folder: Path,
+        device: torch.device,
+        half: bool,
+        tables: dict[str, Array] | None = None,
+    ) -> None:
+        """`tables` are as `Bundle.tables` gives them."""
         graph, self._device, self._half = model.graph, device, half
         if unknown := sorted({node.op_type for node in graph.node} - OPERATORS.keys()):
             raise DeviceError(f"--engine torch has no operator {', '.join(unknown)}; use the default engine")
         self.types = {value.name: self._type(value.type.tensor_type.elem_type) for value in graph.input}
         self.outputs = [value.name for value in graph.output]
 
-        constants = {
-            each.name: self.place(numpy_helper.to_array(each, str(folder)), self._type(each.data_type))
-            for each in graph.initializer
-        }
+        constants = {}
+        for each in graph.initializer:
+            array = tables[each.name] if tables and each.name in tables else stored_array(each, folder)
+            constants[each.name] = self.place(array, self._type(each.data_type))
         last_read = {name: at for at, node in enumerate(graph.node) for name in node.input}
         self._steps: list[_Step] = []
         for at, node in enumerate(graph.node):

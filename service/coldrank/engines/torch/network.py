@@ -19,7 +19,9 @@ class Network:
     def __init__(self, bundle: Bundle, device: torch.device, half: bool) -> None:
         self.device, self._stages = device, bundle.card.stages
         self.heads = len(bundle.snapshot.encoder.heads)
-        self._user, self._item, self._pair = (Graph(bundle.graph(s), bundle.folder.path, device, half) for s in STAGES)
+        self._user, self._item, self._pair = (
+            Graph(bundle.graph(stage), bundle.folder.path, device, half, bundle.tables(stage)) for stage in STAGES
+        )
         tables = bundle.catalog() if bundle.snapshot.term_rows else {}
         self._catalog = {name: self._pair.place(table, self._pair.types[name]) for name, table in tables.items()}
 

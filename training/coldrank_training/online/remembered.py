@@ -1,0 +1,48 @@
+"""The timed features of recent examples, kept for the labels that are still to come."""
+
+from collections import deque
+
+import numpy as np
+
+from coldrank.events.batch import Events
+from coldrank.features.encoder import Encoder
+from coldrank.features.index import KeyIndex
+from coldrank.features.table import Table
+from coldrank.features.values import Array
+from coldrank.live.outcomes import before
+
+_MOST = 1_000_000  # examples
+
+
+class Remembered:
+    """By the time that a purchase comes, its own click has moved the timed features. A correction for it has to be made
+    with the values that the impression was learned with. They are kept only in memory."""
+
+    def __init__(self) -> None:
+        self._tables: deque[Table] = deque()
+        self._count = 0
+
+    def add(self, examples: Events, encoder: Encoder) -> None:
+        """Only those that can get a further label: if each comes after another, the clicked ones."""
+        if not (further := encoder.spec.data.further_labels):
+            return
+        kept = examples.take(examples["label"] | (not all(each.after for each in further.values())))
+        stored = {*encoder.spec.inputs(), *encoder.spec.data.outcomes, *map(before, further)}  # a late row has these
+        columns = {name: each for name, each in kept.columns.items() if name not in stored}
+        self._tables.append(Table(KeyIndex(_keys(kept)), columns))
+        self._count += len(kept)
+        while self._count > _MOST:
+            self._count -= len(self._tables.popleft())
+
+    def as_learned(self, late: Events) -> Events | None:
+        """Those of some late-label rows whose impression is remembered, with its counters and timed features."""
+        keys, parts = _keys(late), []
+        for table in self._tables if len(late) else ():
+            if (found := (rows := table.index.find(keys)) >= 0).any():
+                part = late.take(found)
+                parts.append(part.with_columns(part.columns | {n: c[rows[found]] for n, c in table.columns.items()}))
+        return Events.stack(parts) if parts else None
+
+
+def _keys(events: Events) -> Array:
+    return np.asarray(events.draws(seed=2).view(np.int64))
