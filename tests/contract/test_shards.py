@@ -37,7 +37,7 @@ def test_the_shards_rankings_merge_into_that_of_one_server(built, tmp_path, coun
             merged = merge(parts, keys, one.bundle.snapshot.items.index, request.top_k)
             assert merged.candidates == whole.candidates
             assert engine != "native" or (merged.items, merged.explanation) == (whole.items, whole.explanation)
-            np.testing.assert_allclose(merged.scores, whole.scores, atol=1e-6)
+            np.testing.assert_allclose(merged.predictions, whole.predictions, atol=1e-6)
 
     compare()
     one.writer.put("item", WRITTEN)

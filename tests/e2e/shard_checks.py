@@ -12,7 +12,7 @@ from cluster_checks import LIMITS, WRITING, command, env, replicas, unroutable, 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.registry import ModelRegistry
 from live_support import altered, eventually, writable
-from shard_support import DELETED, EVENTS, FOR_ALL, TWINS, USER, WRITTEN, sharded_model
+from shard_support import DELETED, EVENTS, FOR_ALL, RANK_BY, TWINS, USER, WRITTEN, sharded_model
 
 IDS = [*range(149, -1, -1), *TWINS, "unknown"]
 CANDIDATES = {"item_id": IDS, "recall_score": [at % 7 / 7 for at in range(len(IDS))]}
@@ -20,7 +20,12 @@ BIDS = [at * 7 % 5 for at in range(len(IDS))]
 REQUESTS = [{"items": "all"} | options for options in FOR_ALL] + [
     {"items": items} | options
     for items in (IDS, CANDIDATES)
-    for options in ({}, {"top_k": 100, "bids": BIDS}, {"top_k": 9, "where": {"price": {"max": 40}}, "exclude": [2]})
+    for options in (
+        {},
+        {"top_k": 100, "bids": BIDS},
+        {"top_k": 9, "bids": BIDS, "rank_by": RANK_BY},
+        {"top_k": 9, "where": {"price": {"max": 40}}, "exclude": [2]},
+    )
 ]
 
 
