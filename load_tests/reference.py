@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from candidate_workload import with_candidate_values
+from content_workload import with_vectors
 from timed_workload import with_timed_features
 from workload import Workload
 
@@ -29,6 +30,7 @@ class Variant:
     catalog: int = 200_000
     timed: bool = False  # with the features of `timed_workload`
     candidates: bool = False  # with those of `candidate_workload`
+    vectors: bool = False  # with those of `content_workload`
 
 
 VARIANTS = {
@@ -42,6 +44,7 @@ VARIANTS = {
     "cold-2k": Variant(catalog=2000),  # next to no catalog, to tell a worker's own memory from the catalog's
     "cold-10k": Variant(catalog=10_000),
     "cold-100k": Variant(catalog=100_000),
+    "cold-100k-vectors": Variant(catalog=100_000, vectors=True),
 }
 VARIANTS |= {
     f"{name}-timed": replace(VARIANTS[name], timed=True) for name in ("cold", "cold-64-32", "cold-10k", "cold-100k")
@@ -59,6 +62,7 @@ def network(variant: Variant) -> tuple["Network", Workload]:
     workload = Workload.draw(variant.hidden, variant.catalog, kind.reads_crosses)
     workload = with_timed_features(workload) if variant.timed else workload
     workload = with_candidate_values(workload) if variant.candidates else workload
+    workload = with_vectors(workload) if variant.vectors else workload
     torch.manual_seed(0)
     model = kind(workload.snapshot.encoder).eval().requires_grad_(False)
     for table in (pooled.table for pooled in model.pooled()):

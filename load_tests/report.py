@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import candidate_costs
+import content_costs
 import costs
 import live_costs
 import onnxruntime
@@ -35,6 +36,7 @@ SECTIONS = {
         live_costs.timed,
         live_costs.catalog,
         candidate_costs.candidates,
+        content_costs.content,
         costs.memory,
         costs.ablation,
         throughput.locust,

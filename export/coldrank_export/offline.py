@@ -22,7 +22,7 @@ def catalog_chunks(snapshot: FeatureSnapshot, item: Session) -> Iterator[tuple[s
     for start in range(0, max(len(keys), 1), _CHUNK):
         rows = np.arange(start, min(start + _CHUNK, len(keys)))
         columns = snapshot.stored("item", keys[rows], rows) if len(keys) else snapshot.encoder.blank()
-        encoded = snapshot.encoder.encode_entity("item", columns | snapshot.counted("item", columns), max(len(rows), 1))
+        encoded = snapshot.encoder.encode_entity("item", columns | snapshot.derived("item", columns), max(len(rows), 1))
         yield slice(start, start + len(rows)), encoded | item.run(item.typed(encoded))
 
 

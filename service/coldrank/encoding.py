@@ -28,7 +28,7 @@ class RequestEncoder:
         lacking = [name for name in names if name not in given.columns or name in given.gaps]
         if not lacking:
             return given.columns
-        return given.over(source.stored(entity, given.keys, rows, lacking))
+        return given.over(source.stored(entity, given.keys, rows, lacking, with_vectors=entity == "user"))
 
     def columns(
         self, source: FeatureStore, entity: Entity, given: Given, rows: Array | None = None, time: int | None = None
@@ -36,7 +36,7 @@ class RequestEncoder:
         """All that the encoder reads of one side: counters, timed features and the candidates' values included."""
         columns = source.with_aliases(self._raw(source, entity, given, rows, list(self._encoder.inputs[entity])))
         columns = columns | self.candidate(given) if entity == "item" else columns
-        return columns | source.counted(entity, columns) | source.timed(entity, columns, time)
+        return columns | source.derived(entity, columns) | source.timed(entity, columns, time)
 
     def user(self, columns: Columns) -> Tensors:
         return self._encoder.encode_entity("user", columns, 1)
@@ -61,7 +61,7 @@ class RequestEncoder:
         }
 
     def _pair_columns(self, source: FeatureStore, both: Columns, time: int | None) -> Columns:
-        return source.counted("pair", both) | source.timed("pair", both, time)
+        return source.derived("pair", both) | source.timed("pair", both, time)
 
     def everything(self, source: FeatureStore, user: Columns, items: Given, time: int | None) -> Columns:
         """All the columns that the three stages are encoded from: the user's one row, and a row per item."""

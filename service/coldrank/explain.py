@@ -11,9 +11,10 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.errors import RequestError
 from coldrank.features.values import MISSING, Array, Columns
+from coldrank.features.vectors import Likeness
 from coldrank.kinds import kind_of
 from coldrank.request import ScoreRequest
-from coldrank.spec import Combine, Counter, Match
+from coldrank.spec import Combine, Counter, Match, Similarity
 from coldrank.spelling import sampled_texts, spelt, texts_in
 
 MAX_EXPLAINED = 1000  # items of one reply
@@ -53,6 +54,9 @@ class Explainer:
         columns = self._encoder.blank() | {name: column for name, column in columns.items() if len(column)}
         columns = {name: np.broadcast_to(column, (rows, *column.shape[1:])) for name, column in columns.items()}
         unseen = self._unseen(columns, rows)
+        for name in self._kinds.keys() & self._encoder.vectors.sides.keys():
+            vectors = self._encoder.vectors.located(name, columns, source.tables).read()
+            columns[name] = np.where(vectors.any(axis=1, keepdims=True), vectors, np.nan)
 
         def record(names: list[str], row: int) -> dict[str, Any]:
             return {
@@ -86,6 +90,8 @@ class Explainer:
         match self._encoder.features[name]:
             case Counter():
                 return dict(zip(("clicks", "views"), columns[name][row].tolist(), strict=True))
+            case Similarity():
+                return Likeness.explained(columns[name][row])
             case Match(match=(first, second)):
                 shared = np.intersect1d(columns[first][row], columns[second][row])
                 return {"shared": [spell(key) for key in shared.tolist() if key != MISSING]}

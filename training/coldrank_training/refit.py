@@ -79,7 +79,7 @@ def fitted_further(
     encoder, model, optimizer = _with_new_values(run, rows)
     spec, snapshot = snapshot.spec, replace(snapshot, encoder=encoder)
     sample = rows.draw(_SAMPLE_ROWS, np.random.default_rng(0))
-    data = EncodedDataset(examples, snapshot, Stream(encoder, rows, device), sample, device, pace.batch_size)
+    data = EncodedDataset(examples, snapshot, Stream(encoder, rows, device, snapshot), sample, device, pace.batch_size)
     if is_replayed(spec):  # its rows are as stale as serving's already, and lose their items' ids as often
         valid = encode_log(run.snapshot, examples.held["valid"], device)
         dropout, stale = FeatureDropout(encoder, device, new_item_shares(encoder, valid)), {}
@@ -152,7 +152,10 @@ def _with_new_values(run: Run, rows: StoredLog) -> tuple[Encoder, Network, Colum
     weights, optimizer, waiting = run.model.arrays(), without_momentum(run.optimizer), Columns()
     for part in logged(first.spec, rows):
         larger, waiting = admit(encoder, waiting, part.columns)
-        sources, encoder = source_rows(encoder, larger, part.columns, len(part)), larger
+        sources, encoder = (
+            source_rows(encoder, larger, encoder.vectors.blank(len(part)) | part.columns, len(part)),
+            larger,
+        )
         weights, optimizer = (grown(arrays, run.model, sources) for arrays in (weights, optimizer))
     # A new value starts as the unknown value, whose gradients are large. With those it would take too small steps.
     for name, side in table_sides(run.model).items():

@@ -115,7 +115,7 @@ class BagEncoder:
         if self._keyed:
             self._encode_keys(columns, ids[:, self.keyed_tokens], weights[:, self.keyed_tokens])
         for tokens, names, at in self._groups:
-            tokens.encode([columns[name] for name in names], ids[:, at], weights[:, at])
+            tokens.encode([self._inputs.numbers(name, columns) for name in names], ids[:, at], weights[:, at])
         if len(self._fixed_rows):
             ids[:, self._fixed_tokens] = self._fixed_rows
         if self._dense:

@@ -17,7 +17,7 @@ from coldrank.features.counts import COUNTER_WIDTH, counter_values
 from coldrank.features.hashing import codes, salt
 from coldrank.features.state import Inputs
 from coldrank.features.values import MISSING, Array, Columns
-from coldrank.spec import Combine, Counter, Feature, Match, Spec, operands
+from coldrank.spec import Combine, Counter, Feature, Match, Similarity, Spec, operands
 
 Entity = Literal["user", "item"]
 ENTITIES: tuple[Entity, Entity] = ("user", "item")
@@ -38,7 +38,7 @@ class Cross:
 
 def check_size(name: str, feature: Feature, inputs: Inputs) -> None:
     count = inputs.width(operands(feature))
-    if count > MAX_TUPLES:
+    if count > MAX_TUPLES and not isinstance(feature, Similarity):
         raise SpecError(
             f"features.cross.{name}: its lists make {count:,} tuples a row, past the limit of {MAX_TUPLES:,}; "
             "give them a smaller max_length"
@@ -68,7 +68,10 @@ class CrossEncoder:
             name for name, each in features.items() if isinstance(each, Counter) and name not in self._timed
         ]
         # The features of `pair_values`, in its order, with their numbers of columns.
-        self.dense = dict.fromkeys(self.counters, COUNTER_WIDTH) | {n: inputs.timed[n].width for n in self._timed}
+        self.dense = dict.fromkeys(self.counters, COUNTER_WIDTH)
+        self.dense |= {name: each.width for name, each in inputs.vectors.similarities.items()}
+        self.untimed_width = sum(self.dense.values())  # of the values that a new user or item may lack
+        self.dense |= {name: inputs.timed[name].width for name in self._timed}
         self.dense |= dict.fromkeys(candidates.numbers, NUMBER_WIDTH)
         combined, matched = ([cross.name for cross in each] for each in (self.combines, self.matches))
         self.names = [*combined, *candidates.coded, *matched, *self.dense]
@@ -122,6 +125,8 @@ class CrossEncoder:
         for name, width in self.dense.items():
             if name in self._timed:
                 self._inputs.write_timed(name, columns, values, start)
+            elif likeness := self._inputs.vectors.similarities.get(name):
+                likeness.write(columns[name], values[:, start : start + width])
             elif name in self.candidates.numbers:
                 self.candidates.write_number(name, columns, values, start)
             else:

@@ -13,8 +13,8 @@ Tensors = dict[str, Array]
 
 
 class Encoder:
-    """It reads raw columns and histories by name. A plain counter's clicks and views, and a timed feature's values,
-    are under the feature's name."""
+    """It reads raw columns and histories by name. A plain counter's clicks and views, and the values of a timed
+    feature or a similarity, are under the feature's name. `FeatureStore.completed` gives all of them."""
 
     def __init__(self, spec: Spec, statistics: Statistics, vocabularies: Vocabularies) -> None:
         self.spec, self.statistics, self.vocabularies = spec, statistics, vocabularies
@@ -34,7 +34,9 @@ class Encoder:
             for side, features in by_side.items()
         }
         self.timed = {side: {name: t for name, t in inputs.timed.items() if name in by_side[side]} for side in by_side}
-        self.operands = {name: operands(feature) for name, feature in self.features.items()}
+        self.vectors = inputs.vectors
+        # The columns that each feature is derived from, with the ids by which the vectors among them are looked up.
+        self.operands = {name: operands(f) + self.vectors.ids_of(operands(f)) for name, f in self.features.items()}
         # The features that events keep a row per key for, each with the columns of its key.
         self.tallied = {
             name: feature.counter if isinstance(feature, Counter) else (spec.data.user_id or "",)
@@ -43,6 +45,7 @@ class Encoder:
         }
         read = {source for name, sources in self.operands.items() for source in sources or (name,)}
         read |= {source for sources in self.tallied.values() for source in sources}
+        read |= set(self.vectors.ids_of(self.features))
         # For the user, the item and the candidate: the raw columns and histories that some feature reads.
         self.inputs = {
             "user": {name: column for name, column in spec.inputs("user", "context").items() if name in read},
@@ -68,4 +71,8 @@ class Encoder:
         counts: Columns = {name: np.zeros((count, 2), np.int64) for side in self.counters.values() for name in side}
         for side in self.timed.values():
             counts |= {name: np.zeros((count, each.width), np.float32) for name, each in side.items()}
-        return {name: missing_column(column, count) for name, column in inputs.items()} | counts
+        return (
+            {name: missing_column(column, count) for name, column in inputs.items()}
+            | counts
+            | self.vectors.blank(count)
+        )

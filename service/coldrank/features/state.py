@@ -9,6 +9,7 @@ from coldrank.features.hashing import tuples
 from coldrank.features.index import KeyIndex
 from coldrank.features.timed import Range, Standardiser, timed_of
 from coldrank.features.values import Array, Columns
+from coldrank.features.vectors import VectorFeatures, components_of
 from coldrank.heads import LabelScale
 from coldrank.kinds import Fitted, kind_of
 from coldrank.spec import Spec, Strict, is_timed
@@ -27,7 +28,7 @@ class Statistics(Strict):
     widths: dict[str, int]  # each input's `Fitted.width`
     edges: dict[str, tuple[float, ...]]  # each input's `Fitted.scale`, if it has one
     prior: float  # the label rate. For a log of positives, one half
-    ranges: dict[str, Range] = {}  # noqa: RUF012  # by timed feature
+    ranges: dict[str, Range] = {}  # noqa: RUF012  # by timed feature and similarity
     horizon: float | None = None  # the most seconds past the newest event that it was trained to score at
     labels: dict[str, LabelScale] = {}  # noqa: RUF012  # those after the first
     positions: tuple[float, ...] = ()  # the term that each bucket of `data.position` starts training with
@@ -44,6 +45,11 @@ class Inputs:
         known, prior = spec.all_features(), statistics.prior if spec.data.label else None
         self.timed = {name: timed_of(known[name], prior) for name in statistics.features if is_timed(known[name])}
         self._standardisers = {name: Standardiser(each) for name, each in statistics.ranges.items()}
+        self.vectors = VectorFeatures(spec, statistics.features, self.fitted, statistics.ranges)
+
+    def numbers(self, name: str, columns: Columns) -> Array:
+        """What the tokens of a column of numbers are made from. For a vector, that is its components."""
+        return columns[components_of(name) if name in self.vectors.components else name]
 
     def write_timed(self, name: str, columns: Columns, target: Array, start: int) -> None:
         """A timed feature's values as a model reads them, into the columns of `target` from `start` on."""

@@ -63,18 +63,31 @@ class FeatureStore:
     def table(self, entity: Entity) -> Table:
         return self.users if entity == "user" else self.items
 
-    def stored(self, entity: Entity, keys: Array, rows: Array | None = None, names: list[str] | None = None) -> Columns:
-        """Some columns for these ids, by default all that the encoder reads. `rows` are theirs in the table, or -1."""
+    def stored(
+        self,
+        entity: Entity,
+        keys: Array,
+        rows: Array | None = None,
+        names: list[str] | None = None,
+        *,
+        with_vectors: bool = False,
+    ) -> Columns:
+        """Some columns for these ids, by default all that the encoder reads. `rows` are theirs in the table, or -1.
+
+        Vectors are large, and `derived` reads them in place. So they come as missing, unless they are asked for.
+        """
         table, inputs, id_column = self.table(entity), self.encoder.inputs[entity], id_column_of(self.spec, entity)
         rows = table.index.find(keys) if rows is None else rows
         one = slice(row := int(rows[0]), row + 1) if len(rows) == 1 and rows[0] >= 0 else None
-        columns = {}
+        columns, vectors = {}, {}
         for name in inputs if names is None else names:
-            if name in table.columns:
+            if name in self.encoder.vectors.sides and not with_vectors:
+                vectors[name] = np.full((len(rows), 1), np.nan, np.float32)
+            elif name in table.columns:
                 columns[name] = table.columns[name][one] if one else table.read(name, rows)
             else:
                 columns[name] = keys[:, None] if name == id_column else missing_column(inputs[name], len(rows))
-        return self.changed_rows[entity].over(keys, columns)
+        return self.changed_rows[entity].over(keys, columns) | vectors
 
     def is_deleted(self, entity: Entity, keys: Array) -> Array:
         """bool [n]: the ids that were deleted, and have not been written since."""
@@ -114,6 +127,22 @@ class FeatureStore:
             totals = self.totals(name, keys.ravel())
             found[name] = totals if keys.shape[1] == 1 else totals.reshape(*keys.shape, 2).sum(axis=1)
         return found
+
+    def derived(self, side: Side, columns: Columns) -> Columns:
+        """A side's values that do not depend on the moment: its plain counters, and what it reads of vectors."""
+        found = self.counted(side, columns)
+        return found | self.encoder.vectors.values(side, columns, self.tables) if self.encoder.vectors else found
+
+    def with_vector_features(self, columns: Columns) -> Columns:
+        """Some whole rows, with the vectors' components and the similarities, unless they have their own."""
+        for side in self.encoder.counters:
+            columns = columns | self.encoder.vectors.values(side, columns, self.tables, known=columns)
+        return columns
+
+    def tables(self, side: Side) -> list[Table]:
+        """The users' or the items' table, and then the layers of changes to it."""
+        entity: Entity = "user" if side == "user" else "item"
+        return [self.table(entity), *self.changed_rows[entity].tables]
 
     def _keys(self, name: str, columns: Columns) -> Array:
         return tuples([columns[operand] for operand in self.encoder.tallied[name]])
@@ -159,12 +188,12 @@ class FeatureStore:
         return whole
 
     def completed(self, columns: Columns, *, fill_gaps: bool = False, times: Array | int | None = None) -> Columns:
-        """As `joined`, with the counters and the timed features too, unless the rows have their own.
+        """As `joined`, with the counters, timed features and vectors' features too, unless the rows have their own.
 
         That is all that the encoder reads.
         """
         whole = self.joined(columns, count := len(next(iter(columns.values()))), fill_gaps=fill_gaps)
-        derived = Columns()
+        whole, derived = self.with_vector_features(whole), Columns()
         for side, counters in self.encoder.counters.items():
             if not all(name in whole for name in (*counters, *self.encoder.timed[side])):
                 derived |= self.counted(side, whole) | self.timed(side, whole, times)
@@ -232,7 +261,8 @@ class FeatureStore:
             seen[name] = np.full((len(times), history.length), MISSING)
             seen[name][run.events] = run.seen
             clicked = np.isin(run.keys, users[clicks])
-            rows = store.stored("user", run.keys[clicked], names=list(self.users.columns)) | {name: run.rows[clicked]}
+            rows = store.stored("user", run.keys[clicked], names=list(self.users.columns), with_vectors=True)
+            rows[name] = run.rows[clicked]
             store = store.with_rows("user", Table(KeyIndex(run.keys[clicked]), rows))
             store = replace(store, ties=store.ties | {name: run.ties})
         return seen, store

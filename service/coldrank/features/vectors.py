@@ -1,7 +1,7 @@
 """What a model reads of vectors: the components of each, and the similarity of two. Both are a few numbers a row."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -139,14 +139,13 @@ class VectorFeatures:
         """The id columns by which the vectors among these columns are looked up."""
         return tuple(self.ids[name] for name in names if name in self.ids)
 
+    def located(self, name: str, columns: Columns, tables: Tables) -> Located:
+        keys = columns[self.ids[name]][:, 0] if name in self.ids else None
+        return Located.of(name, self._widths[name], columns[name], keys, tables(self.sides[name]))
+
     def values(self, side: Side, columns: Columns, tables: Tables, known: Collection[str] = ()) -> Columns:
         """A side's derived columns, but for those that are `known`. A row without a vector gets its table's."""
-
-        def located(name: str) -> Located:
-            keys = columns[self.ids[name]][:, 0] if name in self.ids else None
-            return Located.of(name, self._widths[name], columns[name], keys, tables(self.sides[name]))
-
-        found = Columns()
+        found, located = Columns(), partial(self.located, columns=columns, tables=tables)
         for name, each in self.components.items():
             if self.sides[name] == side and components_of(name) not in known:
                 found[components_of(name)] = each.values(located(name))

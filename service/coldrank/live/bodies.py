@@ -29,6 +29,7 @@ from coldrank.spec import Data, Spec
 
 MAX_ROWS = 10_000  # of one write
 MAX_ROW_BYTES = 1 << 16
+_NUMBER_BYTES = 25  # of the longest double, with its comma
 MAX_EVENT_ID = 256
 MODEL = "model"  # the key under which an event may name the version that ranked it
 _DAY = 86_400 * 10**6  # microseconds
@@ -54,6 +55,11 @@ class Feedback(Body):
 def _check_count(rows: list[Any], field: str) -> None:
     if len(rows) > MAX_ROWS:
         raise RequestError(field, f"{len(rows):,} rows are past the limit of {MAX_ROWS:,} in one write")
+
+
+def row_limit(spec: Spec, entity: Entity) -> int:
+    """The bytes of JSON that a written row may have. Its vectors come on top of the usual limit."""
+    return MAX_ROW_BYTES + _NUMBER_BYTES * sum(column.length or 0 for column in spec.vectors(entity).values())
 
 
 def row_keys(spec: Spec, entity: Entity, rows: list[dict[str, Any]]) -> list[int]:

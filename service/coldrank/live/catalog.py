@@ -65,7 +65,7 @@ class LiveCatalog:
         snapshot = self.features.snapshot
         columns = snapshot.stored("item", keys, rows)
         return self.prepare(
-            snapshot.encoder.encode_entity("item", columns | snapshot.counted("item", columns), len(keys))
+            snapshot.encoder.encode_entity("item", columns | snapshot.derived("item", columns), len(keys))
         )
 
     def _recomputed(self, keys: Array, rows: Array) -> "LiveCatalog":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from coldrank.live.rows import migrated_at
 from coldrank.live.store import Rows, Store
 
 _CHUNK = 20_000  # events counted at a time
+_ROWS_CHUNK = 10_000  # rows parsed at a time. As Python objects, vectors take eight times their size
 _COST_OF_A_WRITE = 200  # reading one more write takes as long as counting this many events
 
 
@@ -76,10 +78,13 @@ class LiveFeatures:
             yield self.news(waiting)
 
     def with_rows(self, head: int, rows: Rows) -> "LiveFeatures":
-        snapshot = replace(self.snapshot, attributes=written_attributes(self.snapshot, rows.get("item", {})))
+        snapshot = self.snapshot
         for entity, bodies in rows.items():
-            if bodies:
-                changed, deletions = self.converter.rows(snapshot.table(entity), bodies)
+            waiting = iter(bodies.items())
+            while some := dict(islice(waiting, _ROWS_CHUNK)):
+                if entity == "item":
+                    snapshot = replace(snapshot, attributes=written_attributes(snapshot, some))
+                changed, deletions = self.converter.rows(snapshot.table(entity), some)
                 snapshot = snapshot.with_rows(entity, changed).with_deletions(entity, deletions)
         keys = np.fromiter(rows.get("item", ()), np.int64)
         return replace(self, snapshot=snapshot, rows_to=head, changed_items=(*self.changed_items, keys))

@@ -16,7 +16,7 @@ from coldrank.features.store import id_column_of
 from coldrank.features.values import MISSING, Array, is_missing
 from coldrank.live import checkpoints, outcomes
 from coldrank.live.attributes import without_attributes
-from coldrank.live.bodies import MAX_ROW_BYTES, check_times, row_keys
+from coldrank.live.bodies import check_times, row_keys, row_limit
 from coldrank.live.delays import Feed
 from coldrank.live.erasure import Eraser, is_pending
 from coldrank.live.event_log import (
@@ -89,8 +89,8 @@ class Writer:
                     row.get("sources", {}).pop(name, None)
                 try:
                     bodies[key] = orjson.dumps(row)
-                    if len(orjson.dumps(values)) > MAX_ROW_BYTES:
-                        raise RequestError(f"{entity}s[{at}]", f"is past the limit of {MAX_ROW_BYTES:,} bytes")
+                    if len(orjson.dumps(values)) > (most := row_limit(snapshot.spec, entity)):
+                        raise RequestError(f"{entity}s[{at}]", f"is past the limit of {most:,} bytes")
                 except orjson.JSONEncodeError as error:
                     raise RequestError(f"{entity}s[{at}]", "is nested too deeply") from error
             self._store.append({entity: bodies})

@@ -82,7 +82,8 @@ class Spec(Strict):
         features = self.features.model_dump()
         for section in COLUMN_SECTIONS:
             for name, column in self.vectors(section).items():
-                features[section][name] = {"kind": column.kind, "length": widths[name], "components": column.components}
+                length = column.length or widths.get(name)
+                features[section][name] = {"kind": column.kind, "length": length, "components": column.components}
         return self.model_copy(update={"features": Features.model_validate(features)})
 
     def histories(self) -> dict[str, History]:

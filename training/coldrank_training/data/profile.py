@@ -118,8 +118,8 @@ def profile(source: Source, data: Data) -> Profile:
                 if not kind and (problem := _problem(sheet, name)):
                     found.unusable[name] = problem
                 elif kind == VECTOR:
-                    keys, length = fingerprints(sheet, name, rows)
-                    found.columns[name] = Profiled(name, Guess(VECTOR, f"{length:,} numbers"), keys, length=length)
+                    prints, length = fingerprints(sheet, name, rows)
+                    found.columns[name] = Profiled(name, Guess(VECTOR, f"{length:,} numbers"), prints, length=length)
                 else:
                     found.columns[name] = column = _profiled(sheet, name, rows, kind)
                     is_varied = column.distinct >= _LEAST_OWN_TEXTS * (item.distinct if item else 0)

@@ -7,7 +7,7 @@ import numpy as np
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.table import Table
-from coldrank.features.values import Array, is_missing
+from coldrank.features.values import Array, is_missing, missing_column
 from coldrank.kinds.vector import ABSENT
 from coldrank.spec import Section, Similarity, Spec
 from coldrank_training.data.log import Dataset, StoredLog
@@ -16,7 +16,9 @@ _SAMPLE_ROWS, _SAMPLE_NUMBERS = 20_000, 1 << 24  # the most that the components 
 
 
 def without_vectors(table: Table, spec: Spec) -> Table:
-    return Table(table.index, {name: each for name, each in table.columns.items() if name not in spec.vectors()})
+    """Its vectors are all missing. Rows that are made from it then read them from the whole table."""
+    held = {name: column for name, column in spec.vectors().items() if name in table.columns}
+    return Table(table.index, table.columns | {name: missing_column(each, len(table)) for name, each in held.items()})
 
 
 def check_lengths(spec: Spec, tables: Sequence[Table], logs: Sequence[StoredLog]) -> None:

@@ -55,7 +55,7 @@ class Pairs:
         encoder = snapshot.encoder
         self._encoded = {
             entity: to_torch(
-                encoder.encode_entity(entity, raw[entity] | snapshot.counted(entity, raw[entity]), size), device
+                encoder.encode_entity(entity, raw[entity] | snapshot.derived(entity, raw[entity]), size), device
             )
             for entity, size in self.sizes.items()
         }
@@ -75,7 +75,7 @@ class Pairs:
             self._counted["item"], items[item_at].numpy()
         )
         timed = take(self._timed, items[item_at].numpy()) or self._snapshot.timed("pair", columns)
-        values = self._snapshot.encoder.crosses.values(columns | self._snapshot.counted("pair", columns) | timed)
+        values = self._snapshot.encoder.crosses.values(columns | self._snapshot.derived("pair", columns) | timed)
         user, item = (
             rows_of(self._encoded[entity], rows.to(self._device))
             for entity, rows in zip(ENTITIES, (users, items), strict=True)

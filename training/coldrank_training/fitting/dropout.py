@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coldrank.features.counts import COUNTER_WIDTH
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank_export.staged import Batch, to_torch
@@ -31,7 +30,7 @@ class FeatureDropout:
     """
 
     def __init__(self, encoder: Encoder, device: torch.device, new_item_shares: Tensor | None = None) -> None:
-        self._new_item_shares, self._counted = new_item_shares, COUNTER_WIDTH * len(encoder.crosses.counters)
+        self._new_item_shares, self._counted = new_item_shares, encoder.crosses.untimed_width
         self._blank = to_torch(encoder.encode(encoder.blank(), 1), device)
         self._candidates = CandidateDropout(encoder, device)
         self._owners, self._keyed, self._untimed = {}, {}, {}

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -111,9 +111,11 @@ class EncodedDataset:
             )
         encoder = fit_encoder(spec, examples, features)
         some = examples.train.draw(20_000, np.random.default_rng(0))
-        origin = Origin.of(encoder, some.columns, store.newest)
-        snapshot = snapshot_of(encoder, store, examples.dataset, origin, examples.activity)
-        return cls(examples, snapshot, Stream(encoder, examples.train, device), valid, device)
+        snapshot = snapshot_of(encoder, store, examples.dataset, Origin(), examples.activity)
+        snapshot = replace(
+            snapshot, origin=Origin.of(encoder, snapshot.with_vector_features(some.columns), store.newest)
+        )
+        return cls(examples, snapshot, Stream(encoder, examples.train, device, snapshot), valid, device)
 
     @cached_property
     def valid(self) -> Batch:

@@ -17,6 +17,7 @@ from torch import Tensor
 from coldrank.events.batch import Events
 from coldrank.events.requests import by_request
 from coldrank.features.encoder import Encoder, Tensors
+from coldrank.features.store import FeatureStore
 from coldrank.features.values import Array, take
 from coldrank_export.staged import Batch
 from coldrank_training.data.log import StoredLog
@@ -71,13 +72,16 @@ class Step:
 class Stream:
     """This rank's shard. Ranks take the log's parts in turn, so shards differ in length."""
 
-    def __init__(self, encoder: Encoder, log: StoredLog, device: torch.device) -> None:
+    def __init__(
+        self, encoder: Encoder, log: StoredLog, device: torch.device, store: FeatureStore | None = None
+    ) -> None:
+        """`store` has the vectors of the rows' users and items, for an encoder that reads any."""
         self.total, self._device = len(log), device
         chances = log.draw(_CHUNK, np.random.default_rng(0), 1).chances if log.read(0, 1).chances is not None else None
         self.mean_offset = 0.0 if chances is None else float(-np.log(chances).mean())
         self._layout: dict[str, tuple[slice, torch.dtype]] = {}
         self._width, self._bounds = 0, [0]  # where each block starts, and where the last one ends
-        self._shard = StoredLog.of(map(self._packed, _encoded_shard(encoder, log)))
+        self._shard = StoredLog.of(map(self._packed, _encoded_shard(encoder, log, store)))
         rows = len(self._shard)
         self.weight = rows * distributed.count() / self.total  # of its loss, so that the ranks' mean is the rows' mean
         self._blocks = np.arange(len(self._bounds) - 1)
@@ -127,7 +131,7 @@ class Stream:
                         yield Step(number, window, torch.from_numpy(rows), generator.manual_seed(drawn))
 
 
-def _encoded_shard(encoder: Encoder, log: StoredLog) -> Iterator[Tensors]:
+def _encoded_shard(encoder: Encoder, log: StoredLog, store: FeatureStore | None) -> Iterator[Tensors]:
     size = max(min(log.part_rows, len(log) // distributed.count()), 1)
     for start in range(distributed.rank() * size, len(log), distributed.count() * size):
         part = log.read(start, start + size)
@@ -136,7 +140,8 @@ def _encoded_shard(encoder: Encoder, log: StoredLog) -> Iterator[Tensors]:
         extra = targets_of(encoder, part) | {"uniform": np.random.default_rng(start).random((len(part), 1), np.float32)}
         for at in range(0, len(part), _CHUNK):
             rows = slice(at, min(at + _CHUNK, len(part)))
-            sides = encoder.encode_sides(take(part.columns, rows), rows.stop - at)
+            columns = take(part.columns, rows)
+            sides = encoder.encode_sides(store.with_vector_features(columns) if store else columns, rows.stop - at)
             tensors = {name: array for side in sides.values() for name, array in side.items()}
             tensors |= take(extra, rows)
             if part.requests is not None:

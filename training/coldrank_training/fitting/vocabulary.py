@@ -1,6 +1,7 @@
 """Fitting an encoder to training rows."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,14 +13,17 @@ from coldrank.features.stamps import SECOND
 from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.timed import Range
 from coldrank.features.values import Array
+from coldrank.features.vectors import Likeness
 from coldrank.kinds import kind_of
 from coldrank.spec import Spec, is_timed
 from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.vectors import some_vectors
 from coldrank_training.examples.examples import Examples
 from coldrank_training.fitting.targets import label_scales, position_effects, ranker_scale
 
 _RANGE_ROWS, _TARGET_ROWS = 500_000, 2_000_000
+_SIMILARITY_ROWS = 20_000
 
 
 def _frequent(counter: KeyCounts, least: int) -> Array:
@@ -28,9 +32,20 @@ def _frequent(counter: KeyCounts, least: int) -> Array:
     return np.asarray(distinct[np.argsort(-counts[:, 0], kind="stable")[: np.count_nonzero(counts >= least)]])
 
 
-def _batches(train: StoredLog, name: str) -> Iterator[Array]:
-    for part in train.only([name]):
-        yield part.columns[name]
+def _batches(examples: Examples, name: str) -> Iterator[Array]:
+    if name in examples.store.spec.vectors():
+        yield some_vectors(name, examples.dataset)
+    else:
+        yield from (part.columns[name] for part in examples.train.only([name]))
+
+
+def _similarity_ranges(encoder: Encoder, examples: Examples) -> dict[str, Range]:
+    if not (names := encoder.vectors.similarities):
+        return {}
+    read = {operand for name in names for operand in encoder.operands[name]}
+    some = examples.train.only(read).draw(_SIMILARITY_ROWS, np.random.default_rng(0)).columns
+    values = encoder.vectors.values("pair", some, replace(examples.store, items=examples.dataset.items).tables)
+    return {name: Likeness.range_of(each) for name, each in values.items()}
 
 
 def logged(spec: Spec, rows: StoredLog) -> Iterator[Events]:
@@ -40,7 +55,8 @@ def logged(spec: Spec, rows: StoredLog) -> Iterator[Events]:
 
 def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Encoder:
     inputs, train = spec.inputs(), examples.train
-    fitted = {name: kind_of(column).fit(_batches(train, name), len(train)) for name, column in inputs.items()}
+    fitted = {name: kind_of(column).fit(_batches(examples, name), len(train)) for name, column in inputs.items()}
+    spec = spec.with_lengths({name: each.width for name, each in fitted.items()})
     timed = [name for name in features if is_timed(spec.all_features()[name])]
     some = train.only(timed).draw(_RANGE_ROWS, np.random.default_rng(0)).columns if timed else {}
     taught = train.only(spec.data.outcomes).draw(_TARGET_ROWS, np.random.default_rng(0))
@@ -62,4 +78,5 @@ def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Enco
         counters["pair"].count(empty.crosses.pairs(part.columns))
     user, item = (KeyIndex(_frequent(counters[entity], spec.train.min_count)) for entity in ENTITIES)
     pairs = _frequent(counters["pair"], spec.train.min_pair_count).astype(np.int32)
+    statistics = statistics.model_copy(update={"ranges": statistics.ranges | _similarity_ranges(empty, examples)})
     return Encoder(spec, statistics, Vocabularies(user, item, pairs))

@@ -163,7 +163,8 @@ class CrossFields(nn.Module):
         self._counted, self._size, self._squash = bool(crosses.dense), size, squash
         widths = [MATCH_WIDTH] * len(crosses.matches) + list(crosses.dense.values())
         # Each value times a vector of its own, summed per feature, as one product with a block-diagonal matrix.
-        timed = sum(crosses.dense[name] for name in (*encoder.timed["pair"], *crosses.candidates.numbers))
+        standardised = *encoder.vectors.similarities, *encoder.timed["pair"], *crosses.candidates.numbers
+        timed = sum(crosses.dense[name] for name in standardised)
         spreads = torch.tensor([_INITIAL_SPREAD] * (sum(widths) - timed) + [_TIMED_SPREAD] * timed)[:, None]
         self.vectors = nn.Parameter(torch.randn(sum(widths), size) * spreads) if widths else None
         blocks = np.repeat(np.eye(len(widths), dtype=np.float32), widths, axis=0)
