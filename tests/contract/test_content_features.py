@@ -24,6 +24,7 @@ from coldrank_training.fitting.encoded import EncodedDataset
 from coldrank_training.fitting.recipe import Recipe, Setting
 from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.models import MODELS
+from coldrank_training.online import gate
 from coldrank_training.online.learner import Learner
 from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.online.settings import Settings
@@ -157,23 +158,28 @@ def test_where_finds_words(built):
 
 @pytest.mark.slow
 def test_feedback_holds_no_vectors_and_is_learned_with_the_written_ones(model, tmp_path, monkeypatch):
-    live, registry, taught = Live(model / "bundle", tmp_path / "state"), ModelRegistry.create(tmp_path / "models"), []
+    live, registry = Live(model / "bundle", tmp_path / "state"), ModelRegistry.create(tmp_path / "models")
     registry.publish(model / "bundle")
-    learner, learn = (
-        Learner(model / "run", live.store, registry, Settings(label_window=0, min_events=8)),
-        OnlineModel.learn,
-    )
-    monkeypatch.setattr(OnlineModel, "learn", lambda self, some, *more: taught.append(some) or learn(self, some, *more))
+    learner = Learner(model / "run", live.store, registry, Settings(label_window=0, min_events=8, full_every=10**6))
+    taught, judged, learn, score_rows = [], [], OnlineModel.learn, gate.score_rows
+    monkeypatch.setattr(OnlineModel, "learn", lambda self, rows, seed: taught.append(rows) or learn(self, rows, seed))
+    monkeypatch.setattr(gate, "score_rows", lambda *call: judged.append(call[1]) or score_rows(*call))
+    monkeypatch.setattr(gate, "_objection", lambda *_: None)
     world = World(("vectors",))
     for turn in range(2):
-        picture = world.pictures[ITEMS + turn]
+        picture, event = world.pictures[ITEMS + turn], {"user_id": 3, "item_id": f"new {turn}"}
         live.writer.put("item", [{"item_id": f"new {turn}", "picture": picture.tolist()}])
-        event = {"user_id": 3, "item_id": f"new {turn}"}
         times = range(START + 300_000 + 100 * turn, START + 300_100 + 100 * turn)
         live.send(*(event | {"event_id": at, "time": at, "click": at % 2} for at in times))
         assert learner.round()
-        assert taught[-1].columns["picture"].shape[1] == 1
-        assert taught[-1].columns["taste_like_picture"][-1, 2] == pytest.approx(world.tastes[3] @ picture, rel=1e-5)
+        for columns in (taught[-1].columns, judged[-1]):
+            assert columns["picture"].shape[1] == 1
+            assert columns["taste_like_picture"][-1, 2] == pytest.approx(world.tastes[3] @ picture, rel=1e-5)
+    with Ranker(registry.folder(registry.numbers()[-1]), device="cpu") as published:
+        items = [{"item_id": "new 1"} | sent for sent in ({}, {"picture": picture}, {"picture": -picture})]
+        stored, same, other = published.score(user={"user_id": 3}, items=items).scores
+        assert (bool(published.bundle.delta), stored) == (True, pytest.approx(same, abs=1e-4))
+        assert stored != pytest.approx(other, abs=0.01)
     live.version.latest()
     reply = live.version.rank(ScoreRequest.of({"user": {"user_id": 3}, "items": ["new 1"], "explain": True})).reply()
     [item] = orjson.loads(orjson.dumps(reply["explain"]))["items"]

@@ -152,10 +152,8 @@ def _with_new_values(run: Run, rows: StoredLog) -> tuple[Encoder, Network, Colum
     weights, optimizer, waiting = run.model.arrays(), without_momentum(run.optimizer), Columns()
     for part in logged(first.spec, rows):
         larger, waiting = admit(encoder, waiting, part.columns)
-        sources, encoder = (
-            source_rows(encoder, larger, encoder.vectors.blank(len(part)) | part.columns, len(part)),
-            larger,
-        )
+        columns = encoder.vectors.blank(len(part)) | part.columns  # no vector has a part in the vocabulary
+        sources, encoder = source_rows(encoder, larger, columns, len(part)), larger
         weights, optimizer = (grown(arrays, run.model, sources) for arrays in (weights, optimizer))
     # A new value starts as the unknown value, whose gradients are large. With those it would take too small steps.
     for name, side in table_sides(run.model).items():

@@ -33,7 +33,7 @@ def lags(encoder: Encoder) -> bool:
 
 def divide(features: LiveFeatures, events: Events, admitted: Array, store: Store, label_window: float) -> Division:
     """Each event gets the counters that those before it left."""
-    events = events.with_columns(events.columns | features.with_events(events)[0])
+    events = _with_vectors(events.with_columns(events.columns | features.with_events(events)[0]), features)
     data, delays = features.snapshot.spec.data, _delays(events, store)
     cut, newest = _newest(events, admitted)
     learned, late = _with_own_labels(events.take(slice(cut)), data)
@@ -44,6 +44,10 @@ def divide(features: LiveFeatures, events: Events, admitted: Array, store: Store
     examples = learned.with_facts(label=(views & with_impression) | clicks).take(wanted)
     held_out = events.take(newest).with_facts(label=np.isfinite(delays[newest]))
     return Division(cut, examples, with_late_labels(held_out, data, store))
+
+
+def _with_vectors(events: Events, features: LiveFeatures) -> Events:
+    return events.with_columns(features.snapshot.with_vector_features(events.columns))
 
 
 def _with_own_labels(events: Events, data: Data) -> tuple[Events, Array]:
@@ -72,6 +76,8 @@ def divide_lagging(
     if not data.label:
         drawer = Drawer(features.snapshot, events, features.position)
         examples, held_out = drawer.examples(examples), drawer.held_out(held_out)
+    # The lagging store follows only the events, so it lacks the vectors that have been written since it began.
+    examples, held_out = _with_vectors(examples, features), _with_vectors(held_out, features)
     delay = delay_of(events, window_of(Feed.of(store), features.snapshot))
     examples, lagging = lagging.knowing(events.take(slice(cut))).as_seen(examples, delay)
     held_out, _ = lagging.knowing(events.take(slice(cut, None))).as_seen(held_out, delay)

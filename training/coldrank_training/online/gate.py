@@ -112,6 +112,8 @@ def compare(
         return Verdict("the events that neither model has learned lack clicks, or lack views without one", evidence)
     if not np.isfinite(scores).all():
         return Verdict("its scores are not numbers", evidence)
+    if theirs.snapshot.encoder.vectors:  # events do not carry them, so it needs the rows that were written since
+        theirs = theirs.with_rows(*store.changed(theirs.position))
     all_own, all_rival, evaluator = scores, _scores_of(current, theirs, spec, held), evaluator_of(spec, held)
     scores, rival = main_scores(all_own), main_scores(all_rival)
     if evaluator.is_drawn:  # learning within requests leaves the level free, so the current version's is kept
