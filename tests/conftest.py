@@ -72,6 +72,12 @@ def bundle_path(bundle_of):
 
 
 @pytest.fixture(scope="session")
+def bundles(bundle_of):
+    """Two models of one log."""
+    return [bundle_of("cold"), bundle_of("two-tower")]
+
+
+@pytest.fixture(scope="session")
 def real_data():
     if "COLDRANK_DATA" not in os.environ:
         pytest.skip("COLDRANK_DATA does not name the folder with the real data sets")

@@ -18,15 +18,11 @@ from coldrank.http.settings import Settings
 from coldrank.live.opening import open_store
 from coldrank.serving import Serving
 from coldrank.traffic.report import report
+from feed_support import objectives_model
 from live_support import TOKEN, altered, event, eventually, metric
 from timed_support import timed_model
 
 LOAD = partial(Ranker, device="cpu", threads=1)
-
-
-@pytest.fixture(scope="module")
-def bundles(bundle_of):
-    return [bundle_of("cold"), bundle_of("two-tower")]
 
 
 @pytest.fixture
@@ -264,6 +260,24 @@ def test_positives_are_scaled_to_all_the_users(built, tmp_path):
         rate, share = version.outcomes["positives"].rate, version.share / 100
         assert rate.value == pytest.approx(sum(user % 3 for user in users[version.number]) / share)
         assert rate.low < len(taken) < rate.high
+
+
+@pytest.mark.slow
+def test_each_label_is_an_outcome_and_a_late_value_counts_once(built, tmp_path):
+    server = twice(objectives_model(built) / "bundle", tmp_path, (50, 50))
+    user = server.users(10)[2][0]
+    server.send(
+        [event("a", 1, user, watch=30), event("b", 1, user, watch=10), event("c", 0, user), event("d", 0, user)]
+    )
+    for _ in range(2):
+        server.send([{"event_id": "a", "click": 1, "buy": 1, "watch": 50}, {"event_id": "c", "click": 1}])
+    outcomes = server.report().versions[1].outcomes
+    assert {name: each.rate.value for name, each in outcomes.items()} == {
+        "click": 0.75,
+        "buy": 0.25,
+        "watch": 15,
+        "like": 0,
+    }
 
 
 def test_requests_are_summed_over_servers(split, registry, tmp_path):

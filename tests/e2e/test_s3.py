@@ -1,6 +1,7 @@
 """Logs and a MODELS folder in S3, against a real MinIO."""
 
 import gzip
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,13 @@ from coldrank.errors import SpecError, StoreError
 from coldrank.live.export.bucket import export_to_s3
 from coldrank.s3 import ConflictError, S3OutageError, S3Path
 from coldrank.serving import Serving
+from coldrank.spec import load_spec
 from coldrank_training.data.paths import find_files, partitions
+from coldrank_training.online import gate
+from coldrank_training.online.learner import Learner
+from coldrank_training.online.settings import Settings
+from coldrank_training.online.state import Record
+from docs_support import run_examples
 from live_support import Live, event, eventually, learner_process, taste, writable
 from s3_support import SECRET, Minio
 
@@ -30,11 +37,6 @@ def minio(tmp_path_factory):
 @pytest.fixture
 def bucket(minio, monkeypatch):
     return minio.new_bucket(monkeypatch)
-
-
-@pytest.fixture(scope="module")
-def bundles(bundle_of):
-    return [bundle_of("cold"), bundle_of("two-tower")]
 
 
 @pytest.fixture
@@ -173,6 +175,30 @@ def test_servers_and_a_learner_go_on_through_an_outage(registry, run_path, minio
         assert served() == registry.current()[1].version != first, log.read_text()
 
 
+def test_deltas_are_served_and_a_learner_without_its_files_loses_no_count(registry, run_path, tmp_path, monkeypatch):
+    def learn(prefix):
+        live.send(*taste(400, prefix))
+        assert learner.round()
+
+    monkeypatch.setattr(gate, "compare", lambda *_, **__: gate.Verdict(None, Record().evidence))
+    live = Live(registry.folder(1), tmp_path / "state")
+    settings = Settings(label_window=0, full_every=10**6, keep_hours=0)
+    learner = Learner(run_path, live.store, registry, settings)
+    learn("a")
+    learn("b")
+    assert registry.listing().bases == {3: 2}
+    for number in (2, 3):
+        shutil.rmtree(registry.folder(number))  # as on another machine
+    assert follower(registry).version.ranker.bundle.base.version == registry.summary(2).id
+
+    assert next(live.store.batches(0)).start > 0
+    shutil.rmtree(registry.workspace)
+    learner = Learner(run_path, live.store, registry, settings)
+    learn("c")
+    swapped = Live(registry.folder(4), tmp_path / "state")
+    assert [swapped.inputs(user) for user in range(30)] == [live.inputs(user) for user in range(30)]
+
+
 def test_feedback_is_exported_once_to_a_prefix(bucket, minio, bundles, tmp_path):
     import pyarrow.parquet as pq
 
@@ -188,3 +214,19 @@ def test_feedback_is_exported_once_to_a_prefix(bucket, minio, bundles, tmp_path)
     with pytest.raises(StoreError, match="is no export"):
         export_to_s3(live.store, Path(f"{bucket}/mine.parquet"))
     assert "all.parquet" in minio.names()
+
+
+def test_the_page(bucket, minio, spec_path, tmp_path):
+    import pyarrow.parquet as pq
+
+    table = pq.read_table(spec_path.with_name("log-000.parquet"))
+    for day, start in enumerate((0, 1500, 3000), 1):
+        pq.write_table(table.slice(start, 1500), tmp_path / "part")
+        minio.put(f"{'log' if day < 3 else 'later'}/{day}.parquet", (tmp_path / "part").read_bytes())
+    printed = run_examples(
+        "docs/s3.md", tmp_path, env={"BUCKET": minio.bucket}, skip=["AWS_ACCESS_KEY_ID=", "redis://"]
+    )
+    assert load_spec(tmp_path / "spec.yaml").data.train_paths == (f"{bucket}/log",)
+    assert ModelRegistry(f"{bucket}/models").current()[1].version in printed[-1]
+    assert pq.read_table(find_files(Path(bucket), "scores.parquet")[0]).num_rows == 1500
+    assert not list(tmp_path.glob("s3*"))

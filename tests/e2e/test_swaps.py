@@ -17,11 +17,6 @@ from live_support import eventually, metric, writable
 from support import coldrank
 
 
-@pytest.fixture(scope="module")
-def bundles(bundle_of):
-    return [bundle_of("cold"), bundle_of("two-tower")]
-
-
 @pytest.fixture
 def registry(tmp_path, bundles):
     registry = ModelRegistry.create(tmp_path / "models")

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.card import Quality
+from coldrank.bundle.card import Card, Quality
+from coldrank.bundle.folder import Folder
+from coldrank.bundle.origin import Origin
 from coldrank.errors import StoreError
 from coldrank.spec import Strict
 
@@ -50,14 +52,16 @@ class Summary(Strict):
     quality: Quality | None
 
     @classmethod
-    def of(cls, bundle: Bundle) -> Self:
-        origin = bundle.snapshot.origin
+    def of(cls, folder: Folder) -> Self:
+        """It needs no base for a delta."""
+        card = folder.document("card", Card) if folder.version > 1 else Bundle(folder.path).card
+        origin = folder.document("origin", Origin)
         return cls(
-            id=bundle.version,
-            written_at=bundle.folder.written_at,
-            model=bundle.card.model,
+            id=folder.id,
+            written_at=folder.written_at,
+            model=card.model,
             position=origin.position if origin.is_online else None,
-            quality=bundle.card.quality.get("valid"),
+            quality=card.quality.get("valid"),
         )
 
 

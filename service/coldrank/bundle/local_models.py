@@ -64,7 +64,7 @@ class LocalModels:
         return self.path / name_of(number)
 
     def summary(self, number: int) -> Summary:
-        return Summary.of(Bundle(self.folder(number)))
+        return Summary.of(Bundle(self.folder(number)).folder)
 
     def edit(self, change: Callable[[Listing], Listing], *, repair: bool = False) -> Listing:
         """With `repair`, an index that cannot be read counts as an empty one."""

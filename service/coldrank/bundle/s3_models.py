@@ -18,7 +18,7 @@ from typing import Annotated
 from filelock import FileLock
 from pydantic import Field, ValidationError
 
-from coldrank.bundle.bundle import BUNDLE, Bundle
+from coldrank.bundle.bundle import BUNDLE
 from coldrank.bundle.folder import MANIFEST, Folder
 from coldrank.bundle.listing import INDEX, MAKERS, Listing, Rollback, Summary, name_of
 from coldrank.bundle.private import shared_folder
@@ -156,7 +156,7 @@ class S3Models:
     def add(self, files: Folder, change: Callable[[Listing], Listing], *, move: bool) -> int:
         """`change` gives the bundle its number, and drops the numbers of the versions to prune."""
         change(self.listing())  # so that a refusal comes before the upload
-        upload = _Upload(name=f"{files.id}-{uuid.uuid4().hex[:12]}", summary=Summary.of(Bundle(files.path)))
+        upload = _Upload(name=f"{files.id}-{uuid.uuid4().hex[:12]}", summary=Summary.of(files))
         target = self._root / _UPLOADS / upload.name
         transfer_each(lambda name: (target / name).upload(files.path / name), [*files.files, MANIFEST])
 

@@ -151,5 +151,5 @@ def report(
     from coldrank.traffic.report import report
     from coldrank.traffic.show import show
 
-    found = report(ModelRegistry(folder), open_store(state))
+    found = report(ModelRegistry(folder), open_store(state, create=False))
     typer.echo(found.model_dump_json()) if as_json else show(found)

@@ -18,6 +18,7 @@ from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, Array
 from coldrank.live.bodies import MODEL
 from coldrank.live.event_log import events_of, from_bytes, to_bytes
+from coldrank.live.outcomes import before
 from coldrank.live.store import Store
 from coldrank.spec import Spec, Strict
 from coldrank.traffic.assignment import Assignment
@@ -151,8 +152,8 @@ def _added(events: Events, label: str) -> Array:
     """What each event adds to a further label's sum. One that reports it late also says what it was until then."""
     if label not in events.columns:
         return np.zeros(len(events))
-    before = events.columns.get(f"before:{label}", np.where(events.views[:, None], 0, events.columns[label]))
-    return np.asarray(np.nan_to_num(events.columns[label] - before)[:, 0])
+    now = events.columns[label]
+    return np.asarray((now - events.columns.get(before(label), now * ~events.views[:, None]))[:, 0])
 
 
 def _position_at(store: Store, moment: float) -> int:

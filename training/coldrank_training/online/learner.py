@@ -49,9 +49,9 @@ log = logging.getLogger("coldrank")
 def learning(run: Path, store: Store, registry: ModelRegistry, settings: Settings) -> Iterator["Learner"]:
     """The one learner of a MODELS folder."""
     try:
-        lock = FileLock(registry.path / ".learner.lock").acquire(blocking=False)
+        lock = FileLock(registry.workspace / ".learner.lock").acquire(blocking=False)
     except Timeout as error:
-        raise StoreError(f"another `coldrank learn` is writing to {registry.path}") from error
+        raise StoreError(f"another `coldrank learn` is writing to {registry.location}") from error
     with lock:
         learner, stop = Learner(run, store, registry, settings), threading.Event()
 
@@ -83,8 +83,12 @@ class Learner:
         self._home, self._name = registry.workspace / ".learner", f"{folder.id}-{store.id}"
         self._versions, self._published = OpenVersions(registry), PublishedWeights(registry, self._name)
         saved, rate = LearnerState.latest(self._home, self._name), settings.learning_rate
+        self._expired = 0  # the position up to which a learner before this one may have let events expire
         if saved is None:
             start = run.snapshot.origin.position_in(store.id)  # of a run that was trained on exported feedback
+            if (served := self._versions.current()) and served.snapshot.origin.position_in(store.id) > start:
+                oldest, counted_to = next(store.batches(0), None), checkpoints.position_of(run.snapshot, store) or 0
+                self._expired = min(oldest.start, counted_to) if oldest else counted_to
             self.online_model = OnlineModel.of(run, rate)
             saved = LearnerState(run.snapshot, {}, Record(seen=start, erased=start))
         else:
@@ -172,7 +176,7 @@ class Learner:
             users = users[self.features.snapshot.deleted_at(users) > self._record.erased]
             self._note(erased=position)
             self._forget(np.r_[users, before.aliases(users)])
-        if (position := dropped(self.store)) > self.features.position:
+        if (position := max(dropped(self.store), self._expired)) > self.features.position:
             features = checkpoints.restore(self._with_new_rows(), self.store)
             self._owners = self._owners.plus(checkpoints.owners(features.snapshot, self.store))
             position, self._lagging = max(position, features.counted_to), None
