@@ -2,7 +2,9 @@
 
 import csv
 import sqlite3
+import tarfile
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -13,8 +15,11 @@ from coldrank.cli import build
 from coldrank.errors import ColdrankError, DataError, SpecError, StoreError
 from coldrank.features.values import key_of
 from coldrank.live.delays import Feed
+from coldrank.live.export.files import export_events
+from coldrank.live.opening import open_store
 from coldrank.spec import load_spec
 from coldrank_training.data.dataset import load_dataset
+from coldrank_training.run import Run
 from live_support import LATER, RedisServer, event
 from retrain_support import DAY, State, first_day, with_data
 
@@ -246,3 +251,44 @@ def test_a_state_that_was_restored_from_a_backup_needs_a_new_folder(day, state, 
     restored.send([event("c"), event("d")])
     with pytest.raises(StoreError, match="earlier copy"):
         restored.export(tmp_path / "feedback")
+
+
+def test_held_out_files_that_are_older_than_the_feedback_measure_nothing(day, state, tmp_path):
+    log = pq.read_table(tmp_path / "log-000.parquet")
+    for name, rows in (("log-000", log[:2000]), ("valid", log[2000:2500]), ("test", log[2500:])):
+        pq.write_table(rows, tmp_path / f"{name}.parquet")
+    state.send([event(f"e{at}", at % 2, at % 30, at=at) for at in range(500)])
+    state.export(tmp_path / "all.parquet")
+    _, dataset = learned(with_data(day[0], valid="valid.parquet", test="test.parquet"), "all.parquet")
+    assert (len(dataset.train), len(dataset.valid), dataset.test) == (2700, 300, None)
+    assert dataset.valid["time"].min() >= LATER * 10**6
+
+
+def test_init_drafts_a_spec_from_a_log_and_an_export(day, state, tmp_path):
+    state.send([event(f"e{at}", 0, at % 30, at % 150, at, tab=1) for at in range(100)])
+    state.send([click(f"e{at}") for at in range(0, 100, 10)])
+    state.export(tmp_path / "all.parquet")
+    files = f"--train {tmp_path}/log-000.parquet --train {tmp_path}/all.parquet -o {tmp_path}/new/spec.yaml"
+    roles = "--label click --user-id user_id --item-id item_id --time time"
+    result = CliRunner().invoke(build(), f"init {files} {roles}", catch_exceptions=False)
+    spec = load_spec(tmp_path / "new/spec.yaml")
+    assert spec.data.train == ("../log-000.parquet", "../all.parquet"), result.output
+    assert not spec.columns().keys() & {"event_id", "coldrank"}
+    assert len(load_dataset(spec, tmp_path / "new").every_row) == LOGGED + 100
+
+
+def test_events_of_state_format_1_are_exported_by_their_keys(tmp_path):
+    with tarfile.open(Path(__file__).with_name("formats") / "v1.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    with pytest.raises(StoreError, match="Start `coldrank serve` on it"):
+        export_events(open_store(tmp_path / "state"), tmp_path / "all.parquet")
+    state = State(Run.load(tmp_path / "run"), tmp_path / "state")
+    rows = state.export(tmp_path / "all.parquet")
+    assert {row["item_id"] for row in rows} >= {key_of("hit"), key_of("dud")}
+    users = np.array([1])
+    before, now = (
+        each.totals("user_rate", users)[0] for each in (Run.load(tmp_path / "run").snapshot, state.latest().snapshot)
+    )
+    own = [row["click"] for row in rows if row["user_id"] == 1]
+    assert own
+    assert (now - before).tolist() == [sum(own), len(own)]
