@@ -96,7 +96,7 @@ def test_from_a_wheel_and_from_a_git_url_it_trains_and_serves_natively(tmp_path,
 
     succeed(*pip, "uninstall", "--yes", "coldrank", cwd=tmp_path)
     assert not list((tmp_path / "venv").rglob("core-*.so"))
-    install(f"coldrank[train] @ git+{source.as_uri()}")
+    install(f"coldrank[train] @ git+file://localhost{source}")  # an older pip wants a host in the URL
     shutil.rmtree(source)
     train_and_serve("from-git")
 
