@@ -19,6 +19,7 @@ from coldrank_training.data.dataset import load_log
 from coldrank_training.data.log import StoredLog
 from coldrank_training.evaluation import rows, totals
 from coldrank_training.metrics import Evaluator
+from content_support import ITEMS, World, content_model
 from docs_support import run_examples
 from feed_support import LABELS, objectives_model, with_outcomes
 from live_support import LATER
@@ -163,6 +164,21 @@ def test_candidates_that_were_not_shown_count_only_towards_the_rankers_recall(bu
     for name in ("rows", "gauc", "auc", "logloss", "request_auc", "recall_at_100"):
         assert found[name] == pytest.approx(shown[name], abs=1e-3)
         assert found["popularity"].get(name) == pytest.approx(shown["popularity"].get(name))
+
+
+@pytest.mark.slow
+def test_vectors_come_from_the_tables_or_from_the_log(built):
+    bundle, world = Bundle(content_model(built, "vectors") / "bundle"), World(("vectors",))
+    log = pa.table(world.log(300, seed=2) | {"time": LATER + np.arange(300)})
+    found = coldrank.evaluate(bundle, log, replay=True)
+    assert (found["auc"] > 0.65, [each for each in found.get("warnings", ()) if "no value" in each]) == (True, [])
+    ids = np.arange(ITEMS - 2, ITEMS + 2)
+    items = {"item_id": ids, "picture": world.pictures[ids]}
+    scored = coldrank.score_log(bundle, pa.table(items | {"picture": list(items["picture"]), "user_id": [3] * 4}))
+    with coldrank.Ranker(bundle, engine="onnxruntime") as ranker:
+        ranking = ranker.score(user={"user_id": 3}, items=items)
+        assert ranker.score(items=ids, exclude=ids, explain=True).explanation["items"] == []
+    assert scored["score"].to_numpy() == pytest.approx(ranking.scores, abs=1e-3)
 
 
 def test_a_group_of_users_ranks_the_catalog_as_its_own_log_would(built, log):

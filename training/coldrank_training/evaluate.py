@@ -94,7 +94,7 @@ def measure(bundle: Bundle, pattern: str, delay_seconds: float | None = None, by
         sizes = _group_sizes(log)
         found.by = grouping.name
         found.groups = {key: Measured(sizes[key], value) for key, value in grouping.values().items()}
-    found.warnings += caveats(spec, snapshot.origin, log, pattern)
+    found.warnings += caveats(snapshot, log, pattern)
     if snapshot.activity is None:
         found.warnings.append("the bundle has no counts of its training log, so there is no baseline. Train it again")
     fed = None if delay_seconds is None else Feedback.of(snapshot, log, delay_seconds)

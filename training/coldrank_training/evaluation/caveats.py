@@ -2,16 +2,19 @@
 
 from pathlib import Path
 
-from coldrank.bundle.origin import Origin
+from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.features.values import is_missing
-from coldrank.spec import Spec
+from coldrank.kinds import kind_of
 from coldrank_training.data.log import StoredLog
 from coldrank_training.data.paths import find_files
 
 
-def caveats(spec: Spec, origin: Origin, log: StoredLog, pattern: str) -> list[str]:
-    """`log` is what the files of `pattern` hold, joined on the model's tables."""
-    empty, early = list(spec.columns()), 0
+def caveats(snapshot: FeatureSnapshot, log: StoredLog, pattern: str) -> list[str]:
+    """`log` is what the files of `pattern` hold, joined on the model's tables. Vectors stay in those tables."""
+    spec, origin, stored = snapshot.spec, snapshot.origin, snapshot.users.columns | snapshot.items.columns
+    vectors = (name for name, column in spec.columns().items() if kind_of(column).raw_form == "vector")
+    in_tables = {name for name in vectors if name in stored and not is_missing(stored[name]).all()}
+    empty, early = [name for name in spec.columns() if name not in in_tables], 0
     for part in log:
         empty = [name for name in empty if is_missing(part.columns[name]).all()]
         if part.times is not None and origin.last_time is not None:
