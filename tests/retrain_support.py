@@ -18,6 +18,7 @@ from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.refit import refit
 from coldrank_training.run import Run
 from coldrank_training.warm_start import continued_spec, warm_start
+from feed_support import LABELS, OBJECTIVES, with_outcomes, write_feed
 from support import write_small_log
 from timed_support import write_timed_log
 
@@ -26,6 +27,7 @@ _LOGS = {
     "plain": lambda folder: write_small_log(folder, 3000, 30, 150),
     "timed": write_timed_log,
     "positives": lambda folder: write_timed_log(folder, label=False),
+    "objectives": lambda folder: write_feed(folder, with_outcomes(200), {"label": LABELS, "objectives": OBJECTIVES}),
 }
 
 

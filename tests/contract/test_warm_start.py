@@ -5,12 +5,16 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
+from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import DataError, SpecError
 from coldrank.features.values import key_of, to_keys
 from coldrank.live.features import LiveFeatures
 from coldrank.spec import load_spec
+from coldrank_training.data.dataset import load_dataset
 from coldrank_training.fitting.encoded import encode_log
 from coldrank_training.fitting.fit import logits_of
+from coldrank_training.online.learner import learning
+from coldrank_training.online.settings import Settings
 from coldrank_training.warm_start import continued_spec
 from live_support import event, taste
 from retrain_support import CPU, DAY, State, first_day, trained, with_data
@@ -93,6 +97,49 @@ def test_held_impressions_written_items_and_a_returning_user_carry_over(built, t
     assert live.stored("item", to_keys(["unshown"]))["brand"].item() == key_of("acme")
     assert live.is_deleted("item", np.array([5])).all()
     assert {"new", *first.sample.item_ids} == set(run.sample.item_ids)
+
+
+def test_a_learner_of_the_new_run_goes_on_from_its_position(built, tmp_path):
+    spec, first = first_day(built, tmp_path)
+    state, rows = State(first, tmp_path / "state"), taste(900)
+    for start in range(0, 600, 100):
+        state.send(rows[start : start + 100])
+    state.export(tmp_path / "feedback")
+    run = trained(with_data(spec, train=BOTH), first)
+    state.send(rows[600:])
+    settings = Settings(label_window=0, min_events=100, max_events=100)
+    with learning(tmp_path / "run-1", state.store, ModelRegistry.create(tmp_path / "models"), settings) as learner:
+        while learner.round():
+            assert learner.features.position >= run.snapshot.origin.position
+        assert learner.features.position > run.snapshot.origin.position
+        assert_same_counters(learner.features, first, state.store)
+
+
+def test_late_further_labels_are_merged_and_count_as_no_click(built, tmp_path):
+    spec, first = first_day(built, tmp_path, "objectives")
+    state = State(first, tmp_path / "state")
+
+    def send(day):
+        labels = ({"buy": at % 4 // 3, "watch": at % 2 * at, "like": at % 3 // 2} for at in range(200))
+        state.send(
+            [event(f"{day}-{at}", at % 2, at % 50, at % 70, day * DAY + at, **each) for at, each in enumerate(labels)]
+        )
+
+    send(0)
+    state.send([{"event_id": "0-1", "watch": 30.5}])
+    assert state.export(tmp_path / "feedback")[1]["watch"] == 30.5
+    run = trained(with_data(spec, train=["log.parquet", "feedback"]), first)
+    state.send([{"event_id": "0-1", "buy": 1}, {"event_id": "0-0", "like": 1}])
+    send(1)
+    assert len(state.export(tmp_path / "feedback")) == 202
+
+    rows = load_dataset(load_spec(spec), tmp_path).every_row.read(1600)
+    assert len(rows) == 400
+    merged = np.c_[rows["label"], *(rows.columns[name] for name in ("buy", "watch", "like"))]
+    assert merged[np.argsort(rows["time"])[:2]].tolist() == [[0, 0, 0, 1], [1, 1, 30.5, 0]]
+    newer = load_dataset(load_spec(spec), tmp_path, run.snapshot, run.sample)
+    assert (len(newer.every_row), len(newer.late_clicks)) == (200, 0)
+    assert set(run.summary.quality["valid"].objectives) == {"buy", "watch", "like"}
 
 
 def test_it_learns_new_ids_and_keeps_what_it_knew(built, tmp_path):
