@@ -12,6 +12,7 @@ from coldrank.kafka.settings import ConsumerSettings
 from coldrank.live.erasure import is_pending
 from coldrank.live.event_log import events_between
 from coldrank.live.set_aside import REJECTED, WAITING, Entry, Message, SetAside
+from feed_support import objectives_model
 from live_support import LATER, Live, event, eventually
 
 SENT = (LATER + 77) * 10**6
@@ -90,6 +91,18 @@ def test_late_clicks_find_their_impressions_in_a_long_batch(live):
     intake_of(live).take(messages(*({"event_id": f"e{at}", "click": 1} for at in (1499, 3))))
     clicks = [row[1:] for row in stored(live, "label", "id", "time") if row[0]]
     assert clicks == [(f"e{at}", (LATER + at) * 10**6) for at in (1499, 3)]
+
+
+@pytest.mark.slow
+def test_a_further_label_may_overtake_its_impression_too(built, tmp_path):
+    live = Live(objectives_model(built) / "bundle", tmp_path)
+    intake = intake_of(live)
+    intake.take(messages(*({"event_id": name, "click": 1, "buy": 1} for name in "ab"), event("a"), event("c")))
+    intake.take(messages(event("b")))
+    intake.retry_waiting()
+    parts = events_between(live.store, 0, live.store.head())
+    bought = {name for part in parts for name in part["id"][part.columns["buy"][:, 0] > 0]}
+    assert (bought, entries(live), entries(live, WAITING)) == ({"a", "b"}, [], [])
 
 
 def test_deleting_a_user_erases_the_messages_that_may_be_theirs(live):

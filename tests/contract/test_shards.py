@@ -4,17 +4,21 @@ import shutil
 
 import numpy as np
 import pytest
+from test_deltas import Loop, best
 
 from coldrank import Ranker
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.private import private_bundle
-from coldrank.bundle.shard import WITHOUT_TERMS, Shard
+from coldrank.bundle.shard import WHOLE, WITHOUT_TERMS, Shard
 from coldrank.cluster.merging import merge
 from coldrank.cluster.parts import by_shard
+from coldrank.engines.absent import NoEngine
 from coldrank.errors import StoreError
 from coldrank.features.values import to_keys
 from coldrank.request import ScoreRequest
+from coldrank.serving import Serving
 from coldrank.version import Version
+from coldrank_training.online import gate
 from live_support import Live
 from shard_support import DELETED, EVENTS, FOR_ALL, USER, WRITTEN, sharded_model
 
@@ -48,6 +52,31 @@ def test_the_shards_rankings_merge_into_that_of_one_server(built, tmp_path, coun
     compare()
     recomputed = [len(version.live.slots.whole()) for version in shards]
     assert (sum(recomputed), min(recomputed) > 0) == (len(one.version.live.slots.whole()), True)
+
+
+@pytest.mark.slow
+def test_shards_follow_a_learners_deltas(run_path, bundle_path, tmp_path, monkeypatch):
+    """So does a process without item terms, such as the Kafka consumer."""
+    monkeypatch.setattr(gate, "_objection", lambda *_: None)
+    loop = Loop(run_path, bundle_path, tmp_path)
+
+    def following(shard, engine="native"):
+        def load(path):
+            return Ranker(private_bundle(path, shard=shard), engine=engine, threads=1)
+
+        return Serving(loop.registry.path, load, loop.live.store)
+
+    one, *shards = (following(shard) for shard in (WHOLE, Shard(0, 2), Shard(1, 2)))
+    consumer = following(WITHOUT_TERMS, lambda _: NoEngine())
+    for is_delta in (False, True, True):
+        published = loop.round()
+        for serving in (one, *shards, consumer):
+            serving.follow_models()
+            assert (serving.version.ranker.version, bool(published.delta)) == (published.version, is_delta)
+        parts, whole = [best(shard.version) for shard in shards], best(one.version)
+        keys = to_keys([each for part in parts for each in part.items])
+        merged = merge(parts, keys, published.snapshot.items.index, 2000)
+        assert (merged.items, merged.scores.tolist()) == (whole.items, whole.scores.tolist())
 
 
 def test_a_private_copy_has_only_its_shards_terms(bundle_path):
