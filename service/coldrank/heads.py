@@ -18,7 +18,7 @@ class LabelScale(Strict):
     low: float = 0
     span: float = 1
     share: float = 0.5  # the mean, over the rows that have the label which this one comes after
-    weight: float = 1  # of its loss. A number is less noisy than a coin with the same mean, so it counts for more
+    weight: float = 1  # of its loss. A number counts for as much as its variance is below that of a coin
 
 
 @dataclass(frozen=True)

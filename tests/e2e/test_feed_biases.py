@@ -36,16 +36,14 @@ def test_a_position_takes_the_slots_bias_out_of_the_scores(tmp_path):
     log = with_slots(10_000)
     _, blind, true = scored(write_feed(tmp_path / "blind", log, train={"l2": 20, "teacher": "none"}))
     run, scores, _ = scored(write_feed(tmp_path / "aware", log, {"position": "slot"}, {"l2": 20}))
-    print("gains", gain(blind, true), gain(scores, true), gain(true, true))
     assert gain(scores, true) - gain(blind, true) > 0.5 * (gain(true, true) - gain(blind, true))
     later = with_slots(10_000, seed=1)
     assert scores[later["user_id"], later["item_id"]].mean() == pytest.approx(later["click"].mean(), rel=0.05)
     assert run.summary.quality["valid"].calibration == pytest.approx(1, abs=1e-3)
-    print("cal", scores[later["user_id"], later["item_id"]].mean() / later["click"].mean())
 
 
 def test_the_rankers_scores_teach_the_candidates_that_it_never_showed(tmp_path):
-    log, data = with_ranker(1500), {"request_id": "page"}
+    log, data = with_ranker(800), {"request_id": "page"}
     shown = {name: column[~log["click"].mask] for name, column in log.items()}
     _, blind, true = scored(write_feed(tmp_path / "blind", shown, data, {"l2": 20, "teacher": "none"}))
     run, scores, _ = scored(write_feed(tmp_path / "taught", log, data, {"l2": 20, "teacher_column": "ranker"}))
@@ -55,9 +53,8 @@ def test_the_rankers_scores_teach_the_candidates_that_it_never_showed(tmp_path):
         pages = scores[later["user_id"], later["item_id"]].reshape(500, -1)  # each in the ranker's order
         return (np.argsort(-pages)[:, :5] < 5).mean()
 
-    print("recall", recall(blind), recall(scores), run.summary.quality["test"].ranker_recall)
-    assert recall(scores) > 0.85 > 0.65 > recall(blind)
+    assert recall(scores) > 0.9 > 0.6 > recall(blind)
     quality = run.summary.quality["test"]
     assert quality.ranker_recall == pytest.approx(recall(scores), abs=0.04)
-    assert quality.rows == 4 * 150
+    assert quality.rows == 4 * 80
     assert scores.mean() == pytest.approx(true.mean(), rel=0.2)

@@ -91,7 +91,7 @@ def fitted_further(
         lambda: model,
         l2=0,
         seed=spec.train.seed,
-        objective=_RefitLoss(dropout, stale, Loss(spec.data.negative_rate)),
+        objective=_RefitLoss(dropout, stale, Loss(spec.data.negative_rate, ranker_share=run.summary.ranker_share)),
         epochs=pace.epochs,
         lr_factor=pace.lr_factor * (_LR_FACTOR if spec.data.label else _DRAWN_LR_FACTOR),
         keep_last=True,

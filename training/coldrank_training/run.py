@@ -50,6 +50,7 @@ class Summary(Strict):
     model: str
     train_rows: int
     l2: float
+    ranker_share: float = 0  # of a shown row's target, which came from `train.teacher_column`
     chosen: str  # the trial that won
     trials: list[Trial]
     quality: dict[str, Quality]  # by split

@@ -33,6 +33,9 @@ def init(
     time: Annotated[str | None, typer.Option(metavar="COL", help="When the item was shown.")] = None,
     request_id: Annotated[str | None, typer.Option(metavar="COL", help="Shared by the rows shown together.")] = None,
     position: Annotated[str | None, typer.Option(metavar="COL", help="The slot that the item was shown in.")] = None,
+    teacher_column: Annotated[
+        str | None, typer.Option(metavar="COL", help="Your ranker's score. Rows that have it need no label.")
+    ] = None,
     candidate: Annotated[
         list[str] | None, typer.Option(metavar="COL", help="Sent for each item of a request. Repeatable.")
     ] = None,

@@ -59,11 +59,16 @@ class _Plan:
             self.notes[column.name] = column.guess.note
 
 
-def draft_spec(data: Data, root: Path, context: Collection[str] = (), candidate: Collection[str] = ()) -> Draft:
-    """`data.ignore`, `context` and `candidate` are the user's own choices. Paths in `data` are relative to `root`."""
-    _checked(data, {"context": {"\0": CATEGORY}})
+def draft_spec(
+    data: Data, root: Path, context: Collection[str] = (), candidate: Collection[str] = (), teacher: str | None = None
+) -> Draft:
+    """`data.ignore`, `context` and `candidate` are the user's own choices, and `teacher` is their ranker's column.
+
+    Paths in `data` are relative to `root`.
+    """
+    _checked(data, {"context": {"\0": CATEGORY}}, teacher)
     roles: tuple[Role, ...] = ("train", "users", "items")
-    profiles = {role: profile(source, data) for role in roles if (source := Source.of(data, root, role))}
+    profiles = {role: profile(source, data, teacher) for role in roles if (source := Source.of(data, root, role))}
     log, plan = profiles["train"], _Plan()
     data = data.model_copy(update={"objectives": log.objectives | data.objectives})
     _place_as_asked(plan, log, {"context": context, "candidate": candidate})
@@ -102,9 +107,9 @@ def draft_spec(data: Data, root: Path, context: Collection[str] = (), candidate:
     if not any(features.values()):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in ignored.items())
         raise DataError(f"{Source.of(data, root, 'train')}: no column is left to be a feature. {reasons}")
-    _add_proposals(features, plan, data, log, _is_split_by_time(data, root, log))
+    _add_proposals(features, plan, data, log, _is_split_by_time(data, root, log, teacher))
     formats = {role: format for role, each in profiles.items() if (format := _stated(each, ignored)) != Format()}
-    spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features)
+    spec = _checked(data.model_copy(update={"ignore": tuple(ignored), "formats": formats}), features, teacher)
     if log.is_short:
         load_dataset(spec, root)
     flags = (name for name, each in log.columns.items() if name in ignored and _may_be_a_label(each))
@@ -128,9 +133,9 @@ def _stated(source: Profile, ignored: Collection[str]) -> Format:
     return source.format.model_copy(update=changes)
 
 
-def _checked(data: Data, features: dict[Section, dict[str, Feature]]) -> Spec:
+def _checked(data: Data, features: dict[Section, dict[str, Feature]], teacher: str | None) -> Spec:
     try:
-        return Spec.model_validate({"data": data, "features": features})
+        return Spec.model_validate({"data": data, "features": features, "train": {"teacher_column": teacher}})
     except ValidationError as error:
         raise SpecError(explain(error)) from error
 
@@ -187,11 +192,11 @@ def _set_later_times_aside(plan: _Plan, profiles: dict[Role, Profile]) -> None:
                 plan.add(column, _WRITTEN_LATER)
 
 
-def _is_split_by_time(data: Data, root: Path, log: Profile) -> bool:
+def _is_split_by_time(data: Data, root: Path, log: Profile, teacher: str | None) -> bool:
     """Whether most validation rows come after nearly all the training rows, which a split per user breaks."""
     if log.times is None or not (source := Source.of(data, root, "valid")):
         return True
-    times = profile(source, data).times
+    times = profile(source, data, teacher).times
     return times is not None and bool(np.median(times) > np.quantile(log.times, 0.95))
 
 

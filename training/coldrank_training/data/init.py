@@ -34,6 +34,7 @@ class InitOptions(Strict):
     time: str | None = None
     request_id: str | None = None
     position: str | None = None
+    teacher_column: str | None = None
     context: Several = ()
     candidate: Several = ()
     ignore: Several = ()
@@ -75,7 +76,7 @@ class InitOptions(Strict):
 
 def draft_of(options: InitOptions) -> Draft:
     """The paths in its spec are as the options give them: absolute, or relative to the current folder."""
-    return draft_spec(options.data(), Path(), options.context, options.candidate)
+    return draft_spec(options.data(), Path(), options.context, options.candidate, options.teacher_column)
 
 
 def write_draft(draft: Draft, output: Path) -> None:

@@ -24,7 +24,7 @@ class Aside:
 
 _MEASUREMENT = Aside(f"a per-event measurement, which may be an outcome; {_KEEP}")
 _RANKERS_SCORE = Aside(
-    "looks like your ranker's score, which comes after pre-ranking; train.teacher_column learns from it, "
+    "looks like your ranker's score, which comes after pre-ranking; --teacher-column learns from it, "
     "and --candidate keeps it if it comes from retrieval"
 )
 

@@ -88,17 +88,28 @@ class Profile:
     objectives: dict[str, Objective] = field(default_factory=dict)  # what a log's further labels seem to be
 
 
-def profile(source: Source, data: Data) -> Profile:
+def profile(source: Source, data: Data, teacher: str | None = None) -> Profile:
+    """With the `teacher`'s column, rows without a label are candidates that were not shown, and are left out."""
     with one_sheet(source) as (sheet, formats):
         in_a_log = [name for name in (data.user_id, data.item_id, data.request_id) if name]
         id_names = in_a_log if source.is_log else [source.key]
         reader = SheetReader(sheet, dict.fromkeys(id_names, CATEGORY), id_names, data.time if source.is_log else None)
-        rows = _spread(sheet, _without_test_rows(source, sheet, reader, data))
+        rows = _without_test_rows(source, sheet, reader, data)
+        if teacher and data.label and source.is_log:
+            unshown = np.concatenate([reader.unlabelled(data.label, batch) for batch in sheet.batches()])
+            if not len(rows := rows[~unshown[rows]]):
+                raise sheet.error(data.label, "no training row has a label. Rows that were shown need a 1 or a 0")
+        rows = _spread(sheet, rows)
         keys = reader.read(rows)[1]
         ids = {name: Profiled(name, Guess(CATEGORY), keys[name]) for name in keys if name != data.request_id}
         requests = requests_of(data, keys, source, rows) if source.is_log else None
         labels = reader.labels(data.label, rows, set()).astype(np.float32) if source.is_log else None
-        roles = {i for name in (*in_a_log, *data.labels, data.position, data.time) if name for i in sheet.matches(name)}
+        roles = {
+            i
+            for name in (*in_a_log, *data.labels, data.position, data.time, teacher)
+            if name
+            for i in sheet.matches(name)
+        }
         format = reader.format.model_copy(update=_shared_layout(formats, data))
         times = reader.times(rows)
         if times is not None and times.max() < SMALL_TIMES * 1e6 and not (format.time_unit or data.csv.time_unit):
@@ -106,8 +117,8 @@ def profile(source: Source, data: Data) -> Profile:
         found = Profile({}, {}, ids, labels, times, requests, sheet.rows <= _MOST_ROWS, format)
         if labels is not None and source.role == "train":
             found.objectives = guess_objectives(sheet, reader, data, rows, labels)
-            if data.position:
-                sheet.require(data.position)
+            for name in filter(None, (data.position, teacher)):
+                sheet.require(name)
         item = ids.get(data.item_id or "")
         ignored = {i: name for name in data.ignore for i in sheet.matches(name)}
         for position, name in enumerate(sheet.names):
@@ -130,11 +141,10 @@ def profile(source: Source, data: Data) -> Profile:
 def _without_test_rows(source: Source, sheet: Sheet, reader: SheetReader, data: Data) -> Array:
     if not source.is_log or data.valid or data.test:
         return np.arange(sheet.rows)
-    negatives = set[bool]()
 
     def facts(rows: range) -> Events:
         requests = requests_of(data, reader.read(rows)[1], source, np.array(rows)) if data.request_id else None
-        return Events.of({}, reader.labels(data.label, rows, negatives), time=reader.times(rows), request=requests)
+        return Events.of({}, np.zeros(len(rows)), time=reader.times(rows), request=requests)
 
     log = StoredLog.of(map(facts, sheet.batches()))
     return np.flatnonzero(split_numbers(log, CUTS, str(sheet.file)) < len(CUTS))

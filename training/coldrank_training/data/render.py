@@ -36,6 +36,8 @@ def render(draft: Draft, paths: dict[str, str | tuple[str, ...]]) -> str:
         ):
             features[section].yaml_add_eol_comment(comment, name, column=0)
     document = CommentedMap(data=data, features=features)
+    if teacher := draft.spec.train.teacher_column:
+        document["train"] = _inline({"teacher_column": teacher})
     document.yaml_set_start_comment(_HEADING)
     writer, text = YAML(), StringIO()
     writer.indent(sequence=4, offset=2)

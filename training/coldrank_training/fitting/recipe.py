@@ -169,6 +169,7 @@ class Recipe:
             model=model,
             train_rows=len(self.dataset.train),
             l2=setting.l2,
+            ranker_share=setting.ranker_share,
             chosen=best.name,
             trials=self.trials[earlier:],
             quality=self.quality(data, [best.model]),
@@ -181,7 +182,9 @@ class Recipe:
             seconds=time.monotonic() - started,
         )
         kept = copy.deepcopy(best.model).cpu()  # the original may be in the teacher, which stays on the device
-        return Run(summary, kept, data.snapshot, self.dataset.sample, held, single.optimizer)
+        # A ranker's scores give small gradients. With Adam's estimate of those, a click would cause a leap.
+        optimizer = fits[min(fits, key=lambda each: each.ranker_share)].optimizer
+        return Run(summary, kept, data.snapshot, self.dataset.sample, held, optimizer)
 
     def quality(self, data: EncodedDataset, models: Sequence[Network]) -> dict[str, Quality]:
         """Of the mean of the models' calibrated logits, by split. Test labels are read only to report."""

@@ -17,6 +17,7 @@ _OWN_BUCKETS = 32  # positions below this have a bucket each, and higher ones sh
 _PRIOR_ROWS = 50  # that a position's click rate is smoothed with
 _EXTREME = 0.001  # of a numeric label's values at each end, which are learned as if they were less extreme
 _MOST_WEIGHT = 100.0
+_RARITY_POWER = 0.25  # a rare label has small gradients, and unweighted would still be learning when the others peak
 
 
 def targets_of(encoder: Encoder, events: Events) -> Tensors:
@@ -75,6 +76,8 @@ def label_scales(spec: Spec, rows: Events) -> dict[str, LabelScale]:
         share = float((shares.sum() + 0.01) / (len(shares) + 0.02))
         if objective.kind == "number" and own.any():
             weight = min(share * (1 - share) / max(float(shares.var()), 1e-12), _MOST_WEIGHT)
+        elif 0 < (variance := float(values[name].var())) < rows.labels.var():
+            weight = min((float(rows.labels.var()) / variance) ** _RARITY_POWER, _MOST_WEIGHT)
         scales[name] = LabelScale(low=low, span=high - low, share=share, weight=weight)
     return scales
 
