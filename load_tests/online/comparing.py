@@ -5,6 +5,7 @@ import time
 import common
 import numpy as np
 
+from coldrank.bench.tables import markdown
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.live.opening import open_store
 from coldrank.traffic.report import report
@@ -22,26 +23,20 @@ with common.scratch() as (models, state):
         qps = common.usable_qps(server, bundle, options) / 2
         arrivals, target = common.steady(qps, options.seconds), common.target_of(server, bundle, options.candidates)
 
-        def measure(role: str, name: str) -> None:
+        def measure(role: str, name: str) -> list[str]:
             while f'role="{role}",version=' not in client.get("/metrics").text:
                 time.sleep(0.1)
             latencies, shadowed = target.latencies_ms(arrivals), ""
             if role == "shadow":
                 shadow = report(registry, open_store(state)).versions[-1]
                 shadowed = f"{shadow.requests / (shadow.requests + shadow.skipped):.0%}"
-            common.print_row(
-                {
-                    "": name,
-                    "QPS": f"{qps:,.0f}",
-                    "Failed": np.isinf(latencies).sum(),
-                    "p50 ms": f"{np.median(latencies):.2f}",
-                    "p99 ms": f"{common.p99(latencies):.2f}",
-                    "Requests that the shadow scored": shadowed,
-                }
-            )
+            times = f"{np.median(latencies):.2f}", f"{common.p99(latencies):.2f}"
+            return [name, f"{qps:,.0f}", str(np.isinf(latencies).sum()), *times, shadowed]
 
-        measure("served", "One version")
+        rows = [measure("served", "One version")]
         registry.publish(bundle, shadow=True)
-        measure("shadow", "With a shadow")
+        rows.append(measure("shadow", "With a shadow"))
         registry.split({"1": 50, "2": 50})
-        measure("split", "Split in halves")
+        rows.append(measure("split", "Split in halves"))
+
+print(markdown(["", "QPS", "Failed", "p50 ms", "p99 ms", "Requests that the shadow scored"], rows))
