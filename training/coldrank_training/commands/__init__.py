@@ -9,9 +9,11 @@ from coldrank_training.commands.export import export
 from coldrank_training.commands.init import init
 from coldrank_training.commands.learn import learn
 from coldrank_training.commands.select import select
+from coldrank_training.commands.simulate import simulate
 from coldrank_training.commands.train import train
 
 
 def register(app: typer.Typer) -> None:
     for command in (demo, init, train, select, compare, export, evaluate, learn):
         app.command()(command)
+    app.add_typer(simulate, name="simulate")

@@ -20,8 +20,8 @@ from scipy.special import expit
 from coldrank.features.values import Array
 
 PLANTED_CROSSES = ("region_x_brand", "likes_genre")
-_REGIONS, _BRANDS, _GENRES, _TABS, _TASTE = 24, 30, 40, 4, 4
-_START_MS, _DAY_MS = 1_767_225_600_000, 86_400_000
+_REGIONS, BRANDS, _GENRES, TABS, _TASTE = 24, 30, 40, 4, 4
+_START_MS, DAY_MS = 1_767_225_600_000, 86_400_000
 _REPEATED = 0.25  # of the views, in a log with repeats
 _CLICKED_BEFORE, _SKIPPED_BEFORE = 1.0, -0.7  # added to the logit of a repeat
 _CHUNK = 1_000_000
@@ -86,12 +86,11 @@ class Simulation:
         """Write the log, the side tables and a spec for them. Returns the spec's path."""
         folder.mkdir(parents=True, exist_ok=True)
         random = np.random.default_rng(self.seed)
-        world = (_ChangingWorld if self.trends_and_repeats else _World)(self, random)
-        _save(folder / "users.parquet", world.users, _USERS)
-        _save(folder / "items.parquet", world.items, _ITEMS)
+        world = (_ChangingWorld if self.trends_and_repeats else World)(self, random)
+        save_tables(folder, world.users, world.items)
         for part, start in enumerate(range(0, self.rows, _CHUNK)):
             events = world.events(np.arange(start, min(start + _CHUNK, self.rows)), random)
-            _save(folder / f"log-{part:03}.parquet", events, "* replace (make_timestamp(time * 1000) as time)")
+            save_log(folder / f"log-{part:03}.parquet", events)
         path = folder / "spec.yaml"
         path.write_text("# A simulated log.\n" + yaml.safe_dump(world.spec(), sort_keys=False), encoding="utf-8")
         return path
@@ -101,6 +100,16 @@ _USERS = (
     "* exclude (g0, g1, g2) replace ('region ' || region as region), ['g' || g0, 'g' || g1, 'g' || g2] liked_genres"
 )
 _ITEMS = "* exclude (g0, g1), ['g' || g0, 'g' || g1] genres"
+
+
+def save_tables(folder: Path, users: dict[str, Array], items: dict[str, Array]) -> None:
+    _save(folder / "users.parquet", users, _USERS)
+    _save(folder / "items.parquet", items, _ITEMS)
+
+
+def save_log(path: Path, rows: dict[str, Array]) -> None:
+    """Their `time` is in milliseconds since 1970."""
+    _save(path, rows, "* replace (make_timestamp(time * 1000) as time)")
 
 
 def _save(path: Path, columns: dict[str, Array], select: str) -> None:
@@ -117,7 +126,7 @@ def _genres(random: np.random.Generator, rows: int, count: int) -> dict[str, Arr
     return {f"g{at}": np.ascontiguousarray(drawn[:, at] % _GENRES) for at in range(count)}
 
 
-class _World:
+class World:
     step_ms = 2000  # between views
 
     def __init__(self, simulation: Simulation, random: np.random.Generator) -> None:
@@ -133,7 +142,7 @@ class _World:
         }
         self.items: dict[str, Array] = {
             "item_id": np.arange(items),
-            "brand": random.integers(_BRANDS, size=items),
+            "brand": random.integers(BRANDS, size=items),
             "price": random.lognormal(3, 1, items).round(2),
             "noise_colour": random.integers(12, size=items),
             "noise_weight": random.uniform(0, 5, items).round(2),
@@ -142,16 +151,30 @@ class _World:
         self._user_bias = random.normal(0, 0.4, users) + (45 - self.users["age"]) / 50
         self._item_bias = random.normal(0, 0.4, items) - 0.4 * (np.log(self.items["price"] + 1) - 3)
         self._user_taste, self._item_taste = (random.normal(0, 0.4, (count, _TASTE)) for count in (users, items))
-        self._tab = np.linspace(-0.4, 0.4, _TABS)
-        self._region_brand = random.normal(0, 0.9, (2, _REGIONS, _BRANDS)) + random.normal(0, 0.4, (2, 1, _BRANDS))
+        self._tab = np.linspace(-0.4, 0.4, TABS)
+        self._region_brand = random.normal(0, 0.9, (2, _REGIONS, BRANDS)) + random.normal(0, 0.4, (2, 1, BRANDS))
         exposure = 1 / (random.permutation(items) + items / 50)
-        self._exposure = exposure / exposure.sum()
+        self.exposure = exposure / exposure.sum()
 
     def spec(self) -> dict[str, Any]:
         return SPEC
 
+    def logits(self, user: Array, item: Array, tab: Array, era: Array | int = 0) -> Array:
+        """Of a click. The arrays broadcast, and `era` is 1 after the shift."""
+        liked = [self.users[u][user] == self.items[i][item] for u in ("g0", "g1", "g2") for i in ("g0", "g1")]
+        logit: Array = (
+            self._user_bias[user]
+            + self._item_bias[item]
+            + self._tab[tab]
+            + (self._user_taste[user] * self._item_taste[item]).sum(axis=-1)
+            + self._region_brand[era, self.users["region"][user], self.items["brand"][item]]
+            + 1.2 * np.any(liked, 0)
+            - 1.2
+        )
+        return logit
+
     def _shown(self, user: Array, random: np.random.Generator) -> Array:
-        return random.choice(len(self._item_bias), len(user), p=self._exposure)
+        return random.choice(len(self._item_bias), len(user), p=self.exposure)
 
     def _chances(self, logit: Array, luck: Array, user: Array, item: Array, time: Array) -> Array:
         """Of a click, which happens where `luck` is below it."""
@@ -162,19 +185,8 @@ class _World:
         count = len(rows)
         user = random.integers(len(self._user_bias), size=count)
         item, time = self._shown(user, random), _START_MS + rows * self.step_ms
-        tab, era = random.integers(_TABS, size=count), (rows >= self._shift_row).astype(int)
-        liked = np.any(
-            [self.users[u][user] == self.items[i][item] for u in ("g0", "g1", "g2") for i in ("g0", "g1")], 0
-        )
-        logit = (
-            self._user_bias[user]
-            + self._item_bias[item]
-            + self._tab[tab]
-            + (self._user_taste[user] * self._item_taste[item]).sum(axis=1)
-            + self._region_brand[era, self.users["region"][user], self.items["brand"][item]]
-            + 1.2 * liked
-            - 1.2
-        )
+        tab, era = random.integers(TABS, size=count), (rows >= self._shift_row).astype(int)
+        logit = self.logits(user, item, tab, era)
         luck = random.random(count)
         chance = self._chances(logit, luck, user, item, time)
         click = (luck < chance).astype(np.int64)
@@ -189,7 +201,7 @@ class _World:
         }
 
 
-class _ChangingWorld(_World):
+class _ChangingWorld(World):
     """With trends and repeats. A view depends on earlier ones, so they are made one at a time."""
 
     step_ms = 60_000
@@ -198,7 +210,7 @@ class _ChangingWorld(_World):
         super().__init__(simulation, random)
         # A trend is a wave, with a period in days and a phase.
         self._brand_waves, self._item_waves = (
-            random.uniform([5, 0], [12, 1], (count, 2)) for count in (_BRANDS, simulation.items)
+            random.uniform([5, 0], [12, 1], (count, 2)) for count in (BRANDS, simulation.items)
         )
         self._seen: list[list[int]] = [[] for _ in range(simulation.users)]
         self._memory: dict[tuple[int, int], float] = {}  # by user and item: what the last view adds to the next
@@ -217,7 +229,7 @@ class _ChangingWorld(_World):
 
     def _chances(self, logit: Array, luck: Array, user: Array, item: Array, time: Array) -> Array:
         for period, phase in (self._brand_waves[self.items["brand"][item]].T, self._item_waves[item].T):
-            logit = logit + 0.7 * np.sin(2 * np.pi * (time / _DAY_MS / period + phase))
+            logit = logit + 0.7 * np.sin(2 * np.pi * (time / DAY_MS / period + phase))
         chance = np.empty(len(logit))
         for at, pair in enumerate(zip(user.tolist(), item.tolist(), strict=True)):
             chance[at] = expit(logit[at] + self._memory.get(pair, 0))

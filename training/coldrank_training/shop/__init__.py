@@ -1,0 +1,1 @@
+"""A simulated shop, on whose logs and visitors the manual can be followed."""
