@@ -106,9 +106,8 @@ def validation_score(quality: Quality) -> float:
 
 
 def _order_score(quality: Quality | LabelQuality) -> float:
-    if quality.request_auc is not None:
-        return 0.8 * quality.request_auc + 0.2 * quality.auc
-    return (quality.gauc + quality.auc) / 2
+    """The overall AUC gets little weight, since much of it is about which users click, and that changes no ranking."""
+    return 0.8 * (quality.gauc if quality.request_auc is None else quality.request_auc) + 0.2 * quality.auc
 
 
 class _Record(Strict):
