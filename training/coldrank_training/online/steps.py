@@ -1,5 +1,8 @@
 """The rows of each step of online learning, and its loss."""
 
+import math
+from itertools import zip_longest
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,10 +23,18 @@ _LOSS = Loss()
 
 
 def batches(examples: Events) -> list[Array]:
-    """The places of each step's rows. A request's rows stay together, where its first one is."""
-    size = _BATCH if examples.chances is None else _DRAWN_BATCH
-    order, firsts = by_request(np.arange(len(examples)) if examples.requests is None else examples.requests)
-    return np.split(order, np.unique(np.searchsorted(firsts, firsts[::size]))[1:])
+    """The places of each step's rows. A request's rows stay together, where its first one is.
+
+    Late labels are spread evenly over the steps. Together they would make one huge gradient, after which Adam takes
+    small steps for a long time.
+    """
+    size, shown = _BATCH if examples.chances is None else _DRAWN_BATCH, np.flatnonzero(examples.views)
+    order, firsts = by_request(shown if examples.requests is None else examples.requests[shown])
+    steps = np.split(shown[order], np.unique(np.searchsorted(firsts, firsts[::size]))[1:])
+    late = np.flatnonzero(~examples.views)
+    corrections = np.array_split(late, max(len(steps), math.ceil(len(late) / size)))
+    both = (np.concatenate(pair) for pair in zip_longest(steps, corrections, fillvalue=late[:0]))
+    return [rows for rows in both if len(rows)]
 
 
 def loss_of_step(model: Network, encoder: Encoder, x: Batch, batch: Events) -> Tensor:
