@@ -99,6 +99,7 @@ def export_graphs(
     axes = {("user", "user"): "users", ("item", "item"): "items", ("pair", "item"): "rows", ("pair", "pair"): "pairs"}
     shapes = {key: {0: torch.export.Dim(axis)} for key, axis in axes.items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of every optional package that is absent
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # and this of every constant that is kept
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module,

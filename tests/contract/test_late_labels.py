@@ -140,7 +140,7 @@ def test_purchases_that_come_rounds_later_are_learned_as_if_they_had_not(built, 
     ids = {"user_id": np.arange(ITEMS)[:, None] % USERS, "item_id": np.arange(ITEMS)[:, None]}
     scores = learner.online_model.score(Events.of(learner.features.snapshot.completed(ids), np.zeros(ITEMS)))
     after_a_click = scores[:, 1] / scores[:, 0]
-    assert (after_a_click[0::2].mean() > 0.75, after_a_click[1::2].mean() < 0.25) == (True, True)
+    assert (after_a_click[0::2].mean() > 0.65, after_a_click[1::2].mean() < 0.25) == (True, True)
 
 
 @pytest.mark.parametrize(

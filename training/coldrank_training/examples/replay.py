@@ -79,8 +79,8 @@ def as_seen(
     def parts() -> Iterator[Events]:
         for part in waiting.in_time_order():
             cuts, shown, pieces = part["time"], part["shown"], []
-            starts, has_time = np.unique(np.searchsorted(cuts, cuts[::step_rows])), uniform(cuts, 2) >= timeless
-            for own in map(slice, starts, [*starts[1:], len(part)]):
+            has_time = uniform(cuts, 2) >= timeless
+            for own in steps_of(cuts, step_rows):
                 store = replay.before(int(cuts[own.start]))
                 times = shown[own] if store.newest is None else np.where(has_time[own], shown[own], store.newest)
                 pieces.append(store.completed(take(part.columns, own), times=times))
@@ -88,6 +88,12 @@ def as_seen(
             yield part.with_columns(columns).with_facts(time=shown)
 
     return StoredLog.of(parts())
+
+
+def steps_of(keys: Array, size: int) -> list[slice]:
+    """Runs of about `size` rows. `keys` are ascending, and rows with equal ones stay together."""
+    starts = np.unique(np.searchsorted(keys, keys[::size])).tolist()
+    return list(map(slice, starts, [*starts[1:], len(keys)]))
 
 
 def _by_arrival(events: Events, delays: Delays, together: str | None) -> Events:

@@ -63,7 +63,7 @@ def without_embeddings(model: OnlineModel, users: Array, run: Run) -> tuple[Enco
         "pair": np.r_[kept["pair"], len(old.pairs)],
     }
     vocabularies = Vocabularies(KeyIndex(old.user.keys[kept["user"]]), joined(old.item), old.pairs[kept["pair"]])
-    state |= {part: grown(state[part], model.average, rows) for part in ("weights", "optimizer")}
+    state |= {part: grown(state[part], model.average, rows) for part in ("weights", "average", "optimizer")}
     state |= {"waiting": waiting, "owners": without_users(state["owners"], users)}
     return Encoder(encoder.spec, encoder.statistics, vocabularies), state
 

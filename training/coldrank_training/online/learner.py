@@ -72,8 +72,8 @@ class Learner:
     """A round changes nothing on disk but by publishing and then checkpointing, so after a kill it is simply redone.
 
     Most rounds cost only what their events change. They save the changes since the last full checkpoint, and if that
-    was published as a version, publish deltas of it, for which the model is frozen. Every `full_every` events the model
-    is thawed and a full checkpoint is saved. The next version to pass the gate is then a full one.
+    was published as a version, publish deltas of it, for which the average is frozen. Every `full_every` events it is
+    thawed and a full checkpoint is saved. The next version to pass the gate is then a full one.
     """
 
     def __init__(self, path: Path, store: Store, registry: ModelRegistry, settings: Settings) -> None:

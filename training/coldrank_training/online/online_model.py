@@ -53,8 +53,8 @@ class OnlineModel:
     """`state` has the `PARTS`, as plain arrays. The model keeps track of what changes from then on, or from the last
     `rebase`, so that this can be saved and published alone.
 
-    While it `is_frozen`, it learns nothing that the item stage shares between items. So no item's terms change but
-    through the embedding of its own id.
+    While it `is_frozen`, the average keeps the weights that the item stage shares between items as they were. So no
+    item's terms change but through the embedding of its own id. The model itself goes on learning all of them.
     """
 
     def __init__(self, kind: str, encoder: Encoder, state: Parts, learning_rate: float) -> None:
@@ -80,25 +80,28 @@ class OnlineModel:
     def _build(self, state: Parts) -> None:
         self._sides = sides = table_sides(model := MODELS[self.kind](self.encoder))
         self._loop = TrainingLoop(model, self._learning_rate, lambda name: _TABLES[sides[name]])
-        average = state["weights"] | state["average"]
-        self._loop.restore({**state, "weights": state["weights"] | {n: average[n] for n in sides}, "average": average})
+        self._loop.restore({**state, "average": state["weights"] | state["average"]})
         own, averaged = dict(model.named_parameters()), dict(self.average.named_parameters())
-        sparse = self._loop.optimizer.sparse
-        self._tables = {name: GrowingTable(own[name], averaged[name], sparse[own[name]]) for name in sides}
+        self._tables = {
+            name: GrowingTable(own[name], averaged[name], self._loop.optimizer.sparse[own[name]], apart=side == "item")
+            for name, side in sides.items()
+        }
         for name, rows in state.get("rows", {}).items():
             self._tables[name].note_changes(rows)
         self._dense = {name: (own[name], averaged[name]) for name in own if name not in sides}
         self._shared = _read_by_item_stage(model, self.encoder) & self._dense.keys()
 
     def freeze(self) -> None:
-        """At the weights of the average, which the last full version has."""
         self.is_frozen = True
-        for own, averaged in (self._dense[name] for name in self._shared):
-            own.requires_grad_(False).copy_(averaged)
 
     def thaw(self) -> None:
+        """The average catches up with what the model has learned meanwhile."""
+        if self.is_frozen:
+            for own, averaged in (self._dense[name] for name in self._shared):
+                averaged.copy_(own.detach())
+            for table in self._tables.values():
+                table.pass_on()
         self.is_frozen = False
-        self._loop.model.requires_grad_(True)
 
     def lifted(self, lift: float) -> Network:
         """The average as it is now, with this added to the main label's logit."""
@@ -111,8 +114,8 @@ class OnlineModel:
         return self._weights() | {"waiting": self._admitted.waiting, "owners": self._owners.all()}
 
     def _weights(self) -> dict[str, Columns]:
-        state = self._loop.state()
-        return state | {"average": {name: each for name, each in state["average"].items() if name not in self._tables}}
+        state, shared = self._loop.state(), [name for name, table in self._tables.items() if not table.is_apart]
+        return state | {"average": {name: each for name, each in state["average"].items() if name not in shared}}
 
     def changes(self) -> dict[str, Columns]:
         """The `CHANGED_PARTS`, which `with_changes` lays over the earlier state."""
@@ -150,7 +153,8 @@ class OnlineModel:
             return Table.empty()
         names = [name for name, side in self._sides.items() if side == "item"]
         rows = np.unique(np.concatenate([self._tables[name].changed_rows() for name in names]))
-        # A value of another column that was just admitted turns into a key that no item has, which does no harm.
+        rows = rows[rows >= bag.reserved]
+        # A value of another column turns into a key that no item has, which does no harm.
         keys = unmix(keys_at(self.encoder.vocabularies.item, rows - bag.reserved), salt(item_id))
         return Table(KeyIndex(keys), {name: self.average.get_parameter(name).numpy()[rows] for name in names})
 
@@ -189,8 +193,8 @@ class OnlineModel:
         if (real := examples.views if examples.chances is None else examples["label"]).any():
             self._grow(examples.take(real))
         dropout, generator = FeatureDropout(self.encoder, torch.device("cpu")), torch.Generator().manual_seed(seed)
-        learning = [pair for pair in self._dense.values() if pair[0].requires_grad]
-        weights, averages = [own.detach() for own, _ in learning], list[Tensor](each for _, each in learning)
+        followed = [pair for name, pair in self._dense.items() if not (self.is_frozen and name in self._shared)]
+        weights, averages = [own.detach() for own, _ in followed], list[Tensor](each for _, each in followed)
         for rows in batches(examples):
             batch = examples.take(rows)
             x = to_torch(self.encoder.encode(batch.columns, len(batch)))
@@ -199,9 +203,11 @@ class OnlineModel:
             own_rows = self._own_item_rows(x) if self.is_frozen else None
             dropout(x, generator)
             loss_of_step(self._loop.model, self.encoder, x, batch).backward()  # type: ignore[no-untyped-call]
-            for name, table in self._tables.items():
-                table.before_step(own_rows if self._sides[name] == "item" else None)
+            updated = {table: table.rows_with_a_gradient() for table in self._tables.values()}
             self._loop.optimizer.step()
+            for table, changed in updated.items():
+                table.note_changes(changed.numpy())
+                table.pass_on(changed if own_rows is None else own_rows)
             torch._foreach_lerp_(averages, weights, 1 / _AVERAGE_STEPS)
         return scores
 
@@ -209,7 +215,7 @@ class OnlineModel:
 def with_changes(state: Parts, changes: Parts) -> dict[str, Columns]:
     """The state of a model that was in `state`, and has since had these `changes`."""
     result, rows = {**state, **changes}, changes["rows"]
-    for part in ("weights", "optimizer"):
+    for part in ("weights", "average", "optimizer"):
         result[part] = {
             key: Patch(array, rows[name]).onto(state[part][key]) if (name := table_of(key)) in rows else array
             for key, array in changes[part].items()

@@ -40,7 +40,10 @@ class OpenVersions:
         return next(filter(None, map(self.get, self._registry.preferred())), None)
 
     def in_service(self) -> list[Bundle]:
-        return list(filter(None, [self.current(), *map(self.get, self._registry.in_service())]))
+        """This also lets go of the other deltas, each of which may hold a copy of the large tables."""
+        found = list(filter(None, [self.current(), *map(self.get, self._registry.in_service())]))
+        self._open = {number: each for number, each in self._open.items() if each in found or not each.delta}
+        return found
 
 
 class _Record(Strict):

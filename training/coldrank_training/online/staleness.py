@@ -7,7 +7,7 @@ import numpy as np
 from coldrank.events.batch import Events
 from coldrank.features.values import stack
 from coldrank.live.features import LiveFeatures
-from coldrank_training.examples.replay import first_times
+from coldrank_training.examples.replay import first_times, steps_of
 
 _STEPS, _LONGEST_STEP = 32, 300  # in which the store moves on over some rows, and the rows of one
 _MOST_WAITING = 1_000_000  # events. Beyond that, the oldest are counted early
@@ -55,8 +55,7 @@ class LaggingStore:
         known_to = first_times(rows["time"], rows.requests) - delay
         order, lagging, pieces = np.argsort(known_to, kind="stable"), self, []
         size = min(max(len(rows) // _STEPS, 1), _LONGEST_STEP)
-        starts = np.unique(np.searchsorted(known_to[order], known_to[order][::size]))
-        for piece in np.split(order, starts[1:]):
+        for piece in (order[step] for step in steps_of(known_to[order], size)):
             lagging, some = lagging._before(int(known_to[piece[0]])), rows.take(piece)
             pieces.append(lagging.features.snapshot.completed(some.columns, times=some["time"]))
         places = np.argsort(order)

@@ -13,6 +13,7 @@ from coldrank.features.encoder import Encoder
 from coldrank.features.values import Array
 from coldrank.live.outcomes import as_before
 from coldrank_export.staged import Batch, to_torch
+from coldrank_training.examples.replay import steps_of
 from coldrank_training.fitting.objectives import Loss, loss_within_requests
 from coldrank_training.fitting.targets import targets_of
 from coldrank_training.models import Network
@@ -30,9 +31,9 @@ def batches(examples: Events) -> list[Array]:
     """
     size, shown = _BATCH if examples.chances is None else _DRAWN_BATCH, np.flatnonzero(examples.views)
     order, firsts = by_request(shown if examples.requests is None else examples.requests[shown])
-    steps = np.split(shown[order], np.unique(np.searchsorted(firsts, firsts[::size]))[1:])
+    steps = [shown[order[step]] for step in steps_of(firsts, size)]
     late = np.flatnonzero(~examples.views)
-    corrections = np.array_split(late, max(len(steps), math.ceil(len(late) / size)))
+    corrections = np.array_split(late, max(1, len(steps), math.ceil(len(late) / size)))
     both = (np.concatenate(pair) for pair in zip_longest(steps, corrections, fillvalue=late[:0]))
     return [rows for rows in both if len(rows)]
 

@@ -8,26 +8,27 @@ from coldrank.features.values import Array, Columns
 from coldrank_training.fitting.optimizer import SparseTable
 
 _ROOM = 1.25  # times its rows, that a table makes room for when it is full
-ROW_STATE = ("exp_avg_sq", "updated")  # the optimizer's arrays that have a row for each of the table's
+_ROW_STATE = ("exp_avg_sq", "updated")  # the optimizer's arrays that have a row for each of the table's
 
 
 class GrowingTable:
-    """The model and its running average share it, since averaging would touch every row in every step."""
+    """The model and its running average share it, since averaging would touch every row in every step.
 
-    def __init__(self, parameter: nn.Parameter, averaged: nn.Parameter, optimizer: SparseTable) -> None:
-        self._parameters, self._optimizer = (parameter, averaged), optimizer
-        self._memory: dict[str, Tensor] = {
-            "weights": parameter.data,
-            "changed": torch.zeros(len(parameter), dtype=torch.bool),
-        }
-        self._memory |= {part: optimizer.state[part] for part in ROW_STATE}
+    With `apart`, the average has a table of its own, which gets only the rows that are passed on to it.
+    """
+
+    def __init__(self, parameter: nn.Parameter, averaged: nn.Parameter, optimizer: SparseTable, *, apart: bool) -> None:
+        self._parameter, self._averaged, self._optimizer, self.is_apart = parameter, averaged, optimizer, apart
+        self._memory = {"weights": parameter.data, "changed": torch.zeros(len(parameter), dtype=torch.bool)}
+        self._memory |= {part: optimizer.state[part] for part in _ROW_STATE}
+        self._memory |= {"average": averaged.data} if apart else {}
         self._resize(len(parameter))
 
     def _resize(self, rows: int) -> None:
         self._rows = rows
-        for parameter in self._parameters:
-            parameter.data = self._memory["weights"][:rows]
-        self._optimizer.state |= {part: self._memory[part][:rows] for part in ROW_STATE}
+        self._parameter.data = self._memory["weights"][:rows]
+        self._averaged.data = self._memory["average" if self.is_apart else "weights"][:rows]
+        self._optimizer.state |= {part: self._memory[part][:rows] for part in _ROW_STATE}
 
     def append(self, sources: Array) -> None:
         """New rows, each a copy of one that it has."""
@@ -40,18 +41,19 @@ class GrowingTable:
         self._resize(end)
         self.note_changes(np.arange(start, end))
 
-    def before_step(self, only: Tensor | None = None) -> None:
-        """Note the rows that have a gradient, after dropping that of any row that is not among `only`."""
-        parameter = self._parameters[0]
-        if parameter.grad is None:
-            return
-        gradient = parameter.grad.coalesce()
-        if only is not None:
-            kept = torch.isin(gradient.indices()[0], only)
-            rows, values = gradient.indices()[:, kept], gradient.values()[kept]
-            gradient = torch.sparse_coo_tensor(rows, values, gradient.shape, check_invariants=False, is_coalesced=True)
-        parameter.grad = gradient
-        self.note_changes(gradient.indices()[0].numpy())
+    def rows_with_a_gradient(self) -> Tensor:
+        if self._parameter.grad is None:
+            return torch.empty(0, dtype=torch.int64)
+        self._parameter.grad = gradient = self._parameter.grad.coalesce()
+        return gradient.indices()[0]
+
+    def pass_on(self, rows: Tensor | None = None) -> None:
+        """Give the average these rows, or every row in which it differs."""
+        if self.is_apart:
+            weights = self._parameter.data
+            rows = (weights != self._averaged).any(dim=1).nonzero()[:, 0] if rows is None else rows
+            self._averaged.data[rows] = weights[rows]
+            self.note_changes(rows.numpy())
 
     def note_changes(self, rows: Array) -> None:
         self._memory["changed"].numpy()[rows] = True
