@@ -180,13 +180,16 @@ def test_restarts_pruning_rollbacks_and_deletions(run_path, bundle_path, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_full_version_follows_after_so_many_events_and_learns_the_shared_weights(run_path, bundle_path, tmp_path):
-    loop, shared = Loop(run_path, bundle_path, tmp_path, full_every=1000), []
+def test_a_full_version_follows_after_so_many_events_and_brings_the_shared_weights(run_path, bundle_path, tmp_path):
+    loop, shared, learned = Loop(run_path, bundle_path, tmp_path, full_every=1000), [], set()
     for _ in range(4):
         is_delta = bool(loop.round().delta)
-        shared.append((is_delta, float(loop.learner.online_model.average.item_factor.weight.sum())))
+        state = loop.learner.online_model.state()
+        shared.append((is_delta, float(state["average"]["item_factor.weight"].sum())))
+        learned.add(float(state["weights"]["item_factor.weight"].sum()))
     assert [is_delta for is_delta, _ in shared] == [False, True, True, False]
     assert shared[0][1] == shared[1][1] == shared[2][1] != shared[3][1]
+    assert len(learned) == 4
 
     moved = shutil.copytree(loop.registry.folder(3), tmp_path / "elsewhere")
     for refused in (Bundle, Ranker):

@@ -81,7 +81,7 @@ def test_the_learner_forgets_every_entry_of_the_user_and_no_other(built, tmp_pat
     after = LearnerState.latest(registry.path / ".learner", "*")
     assert entries(after, own) == dict.fromkeys(entries(before, own), 0)
     assert entries(after, others) == entries(before, others)
-    assert not any(7 in rows[:, 1] for rows in (*after.counter_owners.values(), *after.model["owners"].values()))
+    assert not any(7 in rows[:, 1] for rows in (*after.counter_owners.all().values(), *after.model["owners"].values()))
     examples = Events.of(others, np.zeros(len(others["user_id"])))
     np.testing.assert_array_equal(
         *(OnlineModel("cold", each.snapshot.encoder, each.model, 0.1).score(examples) for each in (before, after))

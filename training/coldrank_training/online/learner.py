@@ -187,6 +187,7 @@ class Learner:
 
     def _forget(self, users: Array) -> None:
         """The next version is a full one, since a delta would keep a base in use that has these users."""
+        self.online_model.thaw()
         self._merge()
         recent, (encoder, state) = self._recent_users, without_embeddings(self.online_model, users, self._run)
         self.online_model = OnlineModel(self.online_model.kind, encoder, state, self.settings.learning_rate)
