@@ -16,7 +16,7 @@ from coldrank.spec import Data, Spec
 from coldrank_export.staged import Staged
 from coldrank_training.fitting.calibrate import platt
 from coldrank_training.fitting.objectives import Loss
-from coldrank_training.fitting.targets import position_buckets
+from coldrank_training.fitting.positions import position_buckets
 from coldrank_training.metrics import Evaluator
 
 DATA = Data(train="log", label=["click", "buy", "watch"], objectives={"watch": {"kind": "number"}}, position="slot")

@@ -16,11 +16,14 @@ from coldrank.spec import Spec, Strict, is_timed
 
 
 class RankerScale(Strict):
-    """What turns a score of `train.teacher_column`, or its logit if it is a probability, into the logit of a click."""
+    """A rising curve from the scores of `train.teacher_column` to the logit of a click, as points to interpolate."""
 
-    is_probability: bool
-    scale: float
-    shift: float
+    scores: tuple[float, ...]
+    logits: tuple[float, ...]
+
+    def logits_of(self, scores: Array) -> Array:
+        """NaN where there is no score."""
+        return np.where(np.isnan(scores), np.nan, np.interp(scores, self.scores, self.logits))
 
 
 class Statistics(Strict):
@@ -31,7 +34,9 @@ class Statistics(Strict):
     ranges: dict[str, Range] = {}  # noqa: RUF012  # by timed feature and similarity
     horizon: float | None = None  # the most seconds past the newest event that it was trained to score at
     labels: dict[str, LabelScale] = {}  # noqa: RUF012  # those after the first
-    positions: tuple[float, ...] = ()  # the term that each bucket of `data.position` starts training with
+    positions: tuple[
+        float, ...
+    ] = ()  # by bucket of `data.position` and then by head: the terms that training starts with
     ranker: RankerScale | None = None
 
 

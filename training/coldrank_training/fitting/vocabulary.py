@@ -10,17 +10,20 @@ from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
 from coldrank.features.stamps import SECOND
-from coldrank.features.state import Statistics, Vocabularies
+from coldrank.features.state import RankerScale, Statistics, Vocabularies
 from coldrank.features.timed import Range
 from coldrank.features.values import Array
 from coldrank.features.vectors import Likeness
+from coldrank.heads import LabelScale, heads_of
 from coldrank.kinds import kind_of
 from coldrank.spec import Spec, is_timed
 from coldrank_training.data.key_counts import KeyCounts
 from coldrank_training.data.log import StoredLog
 from coldrank_training.data.vectors import some_vectors
 from coldrank_training.examples.examples import Examples
-from coldrank_training.fitting.targets import label_scales, position_effects, ranker_scale
+from coldrank_training.fitting.positions import position_effects
+from coldrank_training.fitting.ranker_scores import ranker_scale
+from coldrank_training.fitting.targets import label_scales, shares_of
 
 _RANGE_ROWS, _TARGET_ROWS = 500_000, 2_000_000
 _SIMILARITY_ROWS = 20_000
@@ -48,6 +51,15 @@ def _similarity_ranges(encoder: Encoder, examples: Examples) -> dict[str, Range]
     return {name: Likeness.range_of(each) for name, each in values.items()}
 
 
+def _position_effects(
+    spec: Spec, shown: Events, scales: dict[str, LabelScale], ranker: RankerScale | None
+) -> tuple[float, ...]:
+    if not spec.data.position:
+        return ()
+    heads, merits = heads_of(spec.data, scales), ranker.logits_of(shown["teacher"]) if ranker else None
+    return position_effects(heads, shares_of(heads, shown), shown.columns[spec.data.position][:, 0], merits)
+
+
 def logged(spec: Spec, rows: StoredLog) -> Iterator[Events]:
     """The rows whose values count towards an embedding, which a drawn negative's do not."""
     return (part if spec.data.label else part.take(part["label"]) for part in rows)
@@ -60,6 +72,7 @@ def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Enco
     timed = [name for name in features if is_timed(spec.all_features()[name])]
     some = train.only(timed).draw(_RANGE_ROWS, np.random.default_rng(0)).columns if timed else {}
     taught = train.only(spec.data.outcomes).draw(_TARGET_ROWS, np.random.default_rng(0))
+    scales, ranker = label_scales(spec, taught), ranker_scale(spec, taught)
     statistics = Statistics(
         features=tuple(features),
         widths={name: each.width for name, each in fitted.items()},
@@ -67,9 +80,9 @@ def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Enco
         prior=examples.store.encoder.statistics.prior,
         ranges={name: Range.of(values) for name, values in some.items()},
         horizon=examples.horizon and examples.horizon / SECOND,
-        labels=label_scales(spec, taught),
-        positions=position_effects(spec, taught),
-        ranker=ranker_scale(spec, taught),
+        labels=scales,
+        positions=_position_effects(spec, taught.take(taught.views), scales, ranker),
+        ranker=ranker,
     )
     empty, counters = Encoder(spec, statistics, Vocabularies()), {side: KeyCounts(1) for side in (*ENTITIES, "pair")}
     for part in logged(spec, train):

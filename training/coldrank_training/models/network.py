@@ -21,8 +21,8 @@ class Network(Staged):
         self.size, self.hidden = encoder.spec.model.embedding_size, encoder.spec.model.hidden
         self.position: nn.Parameter | None = None  # per bucket and head, a term of the logit that only training adds
         if encoder.spec.data.position:
-            effects = torch.tensor(encoder.statistics.positions or [0.0] * POSITIONS)
-            self.position = nn.Parameter(effects[:, None] * torch.tensor([head.after is None for head in self.heads]))
+            effects = torch.tensor(encoder.statistics.positions or [0.0] * POSITIONS).view(POSITIONS, -1)
+            self.position = nn.Parameter(effects.expand(-1, len(self.heads)).clone())
 
     def pooled(self) -> list[Pooled]:
         """The owners of the embedding tables, which the L2 penalty applies to."""
