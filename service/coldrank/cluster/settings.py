@@ -7,6 +7,7 @@ from pydantic import Field
 
 from coldrank.bundle.shard import Shard
 from coldrank.http.settings import Settings
+from coldrank.s3 import is_s3
 
 
 class ClusterSettings(Settings):
@@ -35,4 +36,5 @@ class ClusterSettings(Settings):
     def anchored(self) -> Self:
         """With paths that mean the same in another working folder."""
         state = self.state if not self.state or "://" in self.state else str(Path(self.state).absolute())
-        return self.model_copy(update={"bundle": self.bundle.absolute(), "state": state})
+        bundle = self.bundle if is_s3(self.bundle) else self.bundle.absolute()
+        return self.model_copy(update={"bundle": bundle, "state": state})
