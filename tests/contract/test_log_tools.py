@@ -263,7 +263,7 @@ def test_too_many_groups_and_a_bad_frame(bundle, log):
 @pytest.mark.slow
 def test_the_examples_of_the_manual(bundle_path, log, tmp_path):
     (tmp_path / "bundle").symlink_to(bundle_path)
-    pq.write_table(log, tmp_path / "last-week.parquet")
+    pq.write_table(log, tmp_path / "later.parquet")
     _, by_tab, _ = run_examples("docs/evaluation.md", tmp_path)
     assert by_tab.count("tab 1") == 2
     assert pq.read_table(tmp_path / "scores.parquet").column_names == ["user_id", "item_id", "time", "click", "score"]
