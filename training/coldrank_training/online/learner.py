@@ -287,7 +287,7 @@ class Learner:
             verdict = gate.compare(snapshot.spec, held, model.score(held), current, self.store, verdict.evidence, level)
             self._note(evidence=verdict.evidence)
         sides = (("candidate", verdict.candidate), ("current", verdict.current))
-        fields = {name: quality.model_dump() for name, quality in sides if quality}
+        fields = {name: quality.model_dump(exclude_defaults=True) for name, quality in sides if quality}
         if verdict.objection:
             log.info("Not published: %s", verdict.objection, extra={"fields": fields})
             return None
