@@ -14,7 +14,7 @@ from coldrank_training.data.profile import Profile, Profiled
 _ENOUGH_ROWS = 20
 _CASES = (str.lower, str.upper, str.title)
 _FLAGS = [0, 1, *(key_of(spelt(word)) for word in ("yes", "no", "y", "n", "t", "f") for spelt in _CASES)]
-_KEEP = "--context or --candidate keeps it, if it is known before ranking"
+_KEEP = "if it is known before ranking, --context keeps it, or in a log with labels --candidate"
 
 
 @dataclass(frozen=True)
