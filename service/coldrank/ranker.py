@@ -212,7 +212,7 @@ class Ranker:
         gone = _deleted(job.source, items.keys, standing.unknown)
         scores = self._scores(job, items, rows, standing, gone, bids)
         if request.top_k is None:
-            job.rank_values = np.nan_to_num(job.values(scores, bids), neginf=0) if job.blend else None
+            job.rank_values = _finite(job.values(scores, bids)) if job.blend else None
             if gone is not None:
                 scores[gone] = 0
             return ids if isinstance(ids, Ids | np.ndarray) else list(ids), scores, unknown
@@ -364,6 +364,11 @@ def _deleted(source: FeatureStore, keys: Array, unknown: Array) -> Array | None:
     gone = unknown.copy()
     gone[unknown] = source.is_deleted("item", keys[unknown])
     return gone if gone.any() else None
+
+
+def _finite(values: Array) -> Array:
+    """A deleted item's value is 0, or the lowest of the others if a blend makes any negative."""
+    return np.asarray(np.maximum(values, values[np.isfinite(values)].min(initial=0)))
 
 
 def _positions(mask: Array) -> Array | slice | None:

@@ -25,7 +25,7 @@ from coldrank.features.store import id_column_of
 from coldrank.features.values import Array, BadValue, Columns, to_keys
 from coldrank.live.outcomes import LATE_PREFIX
 from coldrank.request import Body, Reader, read_column
-from coldrank.spec import Data, Spec
+from coldrank.spec import Spec
 
 MAX_ROWS = 10_000  # of one write
 MAX_ROW_BYTES = 1 << 16
@@ -109,7 +109,7 @@ def read_events(
             values[name] = _as_text(raw, digits.get(name, 0))
     with _naming("event_id"):
         ids = [_event_id(row.get("event_id"), at) for at, row in enumerate(rows)]
-    labels, outcomes = _labels(data, values, len(rows))
+    labels, outcomes = _labels(spec, values, len(rows))
     requests = None
     if data.request_id:
         with _naming(data.request_id):
@@ -130,18 +130,20 @@ def read_events(
     return Events.of(columns | outcomes, labels, raw_values, id=ids, time=times, request=requests)
 
 
-def _labels(data: Data, values: dict[str, pa.Array], count: int) -> tuple[Array, Columns]:
+def _labels(spec: Spec, values: dict[str, pa.Array], count: int) -> tuple[Array, Columns]:
     """The main label, and the other outcomes that are given, with NaN where they are not.
 
-    An event that brings a further label, as a late purchase does, needs no main one.
+    An event that brings a further label, as a late purchase does, needs no main one. Beside the ranker's score a 0
+    does not count as one, since that is how a log has a candidate that was not shown, which is no impression.
     """
-    outcomes, needed = Columns(), np.ones(count, bool)
+    data, outcomes, needed = spec.data, Columns(), np.ones(count, bool)
+    is_scored = ~is_empty(values.get(spec.train.teacher_column or "", pa.nulls(count, pa.string())))
     for name in values.keys() & data.outcomes:
         with _naming(name):
             outcomes[name] = parse_outcome(data, name, values[name])
         if name != data.position:
             outcomes[name][empty := is_empty(values[name])] = np.nan
-            needed &= empty
+            needed &= empty | (is_scored & (outcomes[name][:, 0] == 0))
     if not data.label:
         return needed, outcomes
     with _naming(data.label):

@@ -112,7 +112,7 @@ def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Eve
     data = spec.data
     source = Source.log(data, Path(), str(pattern))
     batches = [
-        Events.of(each.columns, each.labels, _as_text(each.values)).with_facts(
+        Events.of(each.columns, each.labels, _as_text(each.values | _outcomes(data, each))).with_facts(
             time=each.times, request=each.requests, teacher=each.teacher, view=each.views
         )
         for each in further_batches(source, spec, users, items)
@@ -126,6 +126,10 @@ def further_batches(source: Source, spec: Spec, users: Table, items: Table) -> I
     """One more log, a batch at a time and joined on the given tables."""
     sides = {key: table for key, table in ((spec.data.user_id, users), (spec.data.item_id, items)) if key}
     return joined_batches(source, spec, sides)
+
+
+def _outcomes(data: Data, events: Events) -> dict[str, pa.ChunkedArray]:
+    return {name: pa.chunked_array([pa.array(events.columns[name][:, 0], from_pandas=True)]) for name in data.outcomes}
 
 
 def _as_text(values: dict[str, pa.ChunkedArray]) -> pa.Table:

@@ -25,6 +25,7 @@ from coldrank_training.data.sheet import Rows, Sheet
 
 _BATCH_SIZE = 1 << 23
 _LABEL_ADVICE = "Recode the column, or remove such rows"
+_UNSHOWN_ADVICE = "A candidate that was not shown needs your ranker's score, in train.teacher_column (--teacher-column)"
 _TIME_ADVICE = "Every row needs a time; for an unusual spelling set data.csv.time_format, such as '%d.%m.%Y %Hh%M'"
 _SERIAL_DATE = "looks like a spreadsheet's serial date, which counts days since 1900. Export the column as dates"
 
@@ -118,7 +119,8 @@ class SheetReader:
             labels[~unshown] = self.labels(name, np.asarray(rows)[~unshown], negatives)
             return labels
         values = self._label_cells(name, rows)
-        labels = self._parsed(name, values, rows, parse_labels, _LABEL_ADVICE)
+        advice = f"{_LABEL_ADVICE}. {_UNSHOWN_ADVICE}" if values.null_count else _LABEL_ADVICE
+        labels = self._parsed(name, values, rows, parse_labels, advice)
         for value in values.filter(~labels).unique().to_pylist():
             negatives.add("-" in str(value))
             if len(negatives) > 1:

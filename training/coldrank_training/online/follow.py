@@ -103,7 +103,8 @@ def replay(learner: Learner, pattern: str) -> None:
     users, items = (
         Table(KeyIndex(t.index.keys[:0]), take(t.columns, slice(0))) for t in (snapshot.users, snapshot.items)
     )
-    events = as_events(load_log(snapshot.spec, pattern, users, items))
+    rows = load_log(snapshot.spec, pattern, users, items)
+    events = as_events(rows.take(rows.views))  # a candidate that was not shown is no impression
     if snapshot.origin.last_time is not None:
         new = events.take(events["time"] > snapshot.origin.last_time)
         if not len(new):
