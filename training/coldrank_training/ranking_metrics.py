@@ -16,6 +16,17 @@ NAMES = {
     "ndcg_at_10": "NDCG@10",
     "ranker_recall": "ranker's recall",
 }
+MEANINGS = {  # each completes a sentence that begins with its name
+    "gauc": "is the chance that a user's positive row scores above a negative one of theirs; 0.5 is guessing.",
+    "auc": "is the chance that a positive row scores above a negative one, whoever's they are; 0.5 is guessing.",
+    "logloss": "is the error of the scores as probabilities; lower is better.",
+    "rmse": "is the error of a predicted amount, in its own unit; lower is better.",
+    "calibration": "is the mean score over the mean label; 1 is right.",
+    "request_auc": "is the chance that a positive scores above a negative of the same request; 0.5 is guessing.",
+    "recall_at_100": "is the share of the items that a user took which are in their top 100 of the catalog.",
+    "ndcg_at_10": "is 1 if the items that a user took head their top 10 of the catalog, and 0 if none is in it.",
+    "ranker_recall": "is the share of your ranker's best candidates that are in the model's top tenth.",
+}
 
 
 def main_metrics(quality: Quality) -> tuple[str, str]:
@@ -32,6 +43,22 @@ def described(quality: Quality) -> str:
         metric = "gauc" if each.request_auc is None else "request_auc"
         figures.append(f"{label} {NAMES[metric]} {getattr(each, metric):.4f}")
     return ", ".join(figures)
+
+
+def explained(metric: str) -> str:
+    return f"{NAMES[metric]} {MEANINGS[metric]}"
+
+
+def against_popularity(model: Mapping[str, Quality], popularity: Mapping[str, Quality]) -> str:
+    """Whether the model was worth training, by the main metric on the validation rows. Empty without a baseline."""
+    metric = main_metrics(model["valid"])[0]
+    if (baseline := getattr(popularity.get("valid"), metric, None)) is None:
+        return ""
+    own = getattr(model["valid"], metric)
+    figures = f"ranking items by popularity: validation {NAMES[metric]} {own:.4f} against {baseline:.4f}."
+    if own > baseline:
+        return f"The model scores better than {figures}"
+    return f"The model scores no better than {figures} It may need a longer log, or more columns as features."
 
 
 def lines_of(scorers: Mapping[str, Mapping[str, Quality]]) -> list[tuple[str, str, dict[str, Any]]]:

@@ -20,7 +20,7 @@ def cluster(
     route: Annotated[str, typer.Option(help="The path under which the application is served")] = "/",
     **options: Any,
 ) -> None:
-    """Serve on Ray, with each request's candidates split over replicas. One machine is better off with `serve`.
+    """Serve on Ray, with each request split over replicas. One machine is better off with `serve`.
 
     It runs until it is stopped, and then removes the application. The tokens are those of `serve`.
     """

@@ -9,7 +9,7 @@ from coldrank.bundle.listing import Listing
 from coldrank.bundle.registry import KEEP, ModelRegistry, local_bundle
 from coldrank.errors import SpecError, StoreError, shown
 
-models = typer.Typer(help="List, publish, compare and roll back the versions in a MODELS folder.", no_args_is_help=True)
+models = typer.Typer(help="Publish, compare and roll back a server's model versions.", no_args_is_help=True)
 Models = Annotated[
     str, typer.Argument(metavar="MODELS", help="The folder that `coldrank serve` follows: a path or an s3:// URL.")
 ]
@@ -37,7 +37,7 @@ def list_versions(folder: Models) -> None:
         notes = [
             f"{datetime.fromtimestamp(summary.written_at, UTC):%Y-%m-%d %H:%M:%S}Z",
             summary.model,
-            "batch" if summary.position is None else f"online to position {summary.position}",
+            "" if summary.position is None else f"has learned feedback to position {summary.position:,}",
             f"delta of {listing.bases[number]}" if number in listing.bases else "",
             f"logloss {quality.logloss:.4f} on {quality.rows:,} rows" if quality else "",
             "(before the refit)" if quality and quality.before_refit else "",
@@ -55,7 +55,7 @@ def publish(
     keep: Keep = KEEP,
     shadow: Annotated[bool, typer.Option("--shadow", help="As a shadow, so that it answers no request.")] = False,
 ) -> None:
-    """Add a bundle as the newest version, once it has loaded and scored. The folder is made if need be."""
+    """Add a bundle as the newest version. It has to load and score first. The folder is made if need be."""
     from coldrank.ranker import Ranker
 
     path = local_bundle(bundle)
@@ -63,7 +63,7 @@ def publish(
         ranker.warm_up()
     registry = ModelRegistry.create(folder)
     number = registry.publish(path, keep=keep, shadow=shadow)
-    typer.echo(f"Published {ranker.version} as version {number}" + ", a shadow" * shadow)
+    typer.echo(f"Published model {ranker.version} as version {number}" + ", a shadow" * shadow)
     if not shadow:
         say_what_stays(registry.listing())
 
@@ -91,7 +91,7 @@ def unpin(folder: Models) -> None:
 
 @models.command()
 def rollback(folder: Models) -> None:
-    """Pin the version before the one being served: a split's control, or what a promoted version replaced."""
+    """Go back to the version before the served one. That is a split's control, or what was served before `promote`."""
     typer.echo(f"Pinned version {ModelRegistry(folder).roll_back()}; `coldrank models unpin` follows the newest again")
 
 
@@ -101,7 +101,7 @@ def shadow(
     version: Annotated[str | None, _VERSION] = None,
     end: Annotated[bool, typer.Option("--end", help="End this version's shadow or, without one, all.")] = False,
 ) -> None:
-    """Have a version score a sample of the requests too, without answering any."""
+    """Try a version on real requests, without it answering any."""
     registry = ModelRegistry(folder)
     if end:
         listing = registry.end_shadows(version)
@@ -135,7 +135,7 @@ def split(
 
 @models.command()
 def promote(folder: Models, version: Annotated[str, _VERSION]) -> None:
-    """End a split or a shadow, and pin this version for all users. `rollback` then goes to the one it replaced."""
+    """Give all users this version, and pin it. This ends a split or a shadow, and `rollback` undoes it."""
     number = ModelRegistry(folder).promote(version)
     typer.echo(f"Pinned version {number} for all users; `coldrank models unpin` follows the newest again")
 
@@ -146,7 +146,7 @@ def report(
     state: Annotated[str, typer.Option(envvar="COLDRANK_STATE", help="The servers' --state.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show the requests, latency and outcomes of each version in a split or a shadow."""
+    """Show how the versions in a split or a shadow are doing."""
     from coldrank.live.opening import open_store
     from coldrank.traffic.report import report
     from coldrank.traffic.show import show

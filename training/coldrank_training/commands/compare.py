@@ -31,7 +31,10 @@ def compare(
     device: DeviceOption = "auto",
     seed: Seed = None,
 ) -> None:
-    """Compare models on a spec: the metrics that fit the log, with paired bootstrap intervals."""
+    """Train several kinds of model, and compare their accuracy.
+
+    It prints the metrics that fit the log, with 95% intervals from a paired bootstrap.
+    """
     refuse_ranks("compare")
     spec = changed(seeded_spec(spec_file, seed), changes or ())
     from coldrank_training import compare as comparing

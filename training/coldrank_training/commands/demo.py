@@ -31,7 +31,10 @@ def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to work in.")] = Path("coldrank-demo"),
     load_test: Annotated[bool, typer.Option(help="End with locust, which needs the [load] extra.")] = True,
 ) -> None:
-    """Simulate a click log, select COLD, train the two-tower, serve both, and load-test them."""
+    """Compare COLD with a two-tower on a simulated log.
+
+    It trains both models, serves them, load-tests them, and prints their accuracy and speed.
+    """
     if load_test and find_spec("locust") is None:
         raise ColdrankError("the demo's load test needs locust; install the [load] extra, or pass --no-load-test")
     from coldrank_training.data.simulate import Simulation

@@ -1,5 +1,6 @@
 """`coldrank export`."""
 
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -21,10 +22,13 @@ def export(
     ],
     precision: Annotated[Precision, typer.Option(help="int8 is for CPUs only.")] = "fp16",
 ) -> None:
-    """Export a run as an ONNX bundle, checked against torch."""
+    """Turn a run into a bundle, which is what a server loads.
+
+    The bundle holds the model as ONNX, and the users and items. Its scores are checked against the run's.
+    """
     from coldrank_training.run import Run
 
-    trained, written = Run.load(run), f"Wrote {output}: version"
+    trained, written = Run.load(run), f"Wrote {output}: model"
     if is_s3(output):
         registry = ModelRegistry.create(output)
         with tempfile.TemporaryDirectory() as folder:
@@ -35,4 +39,7 @@ def export(
         bundle = trained.export(output, precision)
     print_quality({bundle.card.model: bundle.card.quality})
     error = max(value for name, value in bundle.card.checks.items() if name.endswith("_error"))
-    typer.echo(f"{written} {bundle.version}, {precision}, scores within {error:.1g} of torch's")
+    typer.echo(f"{written} {bundle.version}, in {precision}. Its scores are within {error:.1g} of the run's.")
+    if not is_s3(output):
+        path = shlex.quote(str(output))
+        typer.echo(f"Next: coldrank serve {path}, or for a running server: coldrank models publish models {path}")

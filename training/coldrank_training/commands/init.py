@@ -14,7 +14,7 @@ _TEXT = "Text files (data.csv)"
 def init(
     train: Annotated[
         list[str],
-        typer.Option(metavar="FILE", help="The click log: Parquet, CSV, TSV or JSON Lines; a glob. Repeatable."),
+        typer.Option(metavar="FILE", help="The log: Parquet, CSV, TSV or JSON Lines. It may be a glob. Repeatable."),
     ],
     label: Annotated[
         list[str] | None,
@@ -39,8 +39,8 @@ def init(
     candidate: Annotated[
         list[str] | None, typer.Option(metavar="COL", help="Sent for each item of a request. Repeatable.")
     ] = None,
-    context: Annotated[list[str] | None, typer.Option(metavar="COL", help="Keep as context. Repeatable.")] = None,
-    ignore: Annotated[list[str] | None, typer.Option(metavar="COL", help="Make no feature of. Repeatable.")] = None,
+    context: Annotated[list[str] | None, typer.Option(metavar="COL", help="Sent with each request, such as a device. Repeatable.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="COL", help="A column that is no feature. Repeatable.")] = None,
     negative_rate: Annotated[float, typer.Option(help="The share of the negatives that the log kept.")] = 1.0,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing spec.")] = False,
     delimiter: Annotated[str | None, typer.Option(help=r"Between fields; \t is a tab.", rich_help_panel=_TEXT)] = None,
@@ -72,7 +72,10 @@ def init(
         str | None, typer.Option(help="s, ms, us or ns, if --time does not count from 1970.", rich_help_panel=_TEXT)
     ] = None,
 ) -> None:
-    """Draft a spec from a log of clicks or purchases, and its side tables."""
+    """Draft a spec, which lists the features, from your log.
+
+    The log has a row for each item that was shown, or just the clicks or purchases. Read the guesses that this prints.
+    """
     options = {name: value for name, value in locals().items() if name not in ("output", "force")}
     from coldrank_training.data.init import InitOptions, described, draft_of, write_draft
 

@@ -23,7 +23,11 @@ def learn(
     log: Annotated[str | None, typer.Option(metavar="FILE", help="Replay this log as feedback, then stop.")] = None,
     **options: Any,
 ) -> None:
-    """Go on learning from feedback, and publish the versions that pass the gate. It is safe to kill at any moment."""
+    """Learn from a server's feedback, and publish better models.
+
+    A new version is published only if it beats the served one on events that neither has learned. The learner runs
+    until it is stopped, and is safe to kill at any moment.
+    """
     from coldrank.bundle.registry import ModelRegistry
     from coldrank.http.logs import LOGGING
     from coldrank.live.opening import open_store

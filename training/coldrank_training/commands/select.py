@@ -33,7 +33,10 @@ def select(
     device: DeviceOption = "auto",
     seed: Seed = None,
 ) -> None:
-    """Train the most accurate COLD that meets a latency budget on this machine. Run it again to resume."""
+    """Train the most accurate model that meets a latency budget.
+
+    It times real servers, so run it on an idle machine like the one that will serve. The same command resumes.
+    """
     refuse_ranks("select")
     budget, spec = Budget(candidates=candidates, p99_ms=p99_ms, qps=qps), seeded_spec(spec_file, seed)
     with resumable(), ProgressBar(stages.of_selection(spec)) as bar:

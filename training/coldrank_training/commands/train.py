@@ -1,5 +1,6 @@
 """`coldrank train`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,7 +21,7 @@ from coldrank_training.commands.common import (
     seeded_spec,
 )
 from coldrank_training.progress_bar import ProgressBar
-from coldrank_training.ranking_metrics import described
+from coldrank_training.ranking_metrics import against_popularity, described, explained, main_metrics
 from coldrank_training.report.rows import about_feedback
 
 if TYPE_CHECKING:
@@ -38,11 +39,14 @@ def train(
         typer.Option("--from", metavar="RUN", help="Start from this run, and learn the rows that it lacks."),
     ] = None,
     data: DataFolder = None,
-    quick: Annotated[bool, typer.Option("--quick", help="One fit: no search and no teacher.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Train once, without the search and the teacher that add accuracy.")] = False,
     device: DeviceOption = "auto",
     seed: Seed = None,
 ) -> None:
-    """Train a model on exactly the spec's features. Run it again to resume, or under torchrun for several ranks."""
+    """Train a model on the log and the features that a spec names.
+
+    If it is interrupted, the same command resumes. For several GPUs or machines, run it under torchrun.
+    """
     spec = seeded_spec(spec_file, seed)
     fitting = [stages.WARM_START, stages.MEASURING] if start else stages.of_recipe(spec, quick=quick)
     with ProgressBar([stages.READING, *fitting, stages.REFITTING, stages.WRITING]) as bar:
@@ -53,7 +57,7 @@ def train(
         print_summary(summary)
         if note := about_feedback(spec):
             typer.echo(note)
-        typer.echo(f"Wrote {output}; see {output / REPORT}")
+        typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
 
 
 def _train(
@@ -128,7 +132,10 @@ def print_summary(summary: "Summary") -> None:
             "item popularity": summary.popularity,
         }
     )
+    typer.echo(f"\n{explained(main_metrics(summary.quality['valid'])[0])}")
     typer.echo(f"Best model: {summary.chosen} (validation {described(summary.quality['valid'])})")
+    if verdict := against_popularity(summary.quality, summary.popularity):
+        typer.echo(verdict)
     if summary.recall is not None:
         typer.echo(f"Recall of the teacher's top 10 in the top 100 of 1,000: {summary.recall:.1%}")
     print_refit(summary)

@@ -94,7 +94,8 @@ def write_draft(draft: Draft, output: Path) -> None:
 def described(draft: Draft) -> str:
     """The features by section, and each guess that the user should check."""
     spec = draft.spec
-    lines = [f"{section}: {', '.join(features)}" for section, features in spec.features if features]
+    lines = ["The model will read these features:"]
+    lines += [f"  {section}: {', '.join(features)}" for section, features in spec.features if features]
     if len(spec.data.labels) > 1:
         further = (f"{name} ({_in_words(each)})" for name, each in spec.data.further_labels.items())
         lines.append(f"labels: {', '.join([f'{spec.data.label} (the main one)', *further])}")
@@ -103,7 +104,7 @@ def described(draft: Draft) -> str:
     if spec.data.formats:
         lines.append("\nHow the files are written (data.formats):")
     lines += [f"  {role}: {each.model_dump_json(exclude_defaults=True)}" for role, each in spec.data.formats.items()]
-    for title, remarks in (("Check these", draft.notes), ("Set aside", draft.ignored)):
+    for title, remarks in (("Check these", draft.notes), ("Set aside, so they are no features", draft.ignored)):
         if remarks:
             lines.append(f"\n{title}:")
         for remark in dict.fromkeys(remarks.values()):

@@ -28,7 +28,7 @@ class Guess:
     note: str = ""  # what the user should know about the choice
 
 
-CODES = Guess(CATEGORY, "integers, read as codes")
+CODES = Guess(CATEGORY, "integers, read as codes; if they are amounts, make the kind `number` in the spec")
 
 
 def by_spelling(sheet: Sheet, name: str) -> Guess:

@@ -62,7 +62,7 @@ class Progress:
             marker.write_text(key, encoding="utf-8")
 
     def __str__(self) -> str:
-        return f"{'Resuming from' if self.resumed else 'Keeping progress in'} {self.path}"
+        return f"Resuming from {self.path}" if self.resumed else "If this is interrupted, the same command resumes it"
 
     def step(self, kind: str, *key: object) -> Path:
         return self.path / kind / _digest(*key)

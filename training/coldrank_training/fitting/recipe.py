@@ -60,7 +60,7 @@ class Recipe:
         return EncodedDataset.of(spec, self.examples, features_for(model, spec, features), self.device)
 
     def job(self, data: EncodedDataset, model: str, setting: Setting, seed: int = 0, rival: Fit | None = None) -> Job:
-        name = f"{model}, l2 {round(setting.l2, 2):g}{', slow' if setting.lr_factor < 1 else ''}"
+        name = f"{model}, L2 = {round(setting.l2, 2):g}{', slow' if setting.lr_factor < 1 else ''}"
         if setting.ranker_share:
             name += f", {setting.ranker_share:.0%} your ranker"
         build, objective = partial(MODELS[model], data.encoder), LabelLoss(data, setting.ranker_share)

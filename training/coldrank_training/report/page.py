@@ -11,7 +11,7 @@ from coldrank_export.staged import Batch
 from coldrank_training.fitting.encoded import encode_log
 from coldrank_training.fitting.fit import logits_of
 from coldrank_training.metrics import Evaluator
-from coldrank_training.ranking_metrics import NAMES, lines_of, main_metrics
+from coldrank_training.ranking_metrics import NAMES, against_popularity, explained, lines_of, main_metrics
 from coldrank_training.report import charts
 from coldrank_training.report.rows import about_feedback, paper_cells, paper_head, reported_split
 from coldrank_training.run import Refit, Run
@@ -24,7 +24,7 @@ _SPLITS = {"valid": "validation", "test": "test"}
 _TEMPLATES = Environment(
     loader=PackageLoader("coldrank_training", "report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
-_TEMPLATES.filters |= {"spelt": format, "named": NAMES.get}
+_TEMPLATES.filters |= {"spelt": format, "named": NAMES.get, "explained": explained}
 
 
 def render(run: Run, selection: Selection | None = None, refit: Refit | None = None) -> str:
@@ -47,6 +47,7 @@ def render(run: Run, selection: Selection | None = None, refit: Refit | None = N
         summary=summary,
         selection=selection,
         refit=refit,
+        against_popularity=against_popularity(summary.quality, summary.popularity),
         about_feedback=about_feedback(spec),
         split=split,
         splits=_SPLITS,
