@@ -61,11 +61,13 @@ def learning(run: Path, store: Store, registry: ModelRegistry, settings: Setting
                 with suppress(StateError):
                     note_learner(store, learner.features.position)
 
-        threading.Thread(target=beat, daemon=True).start()
+        heartbeat = threading.Thread(target=beat, daemon=True)
+        heartbeat.start()
         try:
             yield learner
         finally:
             stop.set()
+            heartbeat.join()  # if it outlived this thread, it would free the model as Python exits, which can abort
 
 
 class Learner:
