@@ -24,7 +24,7 @@ MEANINGS = {  # each completes a sentence that begins with its name
     "calibration": "is the mean score over the mean label; 1 is right.",
     "request_auc": "is the chance that a positive scores above a negative of the same request; 0.5 is guessing.",
     "recall_at_100": "is the share of the items that a user took which are in their top 100 of the catalog.",
-    "ndcg_at_10": "is 1 if the items that a user took head their top 10 of the catalog, and 0 if none is in it.",
+    "ndcg_at_10": "is 1 if a user's top 10 of the catalog starts with what they took, and 0 if it has none of that.",
     "ranker_recall": "is the share of your ranker's best candidates that are in the model's top tenth.",
 }
 

@@ -39,7 +39,7 @@ class Refit(Strict):
     def __str__(self) -> str:
         exception = ', except those marked "refitted"' if self.quality else ""
         return (
-            f"The final model was refitted on the {self.rows:,} rows that had been held out for measuring. "
+            f"The final model was refitted on the {self.rows:,} rows that had been held out. "
             f"The figures were measured before that{exception}."
         )
 

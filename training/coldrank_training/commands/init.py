@@ -39,8 +39,12 @@ def init(
     candidate: Annotated[
         list[str] | None, typer.Option(metavar="COL", help="Sent for each item of a request. Repeatable.")
     ] = None,
-    context: Annotated[list[str] | None, typer.Option(metavar="COL", help="Sent with each request, such as a device. Repeatable.")] = None,
-    ignore: Annotated[list[str] | None, typer.Option(metavar="COL", help="A column that is no feature. Repeatable.")] = None,
+    context: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="Sent with each request, such as a device. Repeatable.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="A column that is no feature. Repeatable.")
+    ] = None,
     negative_rate: Annotated[float, typer.Option(help="The share of the negatives that the log kept.")] = 1.0,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing spec.")] = False,
     delimiter: Annotated[str | None, typer.Option(help=r"Between fields; \t is a tab.", rich_help_panel=_TEXT)] = None,

@@ -39,7 +39,9 @@ def train(
         typer.Option("--from", metavar="RUN", help="Start from this run, and learn the rows that it lacks."),
     ] = None,
     data: DataFolder = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Train once, without the search and the teacher that add accuracy.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Train once, without the search and the teacher that add accuracy.")
+    ] = False,
     device: DeviceOption = "auto",
     seed: Seed = None,
 ) -> None:
