@@ -5,6 +5,8 @@ import io
 import os
 import re
 import shlex
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +33,35 @@ def _text(page, section):
 def blocks(page, language, section=None):
     """The code of the page's blocks in one language."""
     return [code for own, code in _BLOCK.findall(_text(page, section)) if own == language]
+
+
+def follow(page, clone, instead=None):
+    """Types the page's `sh` blocks into one shell, as they are written. Returns what each printed.
+
+    `clone` is an empty folder, which gets only the `.venv` that `make` would have made. A free port stands for 8000.
+    `instead` maps a block to the commands that replace it.
+    """
+    (clone / ".venv/bin").mkdir(parents=True)
+    (clone / ".venv/bin/activate").write_text(f"PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = "printf '\\0'\n".join((instead or {}).get(code, code) for code in blocks(page, "sh"))
+    script = script.replace("127.0.0.1:8000", f"127.0.0.1:{port}")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("COLDRANK_")}
+    env |= {"COLDRANK_PORT": str(port), "COLDRANK_TIMEOUT_MS": "60000", "no_proxy": "*"}
+    with open(printed := clone / "printed", "w") as stdout, open(clone / "errors.log", "w") as stderr:
+        shell = subprocess.Popen(
+            ["bash", "-ec", script], cwd=clone, env=env, stdout=stdout, stderr=stderr, start_new_session=True
+        )
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            shell.wait(600)
+        assert shell.returncode == 0, "\n".join(path.read_text() for path in (printed, *clone.rglob("*.log")))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+        shell.wait()
+    return printed.read_text().split("\0")
 
 
 def run_examples(page, folder, section=None, *, skip=(), env=None, client=None):

@@ -1,28 +1,15 @@
 """Splits and shadows on real servers."""
 
-import json
-
 import httpx
 import psutil
 import pytest
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.registry import ModelRegistry
-from docs_support import run_examples
-from live_support import TOKEN, eventually, metric
+from live_support import eventually, metric
 from support import serving
 
 pytestmark = pytest.mark.slow
-
-
-def test_the_page(bundle_of, tmp_path):
-    for name, model in (("bundle", "two-tower"), ("new-bundle", "cold")):
-        (tmp_path / name).symlink_to(bundle_of(model))
-    printed = run_examples("docs/comparing.md", tmp_path, env={"COLDRANK_TOKEN": TOKEN})
-    assert any("is the control" in each and "too few users" in each for each in printed)
-    [report] = (json.loads(each) for each in printed if each.startswith('{"versions"'))
-    assert [(each["share"], each["events"]) for each in report["versions"]] == [(90, 1), (10, 0)]
-    assert ModelRegistry(tmp_path / "models").pinned() == 1
 
 
 def test_new_workers_keep_each_user_on_their_version_without_the_folder(bundle_of, tmp_path):

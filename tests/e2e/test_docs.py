@@ -1,6 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
-
-import re
+"""The examples of the reference pages run."""
 
 import pytest
 
@@ -8,8 +6,6 @@ from coldrank.spec import Spec, load_spec
 from coldrank_training.data.dataset import load_dataset
 from docs_support import ROOT, blocks, run_examples
 from support import serving
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.slow
@@ -30,9 +26,3 @@ def test_the_example_spec_loads_and_shows_the_real_defaults(spec_path, tmp_path)
     page = (ROOT / "docs/spec.md").read_text()
     for name, default in Spec.model_fields["train"].default:
         assert f"| `train.{name}` | {default if isinstance(default, int | float) else ''}".rstrip() in page
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []

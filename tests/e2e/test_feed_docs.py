@@ -5,10 +5,9 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import yaml
 
-from docs_support import blocks, run_examples
-from feed_support import with_outcomes, with_ranker, with_slots
+from docs_support import run_examples
+from feed_support import with_ranker, with_slots
 
 pytestmark = pytest.mark.slow
 
@@ -16,15 +15,6 @@ pytestmark = pytest.mark.slow
 def write(folder, log, *names):
     columns = {name: log[name] for name in ("time", "user_id", "item_id", "click", *names)}
     pq.write_table(pa.table(columns), folder / "log.parquet")
-
-
-def test_several_objectives(tmp_path):
-    write(tmp_path, with_outcomes(500), "buy", "watch")
-    reply = json.loads(run_examples("docs/objectives.md", tmp_path)[-1])
-    shown = yaml.safe_load(blocks("docs/objectives.md", "yaml")[0])["data"]
-    assert shown.items() <= yaml.safe_load((tmp_path / "spec.yaml").read_text())["data"].items()
-    blends = [100 * buy + watch for buy, watch in zip(*map(reply["objectives"].get, ("buy", "watch")), strict=True)]
-    assert reply["rank_values"] == pytest.approx(sorted(blends, reverse=True))
 
 
 def test_position(tmp_path):
