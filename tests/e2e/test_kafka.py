@@ -43,7 +43,7 @@ def kafka():
 def consuming(kafka, bundle, state, log):
     options = ["--kafka", kafka.address, "--topic", "feedback", "--group", "mine", "--state", state]
     with open(log, "w") as output:
-        process = subprocess.Popen([*COLDRANK, "events", "consume", bundle, *options], stderr=output)
+        process = subprocess.Popen([*COLDRANK, "events", "consume", *filter(None, [bundle]), *options], stderr=output)
     try:
         yield process
     finally:
@@ -65,7 +65,7 @@ def test_a_server_scores_as_if_it_had_been_sent_the_feedback(kafka, bundle_path,
         expected = scores(posted)
     assert expected != before
     state, log = tmp_path / "state", tmp_path / "log"
-    with writable(bundle_path, state) as client, consuming(kafka, tmp_path / "models", state, log) as process:
+    with writable(tmp_path / "models", state) as client, consuming(kafka, None, state, log) as process:
         kafka.send(*events[:30], b"\xff{", {"events": events[30:]}, events[0])
         eventually(lambda: scores(client) == expected or process.poll() is not None)
         process.terminate()

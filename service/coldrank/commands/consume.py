@@ -15,14 +15,16 @@ from coldrank.kafka.settings import ConsumerSettings
 from coldrank.live.opening import open_store
 from coldrank.live.set_aside import REJECTED, WAITING, SetAside
 
-_BUNDLE = typer.Argument(envvar="COLDRANK_BUNDLE", help="The bundle or MODELS folder that the servers have")
+_BUNDLE = typer.Argument(
+    envvar="COLDRANK_BUNDLE", help="The bundle or MODELS folder (default: the one that is served on --state)"
+)
 
 
 @with_options(ConsumerSettings)
 def consume(
-    bundle: Annotated[Path, _BUNDLE],
     state: State,
     topic: Annotated[list[str], typer.Option(help="Give it again for each further topic")],
+    bundle: Annotated[Path | None, _BUNDLE] = None,
     until_end: Annotated[bool, typer.Option("--until-end", help="Stop at the end of the topics")] = False,
     **options: Any,
 ) -> None:

@@ -17,6 +17,7 @@ from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
 from coldrank.http.wire import read_body, require_token, to_json
 from coldrank.live.bodies import Feedback, Items, Users, read_events
+from coldrank.live.served_models import note_served
 from coldrank.live.writer import Writer
 from coldrank.serving import Serving
 
@@ -38,6 +39,8 @@ class Writes:
     def __init__(self, serving: Serving, settings: Settings, metrics: Metrics) -> None:
         self._serving, self._settings, self._metrics = serving, settings, metrics
         self._writer = None
+        if serving.store:
+            note_served(serving.store, settings.bundle, serving.version.ranker.bundle.spec)
         if serving.store and settings.token:
             self._writer = Writer(serving.store, serving.latest, settings.max_unlearned, serving.show, serving.others)
         self.scheduler = Scheduler(1, MAX_WAITING)

@@ -18,6 +18,7 @@ from coldrank.kafka.properties import read_properties
 from coldrank.kafka.settings import ConsumerSettings
 from coldrank.kafka.source import KafkaSource
 from coldrank.live.opening import open_store
+from coldrank.live.served_models import served_location
 from coldrank.live.set_aside import REJECTED, WAITING
 from coldrank.ranker import Ranker
 from coldrank.serving import Serving
@@ -29,12 +30,14 @@ _OBJECTS_PER_COLLECTION = 200_000  # more than a batch makes; at Python's defaul
 _OUTCOMES = ("stored", "upgraded", "duplicates", WAITING, REJECTED)
 
 
-def consume(bundle: Path, state: str, topics: Sequence[str], settings: ConsumerSettings, until_end: bool) -> None:
+def consume(
+    bundle: Path | None, state: str, topics: Sequence[str], settings: ConsumerSettings, until_end: bool
+) -> None:
     """Until SIGTERM or SIGINT. With `until_end`, until it has reached the end of all its partitions."""
     properties, store = read_properties(settings), open_store(state)
     # Two states that shared a group would each get only a part of the events.
     group = properties.setdefault("group.id", f"coldrank-{store.id}")
-    serving = Serving(bundle, _without_network, store)
+    serving = Serving(bundle or served_location(store), _without_network, store)
     with closing(KafkaSource(properties, topics)) as source:
         log.info("Consuming in group %s, with the spec of model %s", group, serving.version.ranker.version)
         gc.freeze()
