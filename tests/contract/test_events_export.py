@@ -15,8 +15,6 @@ from coldrank.cli import build
 from coldrank.errors import ColdrankError, DataError, SpecError, StoreError
 from coldrank.features.values import key_of
 from coldrank.live.delays import Feed
-from coldrank.live.export.files import export_events
-from coldrank.live.opening import open_store
 from coldrank.spec import load_spec
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.run import Run
@@ -280,8 +278,6 @@ def test_init_drafts_a_spec_from_a_log_and_an_export(day, state, tmp_path):
 def test_events_of_state_format_1_are_exported_by_their_keys(tmp_path):
     with tarfile.open(Path(__file__).with_name("formats") / "v1.tar.xz") as file:
         file.extractall(tmp_path, filter="data")
-    with pytest.raises(StoreError, match="Start `coldrank serve` on it"):
-        export_events(open_store(tmp_path / "state"), tmp_path / "all.parquet")
     state = State(Run.load(tmp_path / "run"), tmp_path / "state")
     rows = state.export(tmp_path / "all.parquet")
     assert {row["item_id"] for row in rows} >= {key_of("hit"), key_of("dud")}

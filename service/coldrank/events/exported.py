@@ -40,6 +40,8 @@ class ExportNote(Strict):
     arrived: float | None  # of that event, which tells it from another one at its position after a restore
     written: float  # in seconds since 1970
     deleted_users: dict[int, int]  # by the key of each user who was ever deleted: the position of that
+    time: str | None = None  # the column of times, which a spec may call otherwise
+    unnamed_label: str | None = None  # the column of a label whose own name the state did not know
 
     @classmethod
     def of(cls, file: Path) -> Self | None:

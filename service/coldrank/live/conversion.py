@@ -14,7 +14,7 @@ from coldrank.features.respell import Respeller
 from coldrank.features.table import Table
 from coldrank.features.values import Array, BadValue, Columns, choose, missing_column
 from coldrank.live.outcomes import outcome_columns
-from coldrank.live.rows import Row
+from coldrank.live.rows import Row, deleted_at
 from coldrank.request import read_column
 
 
@@ -41,9 +41,7 @@ class Converter:
             columns[name] = choose(np.array([name in each for each in values]), written, columns[name])
         hidden = [at for at, row in enumerate(rows) if "hides" in row]
         deletions = {
-            "position": np.array(
-                [[rows[at].get("deleted_at", self._migrated_at * ("gone" in rows[at]))] for at in hidden]
-            ),
+            "position": np.array([[deleted_at(rows[at], self._migrated_at)] for at in hidden]),
             "gone": np.array([["gone" in rows[at]] for at in hidden]),
         }
         return Table(KeyIndex(keys), columns), Table(KeyIndex(keys[hidden]), deletions)

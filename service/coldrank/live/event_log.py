@@ -28,6 +28,12 @@ def label_record(spec: Spec) -> bytes:
     return spec.data.label.encode() if spec.data.label else _POSITIVES
 
 
+def label_of(store: Store, default: str) -> str | None:
+    """None if every event is a positive. State format 1 did not name its label, which then goes by `default`."""
+    stored = store.record(LABEL)
+    return None if stored == _POSITIVES else stored.decode() if stored else default
+
+
 def check_label(store: Store, spec: Spec) -> None:
     """Counters, histories and events all count one outcome, and would mislead a model of another."""
     if not spec.data.label and migrated_at(store) and not store.record(LABEL) and next(store.batches(0), None):

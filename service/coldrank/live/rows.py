@@ -27,6 +27,11 @@ def migrated_at(store: Store) -> int:
     return int(store.record("migrated") or 0)
 
 
+def deleted_at(row: Row, migrated_at: int) -> int:
+    """The position of a row's last deletion, or 0."""
+    return row.get("deleted_at", migrated_at * ("gone" in row))
+
+
 def stored_rows(store: Store, entity: Entity, keys: Sequence[int]) -> dict[int, Row]:
     """A row for each key, ready to be changed and written again."""
     found = store.rows(entity, keys)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
-from coldrank.events.exported import EVENT_ID, SOURCE
+from coldrank.events.exported import EVENT_ID, SOURCE, ExportNote
 from coldrank.events.labels import parse_amounts, parse_outcome
 from coldrank.events.requests import request_keys
 from coldrank.events.times import parse_times
@@ -35,9 +35,19 @@ def _opened(file: Path, needed: Sequence[str | None]) -> Iterator[pq.ParquetFile
         raise DataError(f"{file}: cannot be read: {error}") from error
 
 
+def _time_column(file: Path, spec: Spec) -> str | None:
+    note = ExportNote.of(file)
+    return spec.data.time and ((note and note.time) or spec.data.time)
+
+
+def _label_columns(file: Path, spec: Spec) -> tuple[str, ...]:
+    note, labels = ExportNote.of(file), spec.data.labels
+    return (note.unnamed_label, *labels[1:]) if labels and note and note.unnamed_label else labels
+
+
 def sources_of(file: Path, spec: Spec) -> dict[str, Array]:
     """The fields of each row's `SOURCE_TYPE`, with 0 for a null, its `time`, and its `labels` as [n, K]."""
-    time, names = spec.data.time, spec.data.labels
+    time, names = _time_column(file, spec), _label_columns(file, spec)
     with _opened(file, (SOURCE, time, *names)) as parquet:
         table = parquet.read([SOURCE, *filter(None, [time]), *names])
     fields = zip(table[SOURCE].type.names, table[SOURCE].flatten(), strict=True)
@@ -59,18 +69,18 @@ def export_batches(file: Path, spec: Spec, wanted: Array, labels: Array) -> Iter
     """
     if not wanted.any():
         return
-    data, start = spec.data, 0
+    data, time, start = spec.data, _time_column(file, spec), 0
     used = {*spec.columns(), EVENT_ID, SOURCE}
-    used |= set(filter(None, (data.time, data.request_id, data.position, spec.train.teacher_column)))
+    used |= set(filter(None, (time, data.request_id, data.position, spec.train.teacher_column)))
     with _opened(file, (EVENT_ID, data.item_id)) as parquet:
         size = _VECTOR_ROWS if spec.vectors().keys() & columns_of(file) else BATCH_ROWS
         for batch in parquet.iter_batches(size, columns=[each for each in columns_of(file) if each in used]):
             own = slice(start, start := start + len(batch))
             if wanted[own].any():
-                yield _events(file, spec, batch.filter(wanted[own]), labels[own][wanted[own]])
+                yield _events(file, spec, time, batch.filter(wanted[own]), labels[own][wanted[own]])
 
 
-def _events(file: Path, spec: Spec, rows: pa.RecordBatch, labels: Array) -> Events:
+def _events(file: Path, spec: Spec, time: str | None, rows: pa.RecordBatch, labels: Array) -> Events:
     def parsed(name: str, parse: Callable[[pa.Array], Array]) -> Array:
         try:
             return parse(rows[name] if name in rows.column_names else pa.nulls(len(rows), pa.string()))
@@ -89,8 +99,8 @@ def _events(file: Path, spec: Spec, rows: pa.RecordBatch, labels: Array) -> Even
         "position": np.maximum(*(source.field(name).fill_null(0) for name in ("position", "click_position"))),
         "arrived": np.asarray(source.field("arrived").fill_null(np.inf)),
     }
-    if data.time:
-        facts["time"] = parsed(data.time, partial(parse_times, csv=None))
+    if time:
+        facts["time"] = parsed(time, partial(parse_times, csv=None))
     if data.request_id:
         as_keys = partial(to_column, column=CATEGORY)
         ids, users = parsed(data.request_id, as_keys), parsed(data.user_id or "", as_keys)

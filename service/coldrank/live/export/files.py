@@ -15,8 +15,9 @@ from coldrank.bundle.folder import sync
 from coldrank.errors import DataError, SpecError, StoreError
 from coldrank.events.exported import SOURCE, ExportNote
 from coldrank.live.delays import Feed
-from coldrank.live.event_log import arrival_at, events_between, served_spec
+from coldrank.live.event_log import LABEL, arrival_at, events_between, served_spec
 from coldrank.live.export.rows import ExportRows, Tally
+from coldrank.live.export.unnamed import spec_from_events
 from coldrank.live.store import Store
 
 _GROUP_ROWS = 200_000  # of a Parquet row group, which is all that is in memory at once
@@ -40,11 +41,10 @@ def export_events(store: Store, output: Path) -> Export:
     after, first = previous.until if previous else 0, next(store.batches(0), None)
     if first is None and not to_folder:
         raise DataError("--state holds no feedback, so there is nothing to export")
-    if (spec := served_spec(store)) is None:
-        raise StoreError("--state does not name its columns yet. Start `coldrank serve` on it, with COLDRANK_TOKEN")
+    spec = served_spec(store) or spec_from_events(store, head)
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryFile(dir=folder, prefix=".") as spool:
-        rows = ExportRows(spec, store.changed(0)[1], feed.settled_to(head), spool, with_waiting=not to_folder)
+        rows = ExportRows(spec, store, feed.settled_to(head), spool, with_waiting=not to_folder)
         start, until = None, after
         for events in events_between(store, after, head):
             start, until = int(events["position"][0]) - 1 if start is None else start, int(events["position"][-1])
@@ -57,6 +57,8 @@ def export_events(store: Store, output: Path) -> Export:
             arrived=previous.arrived if previous and until == after else arrival_at(store, until),
             written=time.time(),
             deleted_users=rows.deleted_users,
+            time=spec.data.time,
+            unnamed_label=None if store.record(LABEL) else spec.data.label,
         )
         if until == after and (previous is None or previous.deleted_users == note.deleted_users):
             return Export(None, note, rows.tally)

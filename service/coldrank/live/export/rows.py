@@ -19,7 +19,8 @@ from coldrank.features.values import MISSING, Array, BadValue
 from coldrank.kinds import kind_of
 from coldrank.live.event_log import counted_times, from_bytes, to_bytes
 from coldrank.live.export.values import Texts, raw_values
-from coldrank.live.store import Rows
+from coldrank.live.rows import deleted_at, migrated_at
+from coldrank.live.store import Rows, Store
 from coldrank.spec import Data, Spec
 
 
@@ -35,10 +36,10 @@ class Tally:
     of_bots: int = 0
 
 
-def deleted_users(written: Rows) -> dict[int, int]:
+def deleted_users(written: Rows, migrated_at: int) -> dict[int, int]:
     """By key: the position of the user's last deletion."""
-    rows = ((key, orjson.loads(body)) for key, body in written.get("user", {}).items() if b'"deleted_at"' in body)
-    return {key: row["deleted_at"] for key, row in rows if "deleted_at" in row}
+    rows = ((key, orjson.loads(body)) for key, body in written.get("user", {}).items() if b'"hides"' in body)
+    return {key: position for key, row in rows if (position := deleted_at(row, migrated_at))}
 
 
 class ExportRows:
@@ -48,12 +49,13 @@ class ExportRows:
     wait in the `spool` file meanwhile, and only the late labels stay in memory.
     """
 
-    def __init__(self, spec: Spec, written: Rows, settled: int, spool: IO[bytes], *, with_waiting: bool) -> None:
+    def __init__(self, spec: Spec, store: Store, settled: int, spool: IO[bytes], *, with_waiting: bool) -> None:
         """No impression up to the position `settled` is still held."""
-        self._spec, self._written, self._settled, self._with_waiting = spec, written, settled, with_waiting
+        self._spec, self._settled, self._with_waiting = spec, settled, with_waiting
+        self._written = store.changed(0)[1]
         self._spool, self._sizes, self._late = spool, list[int](), list[pa.Table]()
         self._types: dict[str, list[pa.DataType]] = {EVENT_ID: []}  # by column: those that all its values fit
-        self.deleted_users, self.tally = deleted_users(written), Tally()
+        self.deleted_users, self.tally = deleted_users(self._written, migrated_at(store)), Tally()
         self._deleted = KeyIndex(np.fromiter(self.deleted_users, np.int64))
         self._deleted_at = np.fromiter([*self.deleted_users.values(), 0], np.int64)
 
@@ -87,11 +89,11 @@ class ExportRows:
         """An impression that was held and has been settled is left to its copy, which has its click too."""
         user_id, held = self._spec.data.user_id, events["held"]
         impressions = events.views & (~held | (events["position"] > self._settled))
-        erased = np.zeros(len(events), bool)
+        erased = ~events.has_values & bool(self.deleted_users)
         if user_id in events.columns:
             users = events.columns[user_id][:, 0]
-            erased = self._deleted_at[self._deleted.find(users)] >= events["position"]
-            erased |= (users == MISSING) & ~events.has_values
+            erased &= users == MISSING  # since no event of state format 1 has values
+            erased |= self._deleted_at[self._deleted.find(users)] >= events["position"]
         self.tally.of_deleted_users += int((impressions & erased).sum())
         self.tally.of_bots += int((impressions & ~erased & events["bot"]).sum())
         kept = (impressions | ~events.views) & ~erased & ~events["bot"]

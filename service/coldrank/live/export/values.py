@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.store import id_column_of
-from coldrank.features.values import Array, BadValue, to_column, with_width
+from coldrank.features.values import Array, BadValue, is_missing, to_column, with_width
 from coldrank.kinds import kind_of
 from coldrank.live.rows import Row
 from coldrank.live.store import Rows
@@ -23,22 +23,21 @@ Texts = dict[str, pa.Array]  # by column
 def raw_values(events: Events, spec: Spec, written: Rows) -> Texts:
     """What a bundle's own tables added to an event is left out, since training joins the same tables."""
     values = {name: column.combine_chunks() for name, column in events.values.items()}
-    for more in (_of_format_1(events, spec), *(_written(events, spec, entity, written) for entity in ENTITIES)):
+    for more in (_from_keys(events, spec, values), *(_written(events, spec, entity, written) for entity in ENTITIES)):
         for name, texts in more.items():
             values[name] = pc.coalesce(values.get(name, texts), texts)
     return values
 
 
-def _of_format_1(events: Events, spec: Spec) -> Texts:
-    """State format 1 stored no raw values, so keys stand in for the ids and the context."""
-    if (has_values := events.has_values).all():
-        return {}
-    sent = {*spec.columns("context"), spec.data.user_id, spec.data.item_id}
-    return {
-        name: pc.if_else(has_values, None, _spelt(stored, column))
-        for name, column in spec.columns().items()
-        if name in sent and (stored := _stored(events, name, column)) is not None
-    }
+def _from_keys(events: Events, spec: Spec, values: Texts) -> Texts:
+    """Keys stand in for the ids and the context where events have no raw values, as in state format 1."""
+    sent, found = {*spec.columns("context"), spec.data.user_id, spec.data.item_id}, Texts()
+    for name, column in spec.columns().items():
+        if name in sent and (stored := _stored(events, name, column)) is not None:
+            texts = values.get(name, pa.nulls(len(events), pa.string()))
+            if (gaps := np.asarray(texts.is_null()) & ~is_missing(stored)).any():
+                found[name] = pc.replace_with_mask(texts, pa.array(gaps), _spelt(stored[gaps], column))
+    return found
 
 
 def _written(events: Events, spec: Spec, entity: Entity, written: Rows) -> Texts:
