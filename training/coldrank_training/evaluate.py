@@ -10,12 +10,14 @@ import numpy as np
 
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.card import LabelQuality
+from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.values import take
 from coldrank.ranker import Ranker
-from coldrank_training.data.dataset import check_labels, further_batches
+from coldrank_training.data.dataset import check_labels
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.log_reader import FurtherLog, sides_of
 from coldrank_training.evaluation.catalog import CatalogEvaluator, CatalogQuality
 from coldrank_training.evaluation.caveats import caveats
 from coldrank_training.evaluation.groups import Grouping
@@ -88,13 +90,13 @@ def measure(bundle: Bundle, pattern: str, delay_seconds: float | None = None, by
     """With a delay, the log's events are fed back that late. Without one, the bundle's state stays as it is."""
     spec, snapshot = bundle.spec, bundle.snapshot
     grouping = None if by is None else Grouping(bundle, by)
-    log = _read(bundle, pattern, grouping)
+    log, left_out = _read(bundle, pattern, grouping)
     found = Evaluation(bundle.version, delay_seconds, Measured(log.views))
     if grouping:
         sizes = _group_sizes(log)
         found.by = grouping.name
         found.groups = {key: Measured(sizes[key], value) for key, value in grouping.values().items()}
-    found.warnings += caveats(snapshot, log, pattern)
+    found.warnings += left_out + caveats(snapshot, log, pattern)
     if snapshot.activity is None:
         found.warnings.append("the bundle has no counts of its training log, so there is no baseline. Train it again")
     fed = None if delay_seconds is None else Feedback.of(snapshot, log, delay_seconds)
@@ -106,17 +108,19 @@ def measure(bundle: Bundle, pattern: str, delay_seconds: float | None = None, by
     return found
 
 
-def _read(bundle: Bundle, pattern: str, grouping: Grouping | None) -> StoredLog:
+def _read(bundle: Bundle, pattern: str, grouping: Grouping | None) -> tuple[StoredLog, list[str]]:
+    """The log, and notes on the rows that were left out of it."""
     snapshot, source = bundle.snapshot, Source.log(bundle.spec.data, Path(), pattern)
-    if grouping:
-        batches: Iterator[Events] = map(
-            grouping.grouped, further_batches(source, grouping.spec, snapshot.users, grouping.items)
-        )
-    else:
-        batches = further_batches(source, bundle.spec, snapshot.users, snapshot.items)
-    log = StoredLog.of(numbered(batches))
+    spec, items = (grouping.spec, grouping.items) if grouping else (bundle.spec, snapshot.items)
+    further = FurtherLog(source, spec)
+    if grouping and grouping.is_added and grouping.name not in items.columns:
+        further.require(grouping.name)
+    batches = further.batches(sides_of(spec, snapshot.users, items))
+    log = StoredLog.of(numbered(map(grouping.grouped, batches) if grouping else batches))
+    if not log:
+        raise DataError(". ".join([f"{source}: has no row to measure", *further.feedback.notes()]))
     check_labels(log.views, log.clicks, bundle.spec.data.label, str(source))
-    return log
+    return log, further.feedback.notes()
 
 
 def _group_sizes(log: StoredLog) -> Counter[int]:

@@ -18,7 +18,7 @@ from coldrank.spec.data import Role
 from coldrank_training.data.attributes import read_attributes
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import Dataset, StoredLog
-from coldrank_training.data.log_reader import LogReader, joined_batches
+from coldrank_training.data.log_reader import FurtherLog, LogReader, joined_batches, sides_of
 from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.split import CUTS, split_numbers
@@ -71,7 +71,8 @@ def load_dataset(
             check_labels(part.views, part.clicks, data.label, f"the {name} split of {where}", fix)
         train, valid, held_out = parts[0], parts[1], StoredLog.chain(parts[1:])
         test = parts[2] if len(parts) > 2 else test
-    for name, part in (("training", train), ("validation", valid)):
+    # A day's rows may well lack a rare label, and the newest lack one that comes late. The earlier run has learned it.
+    for name, part in () if earlier else (("training", train), ("validation", valid)):
         _check_further_labels(data, part, name)
 
     def held(whole: StoredLog, name: str) -> Events:
@@ -102,7 +103,7 @@ def load_dataset(
         (*reader.files.notes(), *notes, *unread),
         attributes,
         reader.files.origin(),
-        reader.late_clicks({key: table for key, table in ((data.user_id, users), (data.item_id, items)) if key}),
+        reader.late_clicks(sides_of(spec, users, items)),
         reader.files.feedback.deleted_since(earlier.origin if earlier else Origin()),
     )
 
@@ -111,21 +112,23 @@ def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Eve
     """One more log, in memory and joined on the given tables. Its raw values are text, like those of feedback."""
     data = spec.data
     source = Source.log(data, Path(), str(pattern))
+    unsampled = spec.model_copy(update={"data": data.model_copy(update={"negative_rate": 1.0})})
     batches = [
         Events.of(each.columns, each.labels, _as_text(each.values | _outcomes(data, each))).with_facts(
             time=each.times, request=each.requests, teacher=each.teacher, view=each.views
         )
-        for each in further_batches(source, spec, users, items)
+        for each in FurtherLog(source, unsampled).batches(sides_of(spec, users, items))
     ]
+    if not batches:
+        raise DataError(f"{source}: has no impression whose label has matured")
     log = Events.stack(batches)
     check_labels(int(log.views.sum()), int(log["label"].sum()), data.label, str(source))
     return log
 
 
 def further_batches(source: Source, spec: Spec, users: Table, items: Table) -> Iterator[Events]:
-    """One more log, a batch at a time and joined on the given tables."""
-    sides = {key: table for key, table in ((spec.data.user_id, users), (spec.data.item_id, items)) if key}
-    return joined_batches(source, spec, sides)
+    """Every row of one more log as it stands, a batch at a time and joined on the given tables."""
+    return joined_batches(source, spec, sides_of(spec, users, items))
 
 
 def _outcomes(data: Data, events: Events) -> dict[str, pa.ChunkedArray]:

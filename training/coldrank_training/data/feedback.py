@@ -37,14 +37,27 @@ class Feedback:
     Hand every batch of the other files to `without_deleted` and `note_logged` before asking for `batches`.
     """
 
-    def __init__(self, spec: Spec, notes: Mapping[Path, ExportNote], earlier: Origin | None, read: set[Path]) -> None:
-        """Only the files in `read` may have rows that the earlier run lacks."""
+    def __init__(
+        self,
+        spec: Spec,
+        notes: Mapping[Path, ExportNote],
+        earlier: Origin | None,
+        read: set[Path],
+        *,
+        is_period: bool = False,
+    ) -> None:
+        """Only the files in `read` may have rows that the earlier run lacks.
+
+        The files of a *period*, such as one that a model is measured on, may have gaps. A late click on an impression
+        from before them is no row of theirs.
+        """
+        self._is_period = is_period
         self._spec, self._earlier, self.left_out, self.remarks = spec, earlier, Counter[str](), list[str]()
         ended = {note.store: note.written for note in sorted(notes.values(), key=lambda note: note.written)}
         order = sorted(notes, key=lambda file: (ended[notes[file].store], notes[file].until, notes[file].written))
         self._notes = {file: notes[file] for file in order}
         self._newest = {note.store: note for note in self._notes.values()}  # the state in use comes last
-        for _, group in groupby(order, lambda file: notes[file].store):
+        for _, group in () if is_period else groupby(order, lambda file: notes[file].store):
             self._check_for_gaps(list(group))
         self._first_time, self._spans, self._logged = np.iinfo(np.int64).max, list[Array](), list[Array]()
         files = [file for file in order if file in read]
@@ -53,9 +66,17 @@ class Feedback:
         self.deleted_users = self.deleted_since(Origin())
 
     def deleted_since(self, origin: Origin) -> Array:
-        """The keys of the users whose deletion a run does not know of."""
-        deletions = ((note.store, *each) for note in self._newest.values() for each in note.deleted_users.items())
-        return np.unique(np.array([user for store, user, at in deletions if at > origin.position_in(store)], np.int64))
+        """The keys of the users whose deletion a run does not know of, with their aliases from earlier deletions."""
+        last = {user: (note.store, at) for note in self._newest.values() for user, at in note.deleted_users.items()}
+        due = {user for user, (store, at) in last.items() if at > origin.position_in(store)}
+        earlier = {
+            (user, at)
+            for note in self._notes.values()
+            for user, at in note.deleted_users.items()
+            if user in due and (note.store, at) != last[user]
+        }
+        aliases = alias_of(*np.array(list(earlier), np.int64).reshape(-1, 2).T.copy())
+        return np.union1d(np.fromiter(due, np.int64), aliases)
 
     def _check_for_gaps(self, files: list[Path]) -> None:
         """A run from scratch may begin anywhere, since dropping the oldest files is how a log is kept short."""
@@ -90,6 +111,10 @@ class Feedback:
         is_known = largest(rows["known"]) | (largest(rows["followed"]) & ~largest(rows["counted"]))
         waiting = rows["waiting"] & ~largest(rows["counted"])
         self.left_out["that are still waiting for their clicks"] += len(np.unique(owners[waiting]))
+        if self._is_period:
+            self.left_out["that repeat an impression from before these files"] += len(
+                np.unique(owners[is_known & ~largest(waiting)])
+            )
         whole = chosen & ~is_known, chosen & is_known & largest(rows["new_click"]), largest(rows["labels"], -np.inf)
         ends = np.cumsum([len(part["key"]) for part in parts])[:-1]
         return dict(zip(files, map(_Choice, *(np.split(each, ends) for each in whole)), strict=True))
@@ -106,7 +131,7 @@ class Feedback:
             "waiting": ~counted & (source["arrived"] > 0),
             "known": counted & ((source["position"] <= position) | earlier.covers(times, source["arrived"])),
             "new_click": (source["click_position"] > position) & ~earlier.covers(times, source["click_arrived"]),
-            "followed": np.full(len(times), position > 0),  # so the earlier run has each impression that no file has
+            "followed": np.full(len(times), position > 0 or self._is_period),  # what no file has is from before
         }
 
     def without_deleted(self, batch: Events) -> Events:
@@ -165,6 +190,10 @@ class Feedback:
                 batch = batch.with_columns(batch.columns | {user_id: alias_of(users, ends)[:, None]})
                 batch = self.without(batch, batch["position"] <= ends, "of deleted users")
             yield batch
+
+    def notes(self) -> list[str]:
+        """For the user, once every row has been read."""
+        return [f"Left out {count:,} rows {reason}" for reason, count in self.left_out.items() if count] + self.remarks
 
     def without(self, batch: Events, rows: Array, reason: str) -> Events:
         """The rows in the mask are counted in `left_out`, for the user."""

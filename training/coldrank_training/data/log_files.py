@@ -56,8 +56,7 @@ class LogFiles:
         """For the user, once every row has been read."""
         known = len(self._digests) - len(self._new)
         notes = [f"The earlier run has read {known:,} of the {len(self._digests):,} files already"] if known else []
-        notes += [f"Left out {count:,} rows {reason}" for reason, count in self.feedback.left_out.items() if count]
-        return notes + self.feedback.remarks
+        return notes + self.feedback.notes()
 
     def origin(self) -> Origin:
         """What a run has seen once it has counted every row, apart from their times."""

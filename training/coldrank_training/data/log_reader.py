@@ -1,11 +1,13 @@
 """Reading a spec's logs, each joined on the users and the items."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from coldrank.bundle.snapshot import FeatureSnapshot
-from coldrank.errors import DataError
+from coldrank.errors import DataError, suggest
 from coldrank.events.batch import Events
+from coldrank.events.exported import ExportNote
 from coldrank.features.crosses import ENTITIES, Entity
 from coldrank.features.store import id_column_of
 from coldrank.features.table import Table
@@ -13,6 +15,7 @@ from coldrank.features.values import missing_column
 from coldrank.spec import Spec
 from coldrank.spec.data import Role
 from coldrank_training.data.exports import columns_of
+from coldrank_training.data.feedback import Feedback
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import StoredLog
 from coldrank_training.data.log_files import LogFiles
@@ -22,6 +25,10 @@ from coldrank_training.data.tables import check_match, every_id, joined, over, r
 from coldrank_training.data.vectors import with_absences, without_vectors
 
 Sides = dict[str, Table]  # by the id column that each table joins on
+
+
+def sides_of(spec: Spec, users: Table, items: Table) -> Sides:
+    return {key: table for key, table in ((spec.data.user_id, users), (spec.data.item_id, items)) if key}
 
 
 def joined_batches(
@@ -42,6 +49,31 @@ def _joined(batches: Iterable[Events], spec: Spec, sides: Sides, spellings: Spel
             own |= joined(own, key, table)
         outcomes = {name: batch.columns[name] for name in spec.data.outcomes}
         yield batch.with_columns({name: own[name] for name in columns} | outcomes)
+
+
+class FurtherLog:
+    """A log that is not trained on. Exports of feedback in it are read as in training, with each impression once."""
+
+    def __init__(self, source: Source, spec: Spec) -> None:
+        self._source, self._spec, files = source, spec, source.files()
+        self.exports = {file: note for file in files if (note := ExportNote.of(file))}
+        self._has_others = len(self.exports) < len(files)
+        self.feedback = Feedback(spec, self.exports, None, set(self.exports), is_period=True)
+
+    def require(self, name: str) -> None:
+        """An export may lack any column that the feedback did not send, so reading one does not check for it."""
+        known = {column for file in self.exports for column in columns_of(file)}
+        if not self._has_others and name not in known:
+            raise DataError(f"{self._source}: no column {name!r}{suggest(name, known)}")
+
+    def batches(self, sides: Sides, spellings: Spellings | None = None) -> Iterator[Events]:
+        spec, feedback = self._spec, self.feedback
+        if self._has_others:
+            own = joined_batches(replace(self._source, skipped=frozenset(self.exports)), spec, sides, spellings)
+            for batch in map(feedback.without_deleted, own):
+                feedback.note_logged(batch)
+                yield batch
+        yield from _joined(feedback.batches(self.exports), spec, sides, spellings)
 
 
 class LogReader:
@@ -102,7 +134,7 @@ class LogReader:
         if not (source := Source.of(self._spec.data, self._root, "test")):
             return None
         sides = self._tables() if self._earlier else self._sides
-        batches = joined_batches(source, self._spec, sides, self._spellings)
+        batches = FurtherLog(source, self._spec).batches(sides, self._spellings)
         return StoredLog.of(map(self.files.feedback.without_deleted, batches))
 
     def late_clicks(self, sides: Sides) -> StoredLog:

@@ -32,14 +32,14 @@ class Grouping:
         own = spec.columns() | dict.fromkeys(data.outcomes, _NUMBER)
         known = [*own, *filter(None, (data.time, data.request_id)), *snapshot.attributes.kinds]
         self.name = name if name in known else next((each for each in known if folded(each) == folded(name)), name)
-        self._is_time, self._is_added = self.name == data.time, self.name not in (*own, data.time)
+        self._is_time, self.is_added = self.name == data.time, self.name not in (*own, data.time)
         column = own.get(self.name) or snapshot.attributes.kinds.get(self.name, CATEGORY)
         self._kind, self._edges = kind_of(column), snapshot.encoder.statistics.edges.get(self.name, ())
         if self.name == data.request_id or not (self._kind.is_category or column.kind in ("number", "time")):
             what = "the request id" if self.name == data.request_id else f"a {column.kind}"
             raise SpecError(f"--by: {name!r} is {what}; name a category, a number or a time")
         self.spec, self.items = spec, snapshot.items
-        if self._is_added:
+        if self.is_added:
             features = spec.features.model_copy(update={"context": spec.features.context | {self.name: column}})
             self.spec = spec.model_copy(update={"features": features})
             if (stored := snapshot.attributes.table.columns.get(self.name)) is not None:
@@ -55,7 +55,7 @@ class Grouping:
         for key, row in zip(distinct.tolist(), firsts.tolist(), strict=True):
             if key not in self._values:
                 self._values[key] = None if key == MISSING else self._value(key, batch, row)
-        columns = {name: each for name, each in batch.columns.items() if not (self._is_added and name == self.name)}
+        columns = {name: each for name, each in batch.columns.items() if not (self.is_added and name == self.name)}
         return batch.with_columns(columns).with_facts(group=keys)
 
     def values(self) -> dict[int, Any]:

@@ -96,14 +96,18 @@ class Calibration:
         for at, head in enumerate(model.heads):
             z, own, term = logits[:, at], labels[:, at], terms[:, at]
             reach, served_reach = (None, None) if head.after is None else (placed[head.after], served[head.after])
-            if at:
+            is_silent = at > 0 and not np.ptp(own)  # these rows say nothing about this label's level
+            if is_silent:
+                scale, shift = model.calibration.reshape(2, -1)[:, at].tolist()
+            elif at:
                 scale = scales[at] if scales else platt(z, own, term, weights * head.scale.weight, reach)[0]
                 shift = matching_shift(z * scale + term, own, weights, reach)
             elif scales:
                 scale, shift = scales[0], matching_shift(z * scales[0] + term - np.log(kept), own)
             else:
                 scale, shift = calibration(z, own, kept, term)
-            served_shift = shift if model.position is None else matching_shift(z * scale, own, weights, served_reach)
+            is_settled = is_silent or model.position is None
+            served_shift = shift if is_settled else matching_shift(z * scale, own, weights, served_reach)
             fitted.append((scale, served_shift, shift - served_shift))
             if at < len(model.heads) - 1:
                 placed.append(expit(z * scale + term + shift) * (1 if reach is None else reach))

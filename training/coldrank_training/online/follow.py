@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from hashlib import sha256
+from pathlib import Path
 
 import numpy as np
 
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
+from coldrank.events.exported import ExportNote
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import take
@@ -18,6 +20,7 @@ from coldrank.live.store import OutageError, Store
 from coldrank.live.writer import Writer
 from coldrank.s3 import S3OutageError
 from coldrank_training.data.dataset import load_log
+from coldrank_training.data.paths import find_files
 from coldrank_training.online.learner import Learner
 
 log = logging.getLogger("coldrank")
@@ -103,6 +106,9 @@ def replay(learner: Learner, pattern: str) -> None:
     users, items = (
         Table(KeyIndex(t.index.keys[:0]), take(t.columns, slice(0))) for t in (snapshot.users, snapshot.items)
     )
+    for file in find_files(Path(), pattern):
+        if (note := ExportNote.of(file)) and note.store == learner.store.id:
+            raise DataError(f"{file} was exported from --state, so its events would count twice. Leave out --log")
     rows = load_log(snapshot.spec, pattern, users, items)
     events = as_events(rows.take(rows.views))  # a candidate that was not shown is no impression
     if snapshot.origin.last_time is not None:
