@@ -24,8 +24,8 @@ def storage_at(location: Location) -> LocalModels | S3Models:
 
 
 def local_bundle(location: Location) -> Path:
-    """The bundle at a path, or a download of the version that the MODELS folder at an s3:// URL serves."""
-    if not is_s3(location):
+    """The bundle at a path, or the version that a MODELS folder serves. One in S3 is downloaded."""
+    if not is_s3(location) and not storage_at(location).exists():
         return Path(location)
     if found := ModelRegistry(location).current():
         return found[1].folder.path

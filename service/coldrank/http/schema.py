@@ -31,7 +31,7 @@ class Written(BaseModel):
 
 class Recorded(BaseModel):
     stored: int = Field(description="New events")
-    upgraded: int = Field(description="Clicks on events that had none")
+    upgraded: int = Field(description="Known events that gained a click or a further label")
     duplicates: int = Field(description="Events that changed nothing")
 
 

@@ -19,5 +19,5 @@ class Settings(FromEnvironment):
     full_every: int | None = Field(
         None, ge=0, description="Events between full versions; by default, a quarter of the number of users and items"
     )
-    keep: int = Field(KEEP, ge=2, description="Versions to keep, besides a pinned one")
+    keep: int = Field(KEEP, ge=2, description="Versions to keep, besides those in use and the bases of deltas")
     keep_hours: float = Field(48, ge=0, description="Learned events, and so their ids, are stored for this long")

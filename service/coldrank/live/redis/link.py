@@ -27,7 +27,7 @@ REFUSALS = {  # by the scripts
     "damaged": "lacks some of the `coldrank:*` keys, or has others' data in them; restore it, or use an empty database",
     "format": "has moved to another state format; upgrade coldrank",
     "volatile": NO_AOF,
-    "forbidden": "does not let this user write; allow it `+@read +@write +@scripting +info ~coldrank:*`",
+    "forbidden": "does not let this user write; allow it `+@read +@write +@scripting +info +select ~coldrank:*`",
 }
 
 
