@@ -101,7 +101,7 @@ def validation_score(quality: Quality) -> float:
     if quality.objectives and quality.mean is not None:
         further = quality.objectives.values()
         rates = np.array([quality.mean, *(quality.mean if each.logloss is None else each.mean for each in further)])
-        score = float(np.average([score, *map(_order_score, further)], weights=np.sqrt(rates * (1 - rates))))
+        score = float(np.average([score, *map(_order_score, further)], weights=rates * (1 - rates)))
     return score if quality.ranker_recall is None else 0.75 * score + 0.25 * quality.ranker_recall
 
 

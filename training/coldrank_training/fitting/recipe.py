@@ -122,6 +122,7 @@ class Recipe:
     def distillation_job(self, data: EncodedDataset, start: Network, teacher: Teacher, l2: float, name: str) -> Job:
         """A teacher's logits carry no noise, so its student needs little of the penalty and keeps its last weights."""
         seed, epochs = self.spec.train.seed, max(1, _DISTIL_STEPS / data.steps_per_epoch)
+        epochs *= min(len(start.heads), 2)  # several heads leave more to match
         build, objective = partial(_trainable_copy, start), DistillationLoss(data, teacher, seed)
         return Job(name, data, build, l2 / 100, seed, objective, epochs, lr_factor=SLOW, keep_last=True)
 
