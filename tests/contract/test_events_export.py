@@ -263,7 +263,7 @@ def test_held_out_files_that_are_older_than_the_feedback_measure_nothing(day, st
 
 
 def test_init_drafts_a_spec_from_a_log_and_an_export(day, state, tmp_path):
-    state.send([event(f"e{at}", 0, at % 30, at % 150, at, tab=1) for at in range(100)])
+    state.send([event(f"e{at}", 0, at % 30, at % 150, at, tab=1, model=at % 2) for at in range(100)])
     state.send([click(f"e{at}") for at in range(0, 100, 10)])
     state.export(tmp_path / "all.parquet")
     files = f"--train {tmp_path}/log-000.parquet --train {tmp_path}/all.parquet -o {tmp_path}/new/spec.yaml"
@@ -271,7 +271,7 @@ def test_init_drafts_a_spec_from_a_log_and_an_export(day, state, tmp_path):
     result = CliRunner().invoke(build(), f"init {files} {roles}", catch_exceptions=False)
     spec = load_spec(tmp_path / "new/spec.yaml")
     assert spec.data.train == ("../log-000.parquet", "../all.parquet"), result.output
-    assert not spec.columns().keys() & {"event_id", "coldrank"}
+    assert not spec.columns().keys() & {"event_id", "coldrank", "model"}
     assert len(load_dataset(spec, tmp_path / "new").every_row) == LOGGED + 100
 
 

@@ -14,14 +14,18 @@ from coldrank.errors import DataError, SpecError, StoreError
 from coldrank.events.batch import Events
 from coldrank.live.opening import open_store
 from coldrank.live.served_models import note_served, served_location
+from coldrank.spec import load_spec
+from coldrank_training.data.dataset import load_dataset
 from coldrank_training.data.files import Source
 from coldrank_training.data.log_reader import FurtherLog, sides_of
 from coldrank_training.evaluate import measure
+from coldrank_training.fitting.encoded import encode_log
+from coldrank_training.fitting.fit import logits_of
 from coldrank_training.online.follow import replay
 from coldrank_training.online.settings import Settings
 from coldrank_training.run import Run
 from live_support import event
-from retrain_support import DAY, State, first_day, trained, with_data
+from retrain_support import CPU, DAY, State, first_day, trained, with_data
 
 
 @pytest.fixture
@@ -149,3 +153,23 @@ def test_a_day_without_a_purchase_leaves_the_level_of_that_label_alone(built, tm
     assert set(run.summary.quality["valid"].objectives) == {"watch", "like"}
     buy = first.snapshot.spec.data.labels.index("buy")
     assert run.model.calibration[:, buy].tolist() == first.model.calibration[:, buy].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("output", ["feedback", "all.parquet"])
+def test_a_warm_start_allows_for_the_purchases_that_are_still_to_come(built, tmp_path, output):
+    """A fifth of the impressions lead to a purchase, and three in four of those come only on the next day."""
+    spec, run = first_day(built, tmp_path, "objectives")
+    state, spec = State(run, tmp_path / "state"), with_data(spec, train=["log.parquet", output])
+    for number in (0, 1):
+        state.send([{"event_id": f"0-{at}", "buy": 1} for at in range(0, 400, 5) if at % 20] * number)
+        rows = [
+            event(f"{number}-{at}", at % 5 < 2, at % 49, at % 69, number * DAY + at, buy=int(at % 20 == 0))
+            for at in range(400)
+        ]
+        state.send(rows)
+        state.export(tmp_path / output)
+        earlier, run = run, trained(spec, run)
+    new = load_dataset(load_spec(spec), tmp_path, earlier.snapshot, earlier.sample).every_row.read()
+    scores = logits_of(run.model.probabilities, encode_log(run.snapshot, new, CPU))
+    assert scores[:, run.snapshot.spec.data.labels.index("buy")].mean() == pytest.approx(0.2, abs=0.03)

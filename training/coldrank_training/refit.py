@@ -14,7 +14,7 @@ from coldrank.bundle.snapshot import FeatureSnapshot
 from coldrank.events.batch import Events
 from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
-from coldrank.features.values import Columns
+from coldrank.features.values import Array, Columns
 from coldrank_export.staged import Batch, to_torch
 from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.timeline import Timeline, replayed, time_span
@@ -71,9 +71,11 @@ def fitted_further(
     pace: Pace,
     device: torch.device,
     trainer: Trainer,
+    owed: Array | float = 0.0,
 ) -> Run:
     """`run` once it has learned `rows`, which the held-out rows of `examples` gave. `snapshot` has counted them.
 
+    `owed` [heads] is how much each label's mean share will yet rise on these rows. The calibration allows for it.
     There is no weight decay: it would wear away every id that is not in these rows.
     """
     encoder, model, optimizer = _with_new_values(run, rows)
@@ -101,7 +103,8 @@ def fitted_further(
     [fit] = trainer.run([job])
     # A scale that was fitted on rows which the model has learned would be too large, so the measured one stays.
     scales = run.model.calibration[0].reshape(-1).tolist()
-    Calibration.of(fit.model, fit.logits, data.valid_targets, spec.data.negative_rate, scales).apply_to(fit.model)
+    targets = data.valid_targets | {"label": data.valid_targets["label"] + owed}
+    Calibration.of(fit.model, fit.logits, targets, spec.data.negative_rate, scales).apply_to(fit.model)
     return replace(run, model=fit.model.cpu(), snapshot=snapshot, optimizer=fit.optimizer)
 
 

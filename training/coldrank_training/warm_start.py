@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from coldrank.bundle.card import Quality
@@ -103,8 +104,20 @@ def warm_start(spec: Spec, earlier: Run, dataset: Dataset, device: torch.device,
     trainer.bar.begin(stages.REFITTING)
     newest, snapshot = _replayed(snapshot, dataset, dataset.held_out)
     examples, pace = _examples(snapshot, dataset, dataset.every_row), best.pace._replace(name=f"{best.pace.name}, all")
-    final = fitted_further(start, StoredLog.chain([rows, newest]), snapshot, examples, pace, device, trainer)
+    rows, owed = StoredLog.chain([rows, newest]), _owed(snapshot.encoder, dataset)
+    final = fitted_further(start, rows, snapshot, examples, pace, device, trainer, owed)
     return measured, with_refit(measured, final, dataset, device, time.monotonic() - started)
+
+
+def _owed(encoder: Encoder, dataset: Dataset) -> Array:
+    """Per head: the share that the new rows still lack of a label that comes late, such as a purchase.
+
+    That is taken to be as much as has come for the earlier run's impressions while these rows were being logged.
+    """
+    rows = dataset.every_row
+    impressions = rows.clicks + (rows.views - rows.clicks) / encoder.spec.data.negative_rate
+    spans = np.array([head.scale.span for head in encoder.heads[1:]])
+    return np.asarray(np.r_[0, dataset.late_labels / spans / impressions])
 
 
 def _paces(model: str, rows: int, most_epochs: int) -> Iterator[Pace]:

@@ -27,8 +27,14 @@ SOURCE_TYPE = pa.struct(
         "arrived": pa.float64(),  # when the impression arrived, in seconds since 1970
         "click_position": pa.int64(),  # of a click that came after the impression was counted
         "click_arrived": pa.float64(),
+        "late_position": pa.int64(),  # of the last label, of any kind, that came after the impression was counted
     }
 )
+
+
+def rise_of(label: str) -> str:
+    """The field, beside those of `SOURCE_TYPE`, with how much late values in the file have added to a further label."""
+    return f"rise:{label}"
 
 
 class ExportNote(Strict):
@@ -41,6 +47,7 @@ class ExportNote(Strict):
     written: float  # in seconds since 1970
     deleted_users: dict[int, int]  # by the key of each user who was ever deleted: the position of that
     time: str | None = None  # the column of times, which a spec may call otherwise
+    ranked_by: str | None = None  # the column, if any event has it, that names the version which ranked it
     unnamed_label: str | None = None  # the column of a label whose own name the state did not know
 
     @classmethod

@@ -105,6 +105,7 @@ def load_dataset(
         reader.files.origin(),
         reader.late_clicks(sides_of(spec, users, items)),
         reader.files.feedback.deleted_since(earlier.origin if earlier else Origin()),
+        reader.files.feedback.late_labels,
     )
 
 

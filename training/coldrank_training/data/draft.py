@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from coldrank.errors import DataError, SpecError, explain, suggest
+from coldrank.events.exported import ExportNote
 from coldrank.features.index import KeyIndex
 from coldrank.spec import Data, Feature, Format, Section, Since, Spec
 from coldrank.spec.data import Role
@@ -167,9 +168,12 @@ def _place_log(plan: _Plan, log: Profile, data: Data, root: Path, placer: Placer
     for pattern in filter(None, (data.valid, data.test)):
         sheets = list(Source.log(data, root, pattern).sheets(()))
         lacking |= {name: Path(pattern).name for name in log.columns if not any(each.matches(name) for each in sheets)}
+    reasons = {name: f"{file!r} lacks it" for name, file in lacking.items()}
+    for note in filter(None, map(ExportNote.of, Source.log(data, root, data.train).files())):
+        reasons[note.ranked_by or ""] = "names the version that ranked the event"
     for name, column in log.columns.items():
         if not plan.known_as(name):
-            plan.add(column, Aside(f"{lacking[name]!r} lacks it") if name in lacking else placer.place(column))
+            plan.add(column, Aside(reasons[name]) if name in reasons else placer.place(column))
             if name in plan.placed and plan.placed[name][0] == "candidate":
                 plan.notes[name] = _CANDIDATE
 

@@ -11,7 +11,7 @@ import numpy as np
 from coldrank.bundle.origin import Origin
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
-from coldrank.events.exported import ExportNote
+from coldrank.events.exported import ExportNote, rise_of
 from coldrank.features.hashing import mix, salt
 from coldrank.features.index import KeyIndex
 from coldrank.features.stamps import SECOND
@@ -61,6 +61,7 @@ class Feedback:
             self._check_for_gaps(list(group))
         self._first_time, self._spans, self._logged = np.iinfo(np.int64).max, list[Array](), list[Array]()
         files = [file for file in order if file in read]
+        self.late_labels = np.zeros(len(spec.data.further_labels))  # what each has gained on the earlier run's rows
         self._choices = self._chosen(files)
         self.last = notes[files[-1]] if files else None  # it reaches furthest into the state in use
         self.deleted_users = self.deleted_since(Origin())
@@ -111,6 +112,7 @@ class Feedback:
         is_known = largest(rows["known"]) | (largest(rows["followed"]) & ~largest(rows["counted"]))
         waiting = rows["waiting"] & ~largest(rows["counted"])
         self.left_out["that are still waiting for their clicks"] += len(np.unique(owners[waiting]))
+        self.late_labels = (largest(rows["rises"]) * is_known[:, None])[np.unique(owners, return_index=True)[1]].sum(0)
         if self._is_period:
             self.left_out["that repeat an impression from before these files"] += len(
                 np.unique(owners[is_known & ~largest(waiting)])
@@ -123,10 +125,12 @@ class Feedback:
         source, earlier = sources_of(file, self._spec), self._earlier or Origin()
         position, times = earlier.position_in(self._notes[file].store), source["time"]
         self._first_time = int(times.min(initial=self._first_time))
-        counted = source["position"] > 0
+        counted, none = source["position"] > 0, np.zeros(len(times))
+        rises = np.column_stack([none, *(source.get(rise_of(name), none) for name in self._spec.data.further_labels)])
         return {
             "key": source["key"],
             "labels": source["labels"],
+            "rises": rises[:, 1:] * (source.get("late_position", none) > position)[:, None],
             "counted": counted,  # the impression, by the state and within this file
             "waiting": ~counted & (source["arrived"] > 0),
             "known": counted & ((source["position"] <= position) | earlier.covers(times, source["arrived"])),

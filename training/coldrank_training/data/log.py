@@ -187,6 +187,8 @@ class Dataset:
     notes: tuple[str, ...] = ()  # for the user
     attributes: Attributes = field(default_factory=Attributes)  # of `items`
     origin: Origin = field(default_factory=Origin)  # the files of `every_row`, and where they end in the event log
-    # For a run that starts from an earlier one: the new clicks on its impressions, and the users deleted since.
+    # For a run that starts from an earlier one: the new clicks on its impressions, the users deleted since, and the
+    # total that each further label has gained on its impressions.
     late_clicks: StoredLog = field(default_factory=lambda: StoredLog([]))
     deleted_users: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    late_labels: Array = field(default_factory=lambda: np.empty(0))

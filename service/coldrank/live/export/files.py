@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from coldrank.bundle.folder import sync
 from coldrank.errors import DataError, SpecError, StoreError
 from coldrank.events.exported import SOURCE, ExportNote
+from coldrank.live.bodies import MODEL
 from coldrank.live.delays import Feed
 from coldrank.live.event_log import LABEL, arrival_at, events_between, served_spec
 from coldrank.live.export.rows import ExportRows, Tally
@@ -58,6 +59,7 @@ def export_events(store: Store, output: Path) -> Export:
             written=time.time(),
             deleted_users=rows.deleted_users,
             time=spec.data.time,
+            ranked_by=None if MODEL in spec.inputs() else MODEL,
             unnamed_label=None if store.record(LABEL) else spec.data.label,
         )
         if until == after and (previous is None or previous.deleted_users == note.deleted_users):

@@ -12,16 +12,19 @@ import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 from coldrank.events.batch import Events
-from coldrank.events.exported import EVENT_ID, SOURCE, SOURCE_TYPE
+from coldrank.events.exported import EVENT_ID, SOURCE, SOURCE_TYPE, rise_of
 from coldrank.events.labels import is_amount, parse_outcome
 from coldrank.features.index import KeyIndex
 from coldrank.features.values import MISSING, Array, BadValue
 from coldrank.kinds import kind_of
 from coldrank.live.event_log import counted_times, from_bytes, to_bytes
 from coldrank.live.export.values import Texts, raw_values
+from coldrank.live.outcomes import before
 from coldrank.live.rows import deleted_at, migrated_at
 from coldrank.live.store import Rows, Store
 from coldrank.spec import Data, Spec
+
+_OWN = ("key", "position", "arrived")  # the fields of `SOURCE_TYPE` that are about the impression itself
 
 
 @dataclass
@@ -76,7 +79,9 @@ class ExportRows:
             "label 0": events["label"],
         }
         for at, name in enumerate(data.further_labels, 1):
-            columns[f"label {at}"] = _further_label(data, name, values.get(name, pa.nulls(len(events), pa.string())))
+            label = _further_label(data, name, values.get(name, pa.nulls(len(events), pa.string())))
+            rise = label - events.columns.get(before(name), label[:, None])[:, 0]
+            columns |= {f"label {at}": label, rise_of(name): rise * counted}
         self._late.append((table := pa.table(columns)).filter(~views).drop_columns(["position", "arrived"]))
         values = {name: each for name, each in values.items() if name not in (SOURCE, data.time, *data.labels)}
         values[EVENT_ID] = events.table["id"].combine_chunks()
@@ -115,14 +120,17 @@ class ExportRows:
         fields |= {data.time: pa.timestamp("us")} if data.time else {}
         for name in data.labels:
             fields[name] = pa.float32() if name != data.label and is_amount(data, name) else pa.int8()
-        return pa.schema(fields | {SOURCE: SOURCE_TYPE})
+        rises = [pa.field(rise_of(name), pa.float32()) for name in data.further_labels]
+        return pa.schema(fields | {SOURCE: pa.struct([*SOURCE_TYPE, *rises])})
 
     def tables(self) -> Iterator[pa.Table]:
         if not self._sizes:
             return
         late, schema = pa.concat_tables(self._late), self.schema()
-        late = late.group_by("key").aggregate([(name, "max") for name in late.column_names[1:]])
-        late = late.rename_columns([name.removesuffix("_max") for name in late.column_names])
+        rises = set(map(rise_of, self._spec.data.further_labels))
+        merges = {name: "sum" if name in rises else "max" for name in late.column_names[1:]}
+        late = late.group_by("key").aggregate(list(merges.items()))
+        late = late.rename_columns({f"{name}_{merge}": name for name, merge in merges.items()})
         index = KeyIndex(np.array(late["key"]))
         has_row = np.zeros(len(late) + 1, bool)  # the last place takes the events without a late label
         self._spool.seek(0)
@@ -141,8 +149,9 @@ class ExportRows:
         for at, name in enumerate(self._spec.data.labels):
             own, later = (each[f"label {at}"].cast(schema.field(name).type) for each in (events, late))
             columns[name] = pc.max_element_wise(own, later)
-        source = [(late if "click" in name else events)[name].combine_chunks() for name in SOURCE_TYPE.names]
-        columns[SOURCE] = pa.StructArray.from_arrays(source, fields=list(SOURCE_TYPE))
+        fields = list(schema.field(SOURCE).type)
+        source = [(events if each.name in _OWN else late)[each.name].cast(each.type) for each in fields]
+        columns[SOURCE] = pa.StructArray.from_arrays([each.combine_chunks() for each in source], fields=fields)
         self.tally.rows += len(events)
         self.tally.merged += pc.count(late["click_position"].filter(events["arrived"].is_valid())).as_py()
         self.tally.repeated += events["arrived"].null_count
