@@ -24,6 +24,7 @@ from coldrank_training.fitting.fit import logits_of
 from coldrank_training.online.follow import replay
 from coldrank_training.online.settings import Settings
 from coldrank_training.run import Run
+from content_support import content_model
 from live_support import event
 from retrain_support import CPU, DAY, State, first_day, trained, with_data
 
@@ -72,6 +73,19 @@ def test_evaluate_counts_each_impression_of_a_period_once(built, day, state, tmp
     assert "Left out 2 rows that repeat an impression from before these files" in warnings
     with pytest.raises(DataError, match="no column 'modle'"):
         figures("feedback", by="modle")
+
+
+@pytest.mark.slow
+def test_each_measured_row_of_a_written_item_has_its_vector(built, tmp_path):
+    run = Run.load(content_model(built, "vectors") / "run")
+    features, state = run.snapshot, State(run, tmp_path / "state")
+    [(name, column)] = features.spec.vectors("item").items()
+    state.writer.put("item", [{"item_id": "new", name: [0.5] * column.length}])
+    state.send([{"event_id": at, "user_id": 1, "item_id": "new" if at else 1, "click": at % 2} for at in range(6)])
+    state.export(tmp_path / "all.parquet")
+    log = FurtherLog(Source.log(features.spec.data, tmp_path, "all.parquet"), features.spec)
+    [rows] = log.batches(sides_of(features.spec, features.users, features.items))
+    np.testing.assert_equal(rows.columns[name][:, -1], [np.nan, *[0.5] * 5])
 
 
 def test_an_export_is_not_replayed_into_the_state_that_it_came_from(state, tmp_path):

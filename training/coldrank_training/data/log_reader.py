@@ -22,7 +22,7 @@ from coldrank_training.data.log_files import LogFiles
 from coldrank_training.data.reading import log_batches
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.tables import check_match, every_id, joined, over, read_table, without_ids
-from coldrank_training.data.vectors import with_absences, without_vectors
+from coldrank_training.data.vectors import carried_forward, with_absences, without_vectors
 
 Sides = dict[str, Table]  # by the id column that each table joins on
 
@@ -73,7 +73,7 @@ class FurtherLog:
             for batch in map(feedback.without_deleted, own):
                 feedback.note_logged(batch)
                 yield batch
-        yield from _joined(feedback.batches(self.exports), spec, sides, spellings)
+        yield from _joined(carried_forward(feedback.batches(self.exports), spec), spec, sides, spellings)
 
 
 class LogReader:

@@ -6,11 +6,13 @@ import numpy as np
 
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
+from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import Array, is_missing, missing_column
 from coldrank.kinds.vector import ABSENT
 from coldrank.spec import Section, Similarity, Spec
 from coldrank_training.data.log import Dataset, StoredLog
+from coldrank_training.data.tables import joined, over
 
 _SAMPLE_ROWS, _SAMPLE_NUMBERS = 20_000, 1 << 24  # the most that the components are fitted on
 
@@ -63,6 +65,21 @@ def with_absences(batches: Iterable[Events], spec: Spec, sides: Mapping[str, Tab
                 rows = side.index.find(batch.columns[ids[name]][gaps, 0])
                 gaps = gaps[(rows < 0) | np.isnan(side.columns[name][rows, 0])] if len(side) else gaps
             batch.columns[name][gaps, 0] = ABSENT
+        yield batch
+
+
+def carried_forward(batches: Iterable[Events], spec: Spec) -> Iterator[Events]:
+    """An export has a written vector on only some rows of its user or item. This gives it to their other rows."""
+    ids, known = _ids(spec), dict[str, Table]()
+    for batch in batches:
+        for name in (name for name, key in ids.items() if name in batch.columns and key in batch.columns):
+            given = np.flatnonzero(~is_missing(batch.columns[name]))
+            keys, firsts = np.unique(batch.columns[ids[name]][given, 0], return_index=True)
+            if len(keys):
+                table = Table(KeyIndex(keys), {name: batch.columns[name][given[firsts]]})
+                known[name] = over(table, known.get(name, table))
+            if name in known:
+                batch = batch.with_columns(batch.columns | joined(batch.columns, ids[name], known[name]))
         yield batch
 
 
