@@ -171,7 +171,7 @@ class Learner:
             self.online_model = self._published.model_at(rollback.to, self._run, self.settings.learning_rate)
             self._note(rollback=rollback.id)
             self._forget(self.features.snapshot.deleted_users())
-            log.warning("Version %d was rolled back to, so what was learned after it is given up", rollback.to)
+            log.warning("Version %d was pinned over newer ones, so what they learned is given up", rollback.to)
         if (position := last_deletion(self.store)) > self._record.erased:
             before, self.features = self.features.snapshot, self._with_new_rows()
             users = self.features.snapshot.deleted_users()
