@@ -117,7 +117,9 @@ def test_damage_is_noticed(copy, name):
 def test_another_format_is_named(copy, run_path):
     with pytest.raises(StoreError, match="is a coldrank run, not a bundle"):
         Bundle(run_path)
-    (copy / "manifest.json").write_text((copy / "manifest.json").read_text().replace('"version": 3', '"version": 99'))
+    (copy / "manifest.json").write_text(
+        (copy / "manifest.json").read_text().replace(f'"version": {BUNDLE.version}', '"version": 99')
+    )
     with pytest.raises(StoreError, match="format 99"):
         Bundle(copy)
 

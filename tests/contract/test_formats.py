@@ -1,8 +1,9 @@
 """What a release stored opens in every later one.
 
 Each archive under `formats/` holds a simulated run, its bundle, a MODELS folder with a learner's checkpoint, a live
-state, and the scores that they gave. Never replace one. For a new format version, add another:
-`PYTHONPATH=tests python tests/contract/test_formats.py tests/contract/formats/v4.tar.xz`.
+state, and the scores that they gave. From format 4 on, there is also the run and bundle of a feed.
+Never replace one. For a new format version, add another:
+`PYTHONPATH=tests python tests/contract/test_formats.py tests/contract/formats/v5.tar.xz`.
 """
 
 import base64
@@ -13,17 +14,20 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from coldrank import Ranker
 from coldrank.bundle.registry import ModelRegistry
 from coldrank.live import checkpoints
-from coldrank.spec import load_spec
+from coldrank.spec import Spec, load_spec
 from coldrank_export.checks import encoded
 from coldrank_training.online.learner import Learner
 from coldrank_training.online.settings import Settings
 from coldrank_training.online.state import LearnerState
 from coldrank_training.run import Run
+from feed_support import OBJECTIVES, with_outcomes, write_feed
 from live_support import Live, RedisServer, event, taste
 from support import coldrank, train_quickly
 from timed_support import write_timed_log
@@ -46,6 +50,21 @@ def observed(folder):
         "state": [*live.rank(ITEMS).scores.tolist(), live.rank(ITEMS).unknown_items, *live.send(event("last", 1))],
         "models": [number, *learned.rank(ITEMS).scores.tolist()],
         "checkpoint": [LearnerState.latest(folder / "models/.learner", "*").record.seen],
+    } | (observed_feed(folder / "feed") if (folder / "feed").exists() else {})
+
+
+def observed_feed(folder):
+    run, items = Run.load(folder / "run"), {"item_id": [1, 2, 900], "source": ["s1", "s2", None], "score": [0.1, 2, 1]}
+    items |= {"title": [None, None, "Crème w3"], "picture": [None, None, [1, 0, 2]]}
+    with torch.no_grad(), Ranker(folder / "bundle") as ranker:
+        trained = run.model.probabilities(
+            encoded(run.snapshot, run.holdouts["test"].columns, len(run.holdouts["test"]))
+        )
+        served = ranker.score(user={"user_id": 3}, items=items).predictions
+    units = np.array([1, 1, 100])
+    return {
+        "feed's run": (trained[:5].numpy() / units).ravel().tolist(),
+        "feed's bundle": (served / units).ravel().tolist(),
     }
 
 
@@ -90,6 +109,26 @@ def test_a_learner_goes_on_from_what_version_1_wrote(tmp_path):
     assert mine["user_rate"].totals.sum(axis=0).tolist() == servers["user_rate"].totals.sum(axis=0).tolist()
 
 
+def write_feed_model(folder):
+    log = with_outcomes(150)
+    users, items, rows = log["user_id"], log["item_id"], np.arange(len(log["page"]))
+    log |= {"slot": rows % 8, "source": [f"s{row % 3}" for row in rows], "score": np.sin(rows) + log["click"]}
+    log |= {
+        "title": [f"crème w{item % 5}" for item in items],
+        "picture": list(np.c_[items % 2, items % 3, items % 7] / 2),
+    }
+    log |= {"wish": list(np.c_[users % 3, users % 2, users % 5] + 0.5)}
+    path = write_feed(folder, log, {"label": ["click", "buy", "watch"], "objectives": OBJECTIVES, "position": "slot"})
+    spec = load_spec(path).with_settings("model", embedding_size=2, hidden=[4]).model_dump()
+    spec["features"]["user"]["wish"] = "vector"
+    spec["features"]["item"] |= {"title": "text", "picture": "vector"}
+    spec["features"]["candidate"] = {"source": "category", "score": "number"}
+    spec["features"]["cross"] = {"likeness": {"similarity": ["wish", "picture"]}}
+    run = train_quickly(path, spec=Spec.model_validate(spec))
+    run.save(folder / "run")
+    run.export(folder / "bundle")
+
+
 def write_archive(path):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -99,18 +138,22 @@ def write_archive(path):
         run.export(folder / "bundle")
         live = Live(folder / "bundle", folder / "state")
         live.send(*taste(600))
-        rows = (row | {"tab": 0, "page": row["event_id"]} for row in taste(600, seed=1))
-        (folder / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
         places = [folder / "run", "--state", folder / "state", "-o", folder / "models", "--log", folder / "log.jsonl"]
-        learned = coldrank("learn", *places, "--learning-rate", 0.01)
-        assert learned.returncode == 0, learned.stderr
+        for turn in range(2):  # a full version, and then a delta for a taste that has reversed
+            rows = taste(600 + 900 * turn, f"turn {turn} ", seed=1 + turn)
+            rows = (row | {"tab": 0, "page": row["event_id"], "click": row["click"] ^ turn} for row in rows)
+            (folder / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+            learned = coldrank("learn", *places, "--learning-rate", 0.01, "--full-every", 10**6)
+            assert learned.returncode == 0, learned.stderr
+        assert ModelRegistry(folder / "models").current()[1].delta
         checkpoints.save(live.version.latest(), live.store)
         live.writer.put("item", [{"item_id": "new", "price": 2, "genres": "g1|g2"}, {"item_id": 1, "price": None}])
         live.writer.delete("item", 3)
         live.send(event("last", 1))
+        write_feed_model(folder / "feed")
         (folder / "expected.json").write_text(json.dumps(observed(folder)))
         with tarfile.open(path, "x:xz") as file:
-            for part in ("spec.yaml", "run", "bundle", "models", "state", "expected.json"):
+            for part in ("spec.yaml", "run", "bundle", "models", "state", "feed/run", "feed/bundle", "expected.json"):
                 file.add(folder / part, part)
 
 

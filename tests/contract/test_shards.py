@@ -94,7 +94,7 @@ def test_a_shard_opens_its_copy_again_when_the_source_is_gone(bundle_path, tmp_p
     shutil.rmtree(source)
     assert private_bundle(source, version=first.version, shard=Shard(1, 2)).folder.path == first.folder.path
     with pytest.raises(StoreError, match="does not exist"):
-        private_bundle(source, version=first.version)
+        private_bundle(source, version=first.version, shard=Shard(0, 7))
 
 
 def test_damaged_terms_are_refused_by_a_shard(bundle_path, tmp_path):

@@ -116,8 +116,6 @@ class _Loaded(NamedTuple):
 def serve(settings: Settings) -> None:
     """The model is loaded and warmed first, so that a bad bundle or device stops the command before the port opens."""
     logging.config.dictConfig(LOGGING)
-    if (settings.state is None) == bool(settings.token):
-        log.warning("Writes are off: they need both --state and COLDRANK_TOKEN")
     if settings.workers == 1:
         serving = _serving(settings)
         loaded = _Loaded.of(serving)
@@ -148,6 +146,8 @@ def _trial(settings: Settings, record: Path) -> Iterator[_Loaded]:
 
 
 def _listening(settings: Settings, loaded: _Loaded) -> socket.socket:
+    if (settings.state is None) == bool(settings.token):
+        log.warning("Writes are off: they need both --state and COLDRANK_TOKEN")
     listener = listen(settings.host, settings.port)
     log.info("Serving model %s at %s, %s", loaded.version, url(*listener.getsockname()[:2]), loaded.engine)
     return listener

@@ -38,7 +38,7 @@ def is_prose(sheet: Sheet, name: str, guessed: Column) -> bool:
     if is_split and sum(guessed.separator in text for text in texts) >= 0.6 * len(texts):
         return False
     words = list(map(words_of, texts))
-    uses = Counter(word for each in words for word in each if not word.isdigit())
+    uses = Counter(word for each in words for word in each if not any(map(str.isdigit, word)))
     shared = {word for word, count in uses.items() if 2 <= count <= len(texts) / 2}
     are_linked = sum(not shared.isdisjoint(each) for each in words) >= len(texts) / 2
     return 2 <= median(map(len, words)) <= DEFAULT_LENGTH and len(shared) >= _LEAST_SHARED_WORDS and are_linked
