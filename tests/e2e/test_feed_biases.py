@@ -36,9 +36,12 @@ def test_a_position_takes_the_slots_bias_out_of_the_scores(tmp_path):
     log = with_slots(10_000)
     _, blind, true = scored(write_feed(tmp_path / "blind", log, train={"l2": 20, "teacher": "none"}))
     run, scores, _ = scored(write_feed(tmp_path / "aware", log, {"position": "slot"}, {"l2": 20}))
+    print(f"top 20: blind {gain(blind, true):.3f}, aware {gain(scores, true):.3f}, true {gain(true, true):.3f}")
     assert gain(scores, true) - gain(blind, true) > 0.5 * (gain(true, true) - gain(blind, true))
     later = with_slots(10_000, seed=1)
-    assert scores[later["user_id"], later["item_id"]].mean() == pytest.approx(later["click"].mean(), rel=0.05)
+    calibration = scores[later["user_id"], later["item_id"]].mean() / later["click"].mean()
+    print(f"mean score over click rate: {calibration:.3f}")
+    assert calibration == pytest.approx(1, abs=0.05)
     assert run.summary.quality["valid"].calibration == pytest.approx(1, abs=1e-3)
 
 
@@ -53,6 +56,7 @@ def test_the_rankers_scores_teach_the_candidates_that_it_never_showed(tmp_path):
         pages = scores[later["user_id"], later["item_id"]].reshape(500, -1)  # each in the ranker's order
         return (np.argsort(-pages)[:, :5] < 5).mean()
 
+    print(f"recall: blind {recall(blind):.3f}, taught {recall(scores):.3f}")
     assert recall(scores) > 0.9 > 0.6 > recall(blind)
     quality = run.summary.quality["test"]
     assert quality.ranker_recall == pytest.approx(recall(scores), abs=0.04)
