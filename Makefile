@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CORE := $(wildcard service/coldrank/native/src/*) service/coldrank/native/build.py
 
-.PHONY: help demo test test-all test-lowest lint pins
+.PHONY: help install demo test test-all test-lowest lint pins
 help:
+	@echo "make install      install coldrank into $(VENV), for training and serving"
 	@echo "make demo         simulate a log, train both models, serve them and load-test them"
 	@echo "make test         run all but the slow tests (PYTEST_ARGS='-k name' picks some)"
 	@echo "make test-all     run every test"
@@ -20,7 +21,9 @@ help:
 	@echo "make lint         ruff, mypy and import-linter"
 	@echo "make pins         write constraints.txt anew, after a change to the dependencies"
 
-demo: $(VENV)/.demo $(VENV)/.core
+install: $(VENV)/.demo $(VENV)/.core
+
+demo: install
 	"$(BIN)/coldrank" demo $(DEMO_ARGS)
 
 test: $(VENV)/.dev $(VENV)/.core

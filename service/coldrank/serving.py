@@ -200,7 +200,7 @@ class Serving:
         if before and self.version is not before.main.version:
             log.info("Swapped to version %d, model %s", number, self.version.ranker.version)
         if listing.compared() != (before.listing.compared() if before else ""):
-            log.info("Comparing %s", listing.compared() or "no versions any more")
+            log.info(f"Comparing {listing.compared()}" if listing.compared() else "The comparison has ended")
         if self._record:
             self.served.write(self._record)
 

@@ -111,7 +111,7 @@ def shadow(
         listing = registry.shadow(version)
     if not listing.split and (served := listing.preferred()):
         typer.echo(f"Version {served[0]} is served" + ", and pinned" * (served[0] == listing.pinned))
-    typer.echo(f"Comparing {listing.compared() or 'no versions any more'}")
+    typer.echo(f"Comparing {listing.compared()}" if listing.compared() else "No versions are being compared")
 
 
 @models.command()

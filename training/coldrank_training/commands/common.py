@@ -1,6 +1,8 @@
 """Options and output that several commands share."""
 
 import os
+import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,3 +67,12 @@ def print_refit(summary: "Summary") -> None:
         typer.echo(refit)
         if refit.quality:
             print_quality({f"{summary.model}, refitted": refit.quality})
+
+
+def print_written(run: Path) -> None:
+    """The next command names the bundle after the run, so that pasting it does not replace another run's bundle."""
+    from coldrank_training.report.page import REPORT
+
+    name, renamed = re.subn(r"\brun\b", "bundle", run.resolve().name)
+    export = shlex.join(["coldrank", "export", str(run), "-o", name if renamed else f"{name}-bundle"])
+    typer.echo(f"Wrote {run}; see {run / REPORT}. Next: {export}")

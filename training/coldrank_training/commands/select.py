@@ -1,6 +1,5 @@
 """`coldrank select`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from coldrank_training.commands.common import (
     Seed,
     SpecFile,
     print_refit,
+    print_written,
     refuse_ranks,
     resumable,
     seeded_spec,
@@ -41,7 +41,6 @@ def select(
     budget, spec = Budget(candidates=candidates, p99_ms=p99_ms, qps=qps), seeded_spec(spec_file, seed)
     with resumable(), ProgressBar(stages.of_selection(spec)) as bar:
         from coldrank_training.data.dataset import load_dataset
-        from coldrank_training.report.page import REPORT
         from coldrank_training.select import select as run_selection
         from coldrank_training.selection.search import QUICK, Effort
 
@@ -51,7 +50,7 @@ def select(
     print_refit(outcome.run.summary)
     if note := about_feedback(spec):
         typer.echo(note)
-    typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
+    print_written(output)
 
 
 def print_selection(selection: Selection) -> None:

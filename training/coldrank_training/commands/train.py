@@ -1,6 +1,5 @@
 """`coldrank train`."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +16,7 @@ from coldrank_training.commands.common import (
     SpecFile,
     print_quality,
     print_refit,
+    print_written,
     resumable,
     seeded_spec,
 )
@@ -54,12 +54,10 @@ def train(
     with ProgressBar([stages.READING, *fitting, stages.REFITTING, stages.WRITING]) as bar:
         summary = _train(spec, data or spec_file.parent, output, model, start, quick, device, bar)
     if summary:
-        from coldrank_training.report.page import REPORT
-
         print_summary(summary)
         if note := about_feedback(spec):
             typer.echo(note)
-        typer.echo(f"Wrote {output}; see {output / REPORT}. Next: coldrank export {shlex.quote(str(output))} -o bundle")
+        print_written(output)
 
 
 def _train(
