@@ -21,6 +21,7 @@ from coldrank.features.respell import Respeller
 from coldrank.features.values import MISSING, Array, BadValue, Columns, choose, is_missing, take, to_column
 from coldrank.ids import Ids, scan_ids
 from coldrank.kinds import kind_of
+from coldrank.not_finite import field_not_finite
 from coldrank.spec import COLUMN_SECTIONS, Column, Csv, Section, Spec
 
 MAX_CANDIDATES = 100_000
@@ -121,6 +122,8 @@ def parse_json(body: bytes) -> Any:
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
+        if field := field_not_finite(body):
+            raise RequestError(field[:200], "expected a finite number") from error
         raise RequestError("body", f"is not valid JSON: {error}") from error
 
 

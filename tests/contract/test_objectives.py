@@ -33,6 +33,8 @@ def test_each_label_is_served_close_to_its_true_mean(folder):
         replies, true = served(client)
         assert client.get("/model").json()["labels"] == LABELS
         bad = client.post("/score", json={"items": [1], "rank_by": {"sum": {"clik": 1}}})
+        bodies = ('{"items": [1], "rank_by": {"sum": {"buy": %s}}}' % weight for weight in ("NaN", "1e999"))  # noqa: UP031
+        assert [client.post("/score", content=body).json()["field"] for body in bodies] == ["rank_by.sum.buy"] * 2
     assert (bad.status_code, bad.json()["field"]) == (422, "rank_by.sum.clik")
     assert replies[0]["scores"] == replies[0]["objectives"]["click"]
     assert "rank_values" not in replies[0]
