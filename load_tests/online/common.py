@@ -111,7 +111,7 @@ def traffic(
 ) -> list[dict]:
     """New events, with a taste that the run has never seen. Unless a rate is given, even items are liked.
 
-    With `liked_tabs`, it is the tabs of that parity instead, which a few hundred events are enough to learn.
+    With `liked_tabs`, it is the tabs of that parity instead.
     """
     items = [item] * count if item else random.integers(catalog, size=count).tolist()
     tabs = random.integers(4, size=count).tolist()

@@ -1,5 +1,6 @@
 """The models that are being served, kept up with the live state and with a MODELS folder."""
 
+import gc
 import logging
 import os
 import threading
@@ -151,7 +152,9 @@ class Serving:
 
     def follow_models(self) -> None:
         """Load and warm the versions that the folder asks for beside the served ones, and then swap."""
-        self._retired = {}  # so they are freed by this thread, and not by a request's
+        if self._retired:
+            self._retired = {}  # so they are freed by this thread, and not by a request's
+            gc.collect()  # the traceback of a refused request holds its version in a cycle
         if not self.follows_models:
             return
         try:

@@ -139,13 +139,14 @@ def test_sampled_negatives_leave_every_label_calibrated(tmp_path):
 @pytest.mark.parametrize("model", [name for name in MODELS if name != "cold"])
 def test_every_model_has_a_head_for_each_label(model, tmp_path):
     data = {"label": LABELS, "objectives": OBJECTIVES, "request_id": "page"}
-    path = write_feed(tmp_path, with_outcomes(2000), data, {"epochs": 3})
+    path = write_feed(tmp_path, with_outcomes(2000), data, {"epochs": 5, "l2": 2})
     spec = load_spec(path).model_dump()
     spec["features"]["user"]["clicked"] = {"history": "item_id", "length": 3}
     run = train_quickly(path, model, Spec.model_validate(spec))
     bundle = run.export(tmp_path / "bundle")  # which compares the engines with torch
     assert bundle.plan() or model in ("din", "sedeepfm")
-    assert min(each.request_auc for each in bundle.card.quality["test"].objectives.values()) > 0.58
+    for label, each in bundle.card.quality["test"].objectives.items():
+        assert each.request_auc > 0.58, label
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ def test_two_ranks_run_the_whole_recipe_and_write_one_run(spec_path, run_path, t
     spec.write_text(spec_path.read_text().replace("epochs: 4", "epochs: 3\n  l2: 20"))
     done = torchrun("-m", "coldrank", "train", spec, "--data", spec_path.parent, "-o", tmp_path / "run")
     assert "2 ranks" in done.stderr
-    assert done.stdout.count("Wrote ") == done.stderr.count("cold, distilled") == 1
+    assert done.stdout.count("Wrote ") == done.stderr.count("cold, distilled: ") == 1
     assert sorted(each.name for each in tmp_path.iterdir()) == ["run", "spec.yaml"]
     two, one = (Run.load(path).summary for path in (tmp_path / "run", run_path))
     assert (two.train_rows, two.refit.rows) == (one.train_rows, 4000)

@@ -1,6 +1,7 @@
 """The replica that runs the network. It holds model versions, each with the terms of its own shard of the catalog."""
 
 import asyncio
+import gc
 import logging
 import threading
 import time
@@ -122,8 +123,9 @@ class Scorer:
         self._leases.pop((model.version, _ANYONE), None)
         self._leases[model.version, holder] = now + seconds
         self._leases = {lease: end for lease, end in self._leases.items() if end > now}
-        if held := {version for version, _ in self._leases}:
+        if (held := {version for version, _ in self._leases}) and self._loaded.keys() - held:
             self._loaded = {version: loaded for version, loaded in self._loaded.items() if version in held}
+            gc.collect()  # the traceback of a refused request holds its version in a cycle
         if seconds:  # a replacement begins with only the main version of a split
             with suppress(ColdrankError):
                 await self._load_once(model)
