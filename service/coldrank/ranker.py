@@ -76,6 +76,8 @@ class _Job:
     def values(self, scores: Array, bids: Array | None = None) -> Array:
         """What candidates are ranked by. One that has no score, which -1 marks, comes last."""
         main = main_scores(scores)
+        if self.blend and main.min() >= 0:
+            return self.blend(scores, bids)
         if self.blend:
             return np.where(main < 0, -np.inf, self.blend(np.where(main < 0, 1, scores.T).T, bids))
         return main if bids is None else np.where(main < 0, -1, main * bids)

@@ -145,8 +145,9 @@ def test_every_model_has_a_head_for_each_label(model, tmp_path):
     run = train_quickly(path, model, Spec.model_validate(spec))
     bundle = run.export(tmp_path / "bundle")  # which compares the engines with torch
     assert bundle.plan() or model in ("din", "sedeepfm")
-    for label, each in bundle.card.quality["test"].objectives.items():
-        assert each.request_auc > 0.58, label
+    further = bundle.card.quality["test"].objectives
+    assert list(further) == LABELS[1:]
+    assert np.mean([each.request_auc for each in further.values()]) > 0.6
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ FILE = "state.sqlite"
 _APPLICATION = 0x434F4C44  # "COLD"
 _BUSY_SECONDS = 20
 _PAGE = 500  # values bound to one statement
+_MANY_EVENTS, _LARGE_CACHE_KIB = 2000, 96 * 1024
 _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864"
 _SCHEMA = (
     "CREATE TABLE state (id TEXT, head INT, seen INT, released INT, unreleased INT)",
@@ -114,6 +115,8 @@ class SqliteStore(Store):
             )
             database.executemany("INSERT INTO batches VALUES (?, ?, ?, ?)", [batch] if batch else [])
             marks = sorted((name, *event) for name, event in (seen or {}).items())  # so each page is visited once
+            if len(marks) > _MANY_EVENTS:  # random ids touch a page each, and the default cache holds 500 pages
+                database.execute(f"PRAGMA cache_size = -{_LARGE_CACHE_KIB}")
             database.executemany("REPLACE INTO marks VALUES (?, ?, ?)", marks)
             database.execute(
                 "UPDATE state SET head = ?, unreleased = unreleased + ?", (head, batch.size if batch else 0)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Not enforced, so that the demo also works on a slow or busy machine.
 BUDGET = Budget(candidates=1000, p99_ms=20, qps=100, enforced=False)
-_BRISK = {"batch_size": 1024, "epochs": 16, "l2": 100}  # for both models alike
+_BRISK = {"batch_size": 512, "epochs": 10, "l2": 100}  # for both models alike
 _PROBE_SECONDS, _LOAD_SECONDS, _LOAD_USERS = 0.15, 2, 4
 _STAGE_SECONDS = 6  # about the longest that a stage takes here beside its fits, for the progress bar
 _REQUEST = '{"user": {"user_id": 7}, "context": {"tab": 1}, "items": "all", "top_k": 3}'
