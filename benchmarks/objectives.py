@@ -6,7 +6,6 @@ Runs that OUT already has are not trained again.
 """
 
 import argparse
-import statistics
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -54,16 +53,18 @@ def accuracy(joint: list[Path], separate: list[list[Path]]) -> str:
 
 
 def cost(joint: Path, single: Path) -> str:
-    """Server CPU per request for the top 100 of 1,000 candidates, flat out: the median of seven turns."""
+    """Server CPU per request for the top 100 of 1,000 candidates, flat out. Short turns are compared in pairs."""
     with ExitStack() as servers:
-        targets = {}
+        targets, requests = {}, list[bytes]()
         for name, run, more in (("One label", single, {}), ("Three, by `rank_by`", joint, {"rank_by": RANK_BY})):
             bundle = Run.load(run).export(run.with_name(f"{run.name}-bundle")).folder.path
-            bodies = [orjson.dumps(orjson.loads(body) | more | {"top_k": 100}) for body in bodies_for(bundle, 1000)]
+            requests = requests or bodies_for(bundle, 1000)
+            bodies = [orjson.dumps(orjson.loads(body) | more | {"top_k": 100}) for body in requests]
             targets[name] = Target(servers.enter_context(serving(bundle, ["--device=cpu"])), bodies)
-        turns = [{name: target.flat_out(1.5, 16) for name, target in targets.items()} for _ in range(8)][1:]
-    ms = {name: statistics.median(turn[name].cpu_ms_per_request for turn in turns) for name in targets}
-    rows = ([name, f"{each:.3f}", f"{each / ms['One label']:.2f}x"] for name, each in ms.items())
+        turns = [[target.flat_out(0.4, 16).cpu_ms_per_request for target in targets.values()] for _ in range(25)]
+    ms = np.array(turns[4:])  # the first turns touch the pages
+    figures = zip(targets, np.median(ms, axis=0), np.median(ms / ms[:, :1], axis=0), strict=True)
+    rows = ([name, f"{each:.3f}", f"{ratio:.2f}x"] for name, each, ratio in figures)
     return markdown(("Model", "CPU ms", "Against one label"), rows)
 
 
