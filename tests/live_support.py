@@ -71,7 +71,28 @@ def free_port():
         return listener.getsockname()[1]
 
 
-class RedisServer:
+class Restartable:
+    """A server with a `start` and a `process`. As a context manager, it runs until the block ends."""
+
+    def __enter__(self):
+        return self.start()
+
+    def kill(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    __exit__ = kill
+
+    @contextlib.contextmanager
+    def killed(self):
+        self.kill()
+        try:
+            yield
+        finally:
+            self.start()
+
+
+class RedisServer(Restartable):
     """A real one on loopback, for the length of a `with` block. It skips the test where there is none."""
 
     PASSWORD = "redis-secret-7c2e"
@@ -97,18 +118,6 @@ class RedisServer:
         assert self.process.poll() is None, (self.folder / "log").read_text()
         with contextlib.suppress(self._redis.ConnectionError):
             return self.client.ping()
-
-    def kill(self, *_):
-        self.process.kill()
-        self.process.wait()
-
-    __enter__, __exit__ = start, kill
-
-    @contextlib.contextmanager
-    def killed(self):
-        self.kill()
-        yield
-        self.start()
 
     @contextlib.contextmanager
     def frozen(self):

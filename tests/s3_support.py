@@ -9,12 +9,12 @@ import uuid
 import httpx
 import pytest
 
-from live_support import eventually, free_port
+from live_support import Restartable, eventually, free_port
 
 KEY, SECRET = "coldrank-test", "s3-secret-5d1b"
 
 
-class Minio:
+class Minio(Restartable):
     """For the length of a `with` block. It skips the test where there is none."""
 
     def __init__(self, folder):
@@ -43,20 +43,6 @@ class Minio:
         assert self.process.poll() is None, (self.folder / "log").read_text()
         with contextlib.suppress(httpx.TransportError):
             return httpx.get(f"http://{self.address}/minio/health/cluster", trust_env=False).is_success
-
-    def kill(self, *_):
-        self.process.kill()
-        self.process.wait()
-
-    __enter__, __exit__ = start, kill
-
-    @contextlib.contextmanager
-    def killed(self):
-        self.kill()
-        try:
-            yield
-        finally:
-            self.start()
 
     def new_bucket(self, monkeypatch):
         """Points this process and its children at the server. Returns the bucket's URL."""

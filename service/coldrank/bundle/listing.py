@@ -115,10 +115,8 @@ class Listing(Strict):
     def with_version(self, base: int | None = None) -> Self:
         if base is not None and base not in self.numbers:
             raise StoreError(f"version {base}, which this delta changes, is no longer in the MODELS folder")
-        compared = [
-            *(self.chosen if self.split else ()),
-            *self.shadows,
-        ]  # one that was deleted by hand keeps its number
+        # One that was deleted by hand keeps its number.
+        compared = [*(self.chosen if self.split else ()), *self.shadows]
         number = max([*self.numbers, *compared], default=0) + 1
         bases = {delta: under for delta, under in self.bases.items() if delta in self.numbers}
         return self.but(numbers=(*self.numbers, number), bases=bases | ({} if base is None else {number: base}))

@@ -25,7 +25,7 @@ def storage_at(location: Location) -> LocalModels | S3Models:
 
 def local_bundle(location: Location) -> Path:
     """The bundle at a path, or the version that a MODELS folder serves. One in S3 is downloaded."""
-    if not is_s3(location) and not storage_at(location).exists():
+    if not is_s3(location) and not ModelRegistry.is_at(location):
         return Path(location)
     if found := ModelRegistry(location).current():
         return found[1].folder.path
