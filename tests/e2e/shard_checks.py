@@ -75,6 +75,24 @@ def mapped_terms(process):
     return [sum(map(os.path.getsize, some)) for _, some in groupby(sorted(files), os.path.dirname)]
 
 
+def assert_names_the_second_shard(client, items):
+    reply = score(client, {"items": items, "top_k": 3, "timeout_ms": 2000})
+    assert (reply.status_code, "shard 2 of 2" in reply.text) == (503, True)
+
+
+def test_a_shard_that_hangs_fails_only_the_requests_that_need_it(many, one):
+    """It comes before the writes, after which these items share counters that have moved, and so need no shard."""
+    [second] = replicas("Shard2")
+    unknown = {"items": TWINS, "timeout_ms": 20_000}
+    second.suspend()
+    try:
+        assert_names_the_second_shard(many, IDS)
+        replies = [score(many, unknown).raise_for_status().json() for _ in range(4)]
+    finally:
+        second.resume()
+    assert replies == [score(one, unknown).json()] * 4
+
+
 def test_two_shards_answer_as_one_server_does_before_and_after_each_kind_of_write(many, one):
     replies = [assert_same(many, one)]
     for writes in (
@@ -117,10 +135,9 @@ def test_a_shard_that_is_down_is_named_and_its_replacement_has_every_write(many,
     [second] = replicas("Shard2")
     second.suspend()
     try:
-        replies = [score(many, {"items": items, "top_k": 3, "timeout_ms": 3000}) for items in ("all", IDS)]
+        assert_names_the_second_shard(many, "all")
     finally:
         second.kill()
-    assert [(reply.status_code, "shard 2 of 2" in reply.text) for reply in replies] == [(503, True)] * 2
     assert_same(many, one)
 
 

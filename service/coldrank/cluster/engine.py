@@ -44,8 +44,8 @@ class SplitEngine:
                 for piece in pieces(len(some), settings.scorers // settings.shards, settings.min_part)
             ]
         else:
-            even = pieces(len(query.rows), settings.scorers, settings.min_part)
-            routes = [(next(self._turns) % settings.shards, piece, 0) for piece in even]
+            shards, even = self._scorers.answering(), pieces(len(query.rows), settings.scorers, settings.min_part)
+            routes = [(shards[next(self._turns) % len(shards)], piece, 0) for piece in even]
         calls = [Call(shard, (part(query, piece, first_row),)) for shard, piece, first_row in routes]
         answers = self._scorers.ask("score", calls, query.deadline or time.perf_counter() + settings.timeout_ms / 1000)
         return join([piece for _, piece, _ in routes], answers)

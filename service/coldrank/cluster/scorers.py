@@ -32,9 +32,16 @@ class Scorers:
 
     def __init__(self, shards: Shards, version: str, path: Path) -> None:
         self._shards, self._model, self._holder = shards, Model(version, path), uuid.uuid4().hex
+        self._silent: set[int] = set()  # shards that have failed a call, and not answered since
         closed = threading.Event()
         self.close = weakref.finalize(self, closed.set)
-        threading.Thread(target=_renew, args=(shards, self._model, self._holder, closed), daemon=True).start()
+        arguments = shards, self._model, self._holder, self._silent, closed
+        threading.Thread(target=_renew, args=arguments, daemon=True).start()
+
+    def answering(self) -> Sequence[int]:
+        """The shards to give work that any of them can do. If none is known to answer, that is all of them."""
+        shards = range(len(self._shards))
+        return [shard for shard in shards if shard not in self._silent] or shards
 
     def prepare(self) -> list[tuple[str, str, str | None]]:
         """Load the version on all the running scorers, and on at least one of each shard. Returns what they run on.
@@ -79,6 +86,7 @@ class Scorers:
             for at, response in list(sent.items()):
                 with suppress(RayActorError):
                     answers[at] = response.result(timeout_s=min(max(deadline - time.perf_counter(), 0), LOAD_SECONDS))
+                    self._silent.discard(calls[at].shard)
                 del sent[at]
         except RayTaskError as error:
             raise error.cause if isinstance(error.cause, ColdrankError) else error from None
@@ -95,15 +103,17 @@ class Scorers:
         return "the scorers" + (f" of shard {shard + 1} of {len(self._shards)}" if len(self._shards) > 1 else "")
 
     def _failure(self, call: Call, problem: str) -> OverloadError:
+        self._silent.add(call.shard)
         meaning = ". That shard is down or overloaded, and a reply would lack its items" * (len(self._shards) > 1)
         return OverloadError(f"{self._named(call.shard)} {problem}{meaning}")
 
 
-def _renew(shards: Shards, model: Model, holder: str, closed: threading.Event) -> None:
+def _renew(shards: Shards, model: Model, holder: str, silent: set[int], closed: threading.Event) -> None:
     """The last round ends the lease. A scorer that misses it lets the lease run out."""
     is_open = True
     while is_open:
         is_open = not closed.wait(LEASE_SECONDS / 6)
-        for shard in shards:
+        for number, shard in enumerate(shards):
             with suppress(RayError, RayServeException, TimeoutError):
                 shard.broadcast("lease", model, holder, LEASE_SECONDS * is_open).results(timeout_s=1)
+                silent.discard(number)
