@@ -19,19 +19,9 @@ from coldrank.spec import load_spec
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.run import Run
 from live_support import LATER, RedisServer, event
-from retrain_support import DAY, State, first_day, with_data
+from retrain_support import DAY, State, with_data
 
 LOGGED = 3000
-
-
-@pytest.fixture
-def day(built, tmp_path):
-    return first_day(built, tmp_path)
-
-
-@pytest.fixture
-def state(day, tmp_path):
-    return State(day[1], tmp_path / "state")
 
 
 def labels(rows):

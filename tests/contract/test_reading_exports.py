@@ -29,16 +29,6 @@ from live_support import event
 from retrain_support import CPU, DAY, State, first_day, trained, with_data
 
 
-@pytest.fixture
-def day(built, tmp_path):
-    return first_day(built, tmp_path)
-
-
-@pytest.fixture
-def state(day, tmp_path):
-    return State(day[1], tmp_path / "state")
-
-
 def clicks(*names):
     return [{"event_id": name, "click": 1} for name in names]
 
