@@ -1,11 +1,15 @@
 """Splits and shadows, in one process."""
 
+import io
 import json
+import logging
 import threading
+import tracemalloc
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
 
@@ -15,6 +19,7 @@ from coldrank.bundle.registry import ModelRegistry
 from coldrank.errors import SpecError, StoreError
 from coldrank.http.app import Service
 from coldrank.http.settings import Settings
+from coldrank.live.export.files import export_events
 from coldrank.live.opening import open_store
 from coldrank.serving import Serving
 from coldrank.traffic.report import report
@@ -232,6 +237,26 @@ def test_an_event_that_names_a_model_counts_for_that_one(split, bundles):
     assert ([version.events for version in found.versions], found.unassigned_events) == ([1, 3], 2)
 
 
+def test_one_long_name_of_a_model_is_not_paid_for_by_every_event(split):
+    split.send([event("long", model="x" * 50_000), *(event(at, 0, at) for at in range(500))])
+    tracemalloc.start()
+    try:
+        split.sync()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (peak < 10 << 20, split.report().unassigned_events) == (True, 1)
+
+
+def test_an_export_lacks_the_history_that_another_version_keeps(registry, bundles, tmp_path):
+    """It would be the present one, and so tell each row what the user went on to click."""
+    registry.publish(renamed(bundles[0], tmp_path / "other", "clicked", "taken"), shadow=True)
+    server = Server(registry, tmp_path / "state")
+    server.send([event("first", 0, item=3), event("second", 1, item=4, at=1)])
+    exported = pq.read_table(export_events(server.store, tmp_path / "feedback").file)
+    assert set(exported.column_names) == {*event("any"), "coldrank"}
+
+
 def test_an_impression_that_is_held_for_its_click_counts_once(split, monkeypatch):
     monkeypatch.setattr("coldrank.live.delays.Feed.window", lambda *_: 60.0)
     split.send([event(at, 0, at) for at in range(10)])
@@ -321,6 +346,15 @@ def test_a_shadow_that_hangs_or_fails_changes_no_reply(registry, bundles, tmp_pa
         ("served", 4, 0, 0),
         ("shadow", 0, 1, 3),
     ]
+
+
+def test_a_shadow_that_refuses_a_request_does_not_log_its_values(registry, bundles, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("coldrank"), "handlers", [logging.StreamHandler(log := io.StringIO())])
+    registry.publish(renamed(bundles[0], tmp_path / "other", "age", "years"), shadow=True)
+    server = Server(registry, tmp_path / "state")
+    server.score(1, context={"years": "ann@example.com"})
+    eventually(lambda: "Shadow version 3" in log.getvalue())
+    assert ("years" in log.getvalue(), "ann@" in log.getvalue()) == (True, False)
 
 
 def test_a_shadow_sees_writes_and_reports_how_far_it_agrees(registry, bundles, tmp_path):

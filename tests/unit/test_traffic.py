@@ -72,3 +72,9 @@ def test_quantiles_of_latency_are_near_the_exact_ones():
     usage = Usage([*map(latency_bin, seconds), *["answered"] * len(seconds)])
     exact = 1000 * np.quantile(seconds, [0.5, 0.99], method="inverted_cdf")
     assert [usage.milliseconds(0.5), usage.milliseconds(0.99)] == pytest.approx(exact, rel=0.025)
+
+
+def test_a_lift_has_no_bounds_while_the_sign_of_a_mean_is_unknown():
+    """A label that is a number may be negative, as a profit is."""
+    counts, profits = np.ones(100), np.tile([-10.0, 10.001], 50)
+    assert lift(Rate(np.arange(100.0), counts), Rate(profits, counts)) == (pytest.approx(98_999), None, None)

@@ -15,7 +15,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from coldrank.bundle.constants import stored_array
-from coldrank.bundle.folder import Draft, Folder
+from coldrank.bundle.folder import Draft, Folder, name_of
 from coldrank.bundle.snapshot import load_columns, load_table, save_columns, save_table
 from coldrank.errors import StoreError
 from coldrank.features.table import Table
@@ -35,7 +35,7 @@ class Base(Strict):
         return folder.document("delta", cls) if "delta.json" in folder.files else None
 
     def beside(self, delta: Path) -> Path:
-        if not (path := delta.parent / f"{self.number:06}").exists():
+        if not (path := delta.parent / name_of(self.number)).exists():
             raise StoreError(f"{delta} is a delta of version {self.number}, and needs the folder {path.name} beside it")
         return path
 

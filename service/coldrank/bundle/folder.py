@@ -31,6 +31,11 @@ class Format:
     made_by: str
 
 
+def name_of(number: int) -> str:
+    """That of a version's folder in a MODELS folder."""
+    return f"{number:06}"
+
+
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

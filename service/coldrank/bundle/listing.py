@@ -16,11 +16,6 @@ INDEX = "models.json"
 MAKERS = "`coldrank learn` and `coldrank models publish` make one"
 
 
-def name_of(number: int) -> str:
-    """That of a version's folder."""
-    return f"{number:06}"
-
-
 class Rollback(Strict):
     """A pin of a version that was not the newest."""
 
@@ -103,11 +98,8 @@ class Listing(Strict):
         return ", ".join(parts + [f"version {number} as a shadow" for number in self.shadows])
 
     def with_bases(self, numbers: Iterable[int]) -> set[int]:
-        """These versions, and all that they rest on."""
-        found = set(numbers)
-        while more := {self.bases[number] for number in found & self.bases.keys()} - found:
-            found |= more
-        return found
+        """These versions, and the base of each that is a delta."""
+        return {each for number in numbers for each in (number, self.bases.get(number, number))}
 
     def with_columns(self, columns: Iterable[str]) -> Self:
         return self.but(columns=tuple(sorted({*self.columns, *columns})))

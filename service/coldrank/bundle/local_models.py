@@ -12,8 +12,8 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.folder import MANIFEST, Folder, sync
-from coldrank.bundle.listing import INDEX, MAKERS, Listing, Rollback, Summary, name_of
+from coldrank.bundle.folder import MANIFEST, Folder, name_of, sync
+from coldrank.bundle.listing import INDEX, MAKERS, Listing, Rollback, Summary
 from coldrank.errors import StoreError, explain
 
 _ROLLBACK = "rollback.json"

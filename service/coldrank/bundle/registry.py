@@ -6,14 +6,13 @@ from pathlib import Path
 
 from coldrank.bundle.bundle import BUNDLE, Bundle
 from coldrank.bundle.delta import Base
-from coldrank.bundle.folder import Folder
-from coldrank.bundle.listing import Arm, Listing, Summary, name_of
+from coldrank.bundle.folder import Folder, name_of
+from coldrank.bundle.listing import Arm, Listing, Summary
 from coldrank.bundle.listing import Rollback as Rollback
 from coldrank.bundle.local_models import LocalModels
 from coldrank.bundle.s3_models import S3Models
 from coldrank.errors import SpecError, StoreError, shown
 from coldrank.s3 import described, is_s3
-from coldrank.spec import Spec
 
 KEEP = 5
 Location = Path | str  # a path, or an s3:// URL
@@ -91,7 +90,7 @@ class ModelRegistry:
         return self._storage.last_rollback()
 
     def folder(self, number: int) -> Path:
-        """A version on this machine, with those that it rests on beside it."""
+        """A version on this machine, with its base beside it if it is a delta."""
         return self._storage.folder(number)
 
     def summary(self, number: int) -> Summary:
@@ -225,11 +224,4 @@ def _comparing(listing: Listing, bundles: Mapping[int, Bundle]) -> Listing:
                     f"versions {first} and {number} cannot be compared: data.{key} is {shown(getattr(data, key))} in "
                     f"one and {shown(getattr(other, key))} in the other"
                 )
-    return listing.with_columns(name for bundle in bundles.values() for name in column_names(bundle.spec))
-
-
-def column_names(spec: Spec) -> set[str]:
-    """All that a request or a write may hold for a model of this spec."""
-    data = spec.data
-    named = (*data.ignore, *data.labels, data.position, data.time, data.request_id, spec.train.teacher_column)
-    return {*spec.inputs(), *filter(None, named)}
+    return listing.with_columns(name for bundle in bundles.values() for name in bundle.spec.accepted_columns())

@@ -19,8 +19,8 @@ from filelock import FileLock
 from pydantic import Field, ValidationError
 
 from coldrank.bundle.bundle import BUNDLE
-from coldrank.bundle.folder import MANIFEST, Folder
-from coldrank.bundle.listing import INDEX, MAKERS, Listing, Rollback, Summary, name_of
+from coldrank.bundle.folder import MANIFEST, Folder, name_of
+from coldrank.bundle.listing import INDEX, MAKERS, Listing, Rollback, Summary
 from coldrank.bundle.private import shared_folder
 from coldrank.errors import ColdrankError, StoreError, explain
 from coldrank.s3 import ConflictError, MissingObjectError, S3Path, transfer_each
@@ -100,7 +100,7 @@ class S3Models:
         return self._index_with(number).uploads[number].summary
 
     def folder(self, number: int) -> Path:
-        """It is downloaded if need be, with the versions that it rests on."""
+        """It is downloaded if need be, with its base if it is a delta."""
         index, home = self._index_with(number), self.path
         for each in sorted(index.listing.with_bases([number])):
             if not (target := home / name_of(each)).exists():

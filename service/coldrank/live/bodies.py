@@ -85,17 +85,7 @@ def read_events(
     """
     _check_count(rows, "events")
     data, inputs = spec.data, spec.inputs()
-    accepted = {
-        *inputs,
-        *data.ignore,
-        "event_id",
-        data.label,
-        *data.outcomes,
-        data.time,
-        data.request_id,
-        spec.train.teacher_column,
-    }
-    accepted |= {MODEL, *foreign}
+    accepted = {*spec.accepted_columns(), "event_id", MODEL, *foreign}
     respell, columns, values = respell or Respeller(data), Columns(), {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
         if name not in accepted:
@@ -137,7 +127,8 @@ def _labels(spec: Spec, values: dict[str, pa.Array], count: int) -> tuple[Array,
     does not count as one, since that is how a log has a candidate that was not shown, which is no impression.
     """
     data, outcomes, needed = spec.data, Columns(), np.ones(count, bool)
-    is_scored = ~is_empty(values.get(spec.train.teacher_column or "", pa.nulls(count, pa.string())))
+    scores = values.get(spec.train.teacher_column or "")
+    is_scored = np.zeros(count, bool) if scores is None else ~is_empty(scores)
     for name in values.keys() & data.outcomes:
         with _naming(name):
             outcomes[name] = parse_outcome(data, name, values[name])

@@ -95,6 +95,12 @@ class Spec(Strict):
         lists = {name: _column("list", history.length) for name, history in self.histories().items()}
         return self.columns(*sections) | (self._as_read(lists) if "user" in sections else {})
 
+    def accepted_columns(self) -> set[str]:
+        """All that a request or a write may hold: the inputs, and the log's other columns."""
+        data = self.data
+        named = (*data.ignore, *data.labels, data.position, data.time, data.request_id, self.train.teacher_column)
+        return {*self.inputs(), *filter(None, named)}
+
     def _as_read(self, columns: dict[str, Column]) -> dict[str, Column]:
         return {name: _exact(column) for name, column in columns.items()} if self.data.exact_accents else columns
 

@@ -37,25 +37,31 @@ class Rate(NamedTuple):
 
 
 def estimate(rate: Rate) -> Estimate | None:
-    return _within(rate.value, rate.errors, rate) if rate.counts.any() else None
+    if not rate.counts.any():
+        return None
+    value, margin = rate.value, _margin(rate.errors, rate)
+    return Estimate(value, value - margin, value + margin) if margin < math.inf else Estimate(value, None, None)
 
 
 def lift(rate: Rate, control: Rate) -> Estimate | None:
-    """The rate over the control's, less 1. The interval is made for the logarithm, which is nearer to normal."""
+    """The rate over the control's, less 1. The interval is made for the logarithm, which is nearer to normal.
+
+    A ratio has no bounds while either of its terms may be zero.
+    """
     if not rate.counts.any() or not control.counts.any() or control.value <= 0:
         return None
-    if rate.value <= 0:
-        return Estimate(rate.value / control.value - 1, None, None)
-    errors = rate.errors / rate.value - control.errors / control.value
-    value, *bounds = _within(math.log(rate.value / control.value), errors, rate, control)
-    return Estimate(math.expm1(value or 0), *(None if bound is None else math.expm1(bound) for bound in bounds))
+    ratio = rate.value / control.value
+    if any(each.value <= _margin(each.errors, each) for each in (rate, control)):
+        return Estimate(ratio - 1, None, None)
+    factor = math.exp(_margin(rate.errors / rate.value - control.errors / control.value, rate, control))
+    return Estimate(ratio - 1, ratio / factor - 1, ratio * factor - 1)
 
 
-def _within(value: float, errors: Array, *rates: Rate) -> Estimate:
+def _margin(errors: Array, *rates: Rate) -> float:
+    """Half the width of the interval. It is infinite while too few groups have the outcome."""
     groups = min(np.count_nonzero(rate.sums) for rate in rates)
     if groups < LEAST_GROUPS:
-        return Estimate(value, None, None)
+        return math.inf
     freedom = groups - 1
     student = 1.96 + 2.372 / freedom + 3.1 / freedom**2  # the 97.5% quantile of Student's t, within 0.1%
-    margin = student * math.sqrt(float(errors @ errors) * groups / freedom)
-    return Estimate(value, value - margin, value + margin)
+    return float(student * math.sqrt(errors @ errors * groups / freedom))

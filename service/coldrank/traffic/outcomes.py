@@ -11,9 +11,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from coldrank.bundle.listing import Split, name_of
+from coldrank.bundle.folder import name_of
+from coldrank.bundle.listing import Split
 from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, Array
 from coldrank.live.bodies import MODEL
@@ -128,10 +130,12 @@ class Outcomes:
         groups = np.array([xxh3_64_intdigest(key.tobytes()) % GROUPS for key in distinct], np.int64)[inverse]
         arms = np.where(users != MISSING, np.array(list(map(assign, distinct.tolist())), np.int64)[inverse], -1)
         if not columns.has_model and (named := events.values.get(MODEL)) is not None:
-            names = np.array([(name or "").strip() for name in named.to_pylist()], str)
-            fits = np.array([np.isin(names, [arm.model, str(arm.number), name_of(arm.number)]) for arm in split.arms])
+            names = pc.utf8_trim_whitespace(named).fill_null("")
+            spellings = (pa.array([arm.model, str(arm.number), name_of(arm.number)]) for arm in split.arms)
+            fits = np.array([np.asarray(pc.is_in(names, each)) for each in spellings])
             is_own = (arms >= 0) & fits[arms, np.arange(len(arms))]  # one bundle may be two versions, in an A/A test
-            arms = np.where((names == "") | is_own, arms, np.where(fits.sum(axis=0) == 1, fits.argmax(axis=0), -1))
+            by_name = np.where(fits.sum(axis=0) == 1, fits.argmax(axis=0), -1)
+            arms = np.where(np.asarray(pc.equal(names, "")) | is_own, arms, by_name)
         return arms, groups
 
     def events(self) -> dict[int, int]:

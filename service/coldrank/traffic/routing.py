@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from coldrank.bundle.listing import Listing
-from coldrank.bundle.registry import column_names
 from coldrank.features.values import MISSING
 from coldrank.request import Reader, ScoreRequest
 from coldrank.traffic.assignment import Assignment
@@ -54,7 +53,7 @@ class Routing:
 
     def _route(self, number: int) -> Route:
         version = self.versions[number]
-        foreign = frozenset(self.listing.columns) - column_names(version.ranker.bundle.spec)
+        foreign = frozenset(self.listing.columns) - version.ranker.bundle.spec.accepted_columns()
         return Route(version, stint_of(self.listing, number), foreign)
 
     def answering(self) -> list[Version]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from coldrank.errors import ColdrankError
+from coldrank.errors import ColdrankError, RequestError
 from coldrank.ranker import Ranking
 from coldrank.request import ScoreRequest
 from coldrank.traffic.routing import Route
@@ -72,8 +72,15 @@ class Shadows:
                 self._recorder.failed(stint)
                 if stint not in self._logged:
                     self._logged.add(stint)
-                    unexpected = not isinstance(error, ColdrankError)
-                    log.warning("Shadow version %d failed on a request: %s", stint.number, error, exc_info=unexpected)
+                    _log_failure(stint.number, error)
+
+
+def _log_failure(number: int, error: Exception) -> None:
+    """A refusal's own words would quote the request."""
+    cause = f"it refuses `{error.field}`" if isinstance(error, RequestError) else error
+    log.warning(
+        "Shadow version %d failed on a request: %s", number, cause, exc_info=not isinstance(error, ColdrankError)
+    )
 
 
 def _best(request: ScoreRequest, ranking: Ranking) -> set[Any]:

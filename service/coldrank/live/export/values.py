@@ -48,8 +48,12 @@ def _written(events: Events, spec: Spec, entity: Entity, written: Rows) -> Texts
     rows: list[Row] = [orjson.loads(bodies[key]) if key in bodies else Row(values={}) for key in keys.tolist()]
     columns, was_deleted = spec.columns(entity), np.array(["hides" in row for row in rows])
     names = dict.fromkeys([*(name for row in rows for name in row["values"]), *(columns if was_deleted.any() else ())])
-    found = Texts()
-    for name in (name for name in names if name != id_column and name not in spec.histories()):
+    # A history of any version is as it is now, so it would tell an event what its user went on to click.
+    left_out, found = (
+        {id_column, *spec.histories(), *(name for row in rows for name in row.get("sources", ()))},
+        Texts(),
+    )
+    for name in (name for name in names if name not in left_out):
         present = pa.array([_text(row["values"].get(name)) for row in rows], pa.string())
         if name in spec.vectors(entity):  # training gives it to the id's other events, as the server does
             found[name] = present.take(pa.array(owners, mask=~_is_first_or_last(owners)))
