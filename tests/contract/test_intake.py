@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import pytest
 
@@ -9,7 +10,7 @@ from coldrank.errors import SpecError
 from coldrank.kafka.intake import Intake
 from coldrank.kafka.properties import read_properties, without_secrets
 from coldrank.kafka.settings import ConsumerSettings
-from coldrank.live.erasure import is_pending
+from coldrank.live.erasure import erase, is_pending
 from coldrank.live.event_log import events_between
 from coldrank.live.set_aside import REJECTED, WAITING, Entry, Message, SetAside
 from feed_support import objectives_model
@@ -75,13 +76,13 @@ def test_a_click_that_overtakes_its_impression_waits_for_it(live):
     clicks = [{"event_id": name, "click": 1} for name in ("same batch", "later", "never")]
     intake_of(live).take(messages(*clicks, event("same batch")))
     successor = intake_of(live)
-    successor.retry_waiting()
+    successor.retry_waiting(time.time())
     assert (stored(live, "id", "label"), len(entries(live, WAITING))) == ([("same batch", True)], 2)
     successor.take(messages(event("later")))
-    successor.retry_waiting()
+    successor.retry_waiting(time.time())
     assert stored(live, "id", "label") == [("later", False), ("later", True), ("same batch", True)]
     assert (len(entries(live, WAITING)), entries(live)) == (1, [])
-    intake_of(live, wait_minutes=0).retry_waiting()
+    intake_of(live, wait_minutes=0).retry_waiting(time.time())
     [rejected] = entries(live)
     assert (json.loads(rejected.message.value), entries(live, WAITING)) == (clicks[2], [])
 
@@ -99,7 +100,7 @@ def test_a_further_label_may_overtake_its_impression_too(built, tmp_path):
     intake = intake_of(live)
     intake.take(messages(*({"event_id": name, "click": 1, "buy": 1} for name in "ab"), event("a"), event("c")))
     intake.take(messages(event("b")))
-    intake.retry_waiting()
+    intake.retry_waiting(time.time())
     parts = events_between(live.store, 0, live.store.head())
     bought = {name for part in parts for name in part["id"][part.columns["buy"][:, 0] > 0]}
     assert (bought, entries(live), entries(live, WAITING)) == ({"a", "b"}, [], [])
@@ -114,8 +115,30 @@ def test_deleting_a_user_erases_the_messages_that_may_be_theirs(live):
     eventually(lambda: not is_pending(live.store))
     assert [entry.message.offset for entry in entries(live) if entry.message.value] == [1]
     assert [entry.message.offset for entry in entries(live) if "old" in entry.reason] == [1]
-    intake.retry_waiting()
+    intake.retry_waiting(time.time())
     assert [entry.message.offset for entry in entries(live, WAITING)] == [5]
+
+
+def test_a_deleted_users_click_is_not_rejected_with_its_text_while_erasing_lags(live, monkeypatch):
+    monkeypatch.setattr("coldrank.live.erasure.Eraser.start", lambda *_, **__: None)
+    intake = intake_of(live, wait_minutes=0)
+    intake.take(messages(*({"event_id": user, "click": 1, "user_id": user} for user in (5, 6))))
+    live.writer.delete("user", "5")
+    intake.retry_waiting(time.time())
+    erase(live.store, live.version.latest)
+    assert [entry.message.offset for entry in entries(live) + entries(live, WAITING) if entry.message.value] == [1]
+
+
+def test_no_value_in_any_column_stops_the_feed(live):
+    deep = json.loads("[" * 300 + "]" * 300)
+    odd = [None, True, -1, 2**63, 2**64 - 1, 1e308, "", " ", "\0", "9" * 400, [], [None], [{}], {"a": 1}, deep]
+    names = [*event("x"), "age", "price", "genres", "clicked", "model", "", "events"]
+    sent = [event(f"{name} {at}") | {name: value} for name in names for at, value in enumerate(odd)]
+    intake = intake_of(live)
+    intake.take(messages(*sent, event("last")))
+    intake.retry_waiting(time.time())
+    assert intake.counts.total() == len(sent) + 1
+    assert ("last",) in stored(live, "id")
 
 
 def test_past_the_limit_the_oldest_messages_go(live):

@@ -64,7 +64,7 @@ class _Consumer:
 
     def run(self, until_end: bool) -> None:
         follow_models = _Chore(self._follow_models, self._serving.poll_seconds)
-        retry_waiting = _Chore(partial(self._persist, self._intake.retry_waiting), _RETRY_SECONDS)
+        retry_waiting = _Chore(lambda: self._retry_waiting(self._source.read_to), _RETRY_SECONDS)
         report = _Chore(self._report, _REPORT_SECONDS)
         while not self._is_stopping and not (until_end and self._source.is_at_end):
             messages = self._source.read()
@@ -74,8 +74,11 @@ class _Consumer:
             retry_waiting()
             report()
         if not self._is_stopping:
-            self._persist(self._intake.retry_waiting)
+            self._retry_waiting(time.time())
         self._report(is_last=True)
+
+    def _retry_waiting(self, read_to: float) -> None:
+        self._persist(partial(self._intake.retry_waiting, read_to))
 
     def _persist(self, action: Callable[[], None]) -> bool:
         """Try until the state takes it. False if the process was told to stop first."""

@@ -1,11 +1,13 @@
 """Turning a batch of messages into writes of feedback. A message that cannot be one is set aside."""
 
+import re
 import time
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import compress
+from itertools import accumulate, compress
 from operator import not_
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +22,7 @@ from coldrank.kinds.columns import blank_of
 from coldrank.live.bodies import MAX_ROWS, Feedback, check_times, read_events
 from coldrank.live.features import LiveFeatures
 from coldrank.live.others import OtherVersions
-from coldrank.live.set_aside import REJECTED, WAITING, Entry, Message, SetAside
+from coldrank.live.set_aside import REJECTED, WAITING, Entry, Message, SetAside, without_deleted_users
 from coldrank.live.store import Store
 from coldrank.live.writer import Receipt, Writer
 from coldrank.request import read_column
@@ -58,26 +60,26 @@ class Intake:
         self.last_rejected: Message | None = None
 
     def take(self, messages: Sequence[Message]) -> None:
-        parsed, refused = [], Refused()
-        for message in messages:
-            try:
-                parsed.append(_Parsed(message, _rows_of(message.value)))
-            except RequestError as error:
-                refused.append((_Parsed(message, []), str(error)))
-        for group in _groups(parsed):
+        refused = Refused()
+        for group in _groups(_parsed(messages, refused)):
             early = self._store_all(group, refused)
             self._set_aside(WAITING, [(each, "its impression has not come yet") for each in early])
         self._set_aside(REJECTED, refused)
 
-    def retry_waiting(self) -> None:
-        """Store the clicks whose impression has come by now, and reject those that have waited too long."""
+    def retry_waiting(self, read_to: float) -> None:
+        """Store the clicks whose impression has come by now, and reject those that have waited too long.
+
+        `read_to` is the last moment at which the feed had been read to its end. Waiting counts only up to then, since
+        after that an impression may be in the feed and still unread.
+        """
         minutes = self._settings.wait_minutes
         for number, entries in self._waiting.pages():
-            waiting = [_Parsed(each.message, _rows_of(each.message.value)) for each in entries if each.message.value]
+            kept = (entry.message for entry in without_deleted_users(entries, self._latest().snapshot))
+            waiting = [_Parsed(message, _rows_of(message.value)) for message in kept if message.value]
             (ready, early), refused = self._split_off_early(waiting, set()), Refused()
             for group in _groups(ready):
                 early += self._store_all(group, refused)
-            overdue = {entry.message for entry in entries if time.time() >= entry.at + 60 * minutes}
+            overdue = {entry.message for entry in entries if read_to >= entry.at + 60 * minutes}
             reason = f"an event names no item, and no impression with its event_id came within {minutes:g} minutes"
             self._set_aside(REJECTED, refused + [(each, reason) for each in early if each.message in overdue])
             staying = {each.message for each in early} - overdue
@@ -128,6 +130,15 @@ class Intake:
             self.last_rejected = entries[-1].message
 
 
+def _parsed(messages: Iterable[Message], refused: Refused) -> Iterator[_Parsed]:
+    """One at a time, since a message may hold thousands of events. Adds the others to `refused`."""
+    for message in messages:
+        try:
+            yield _Parsed(message, _rows_of(message.value))
+        except RequestError as error:
+            refused.append((_Parsed(message, []), str(error)))
+
+
 def _rows_of(value: bytes | None) -> list[dict[str, Any]]:
     """A message is one event, or the body of a `POST /feedback`."""
     try:
@@ -146,7 +157,7 @@ def _by_kind(group: list[_Parsed], spec: Spec) -> tuple[list[_Parsed], list[_Par
     return [each for at, each in enumerate(group) if at not in clicks], [group[at] for at in sorted(clicks)]
 
 
-def _groups(parsed: list[_Parsed], most: int = MAX_ROWS) -> Iterator[list[_Parsed]]:
+def _groups(parsed: Iterable[_Parsed], most: int = MAX_ROWS) -> Iterator[list[_Parsed]]:
     """Each has up to `most` events, or else one message."""
     group: list[_Parsed] = []
     rows = 0
@@ -185,7 +196,7 @@ def _stacked(parts: list[Events]) -> Events:
 def _sifted(
     group: list[_Parsed], action: Callable[[list[_Parsed]], Result], refused: Refused
 ) -> Iterator[tuple[list[_Parsed], Result]]:
-    """The action's results for the whole group or, where it refuses that, for each half of it."""
+    """The action's results for the whole group or, where it refuses that, for each part of it that it takes."""
     if not group:
         return
     try:
@@ -194,11 +205,22 @@ def _sifted(
         if len(group) == 1:
             refused.append((group[0], str(error)))
             return
+        parts = _split_at_fault(group, error.field)
     else:
         yield group, result
         return
-    for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-        yield from _sifted(half, action, refused)
+    for part in parts:
+        yield from _sifted(part, action, refused)
+
+
+def _split_at_fault(group: list[_Parsed], field: str) -> list[list[_Parsed]]:
+    """The messages before the one that `field` is in, that one, and the later ones. Those may all be bad too, so they
+    are halved."""
+    at = len(group) // 2
+    if event := re.match(r"events\[(\d+)\]", field):
+        at = bisect_right(list(accumulate(len(each.rows) for each in group)), int(event[1]))
+    middle = (at + 1 + len(group)) // 2
+    return [group[:at], [group[at]], group[at + 1 : middle], group[middle:]]
 
 
 def _users(rows: list[dict[str, Any]], live: LiveFeatures, *, is_valid: bool) -> list[int] | None:

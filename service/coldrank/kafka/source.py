@@ -35,6 +35,7 @@ class KafkaSource:
         self._properties = properties
         self._error: KafkaError | None = None  # the last that says why a connection failed
         self._has_joined, self._at_end = False, set[tuple[str | None, int | None]]()
+        self.read_to = 0.0  # the last moment at which no message was left to read, in seconds since 1970
         library_log = logging.Logger("librdkafka")
         library_log.addHandler(_Relay(properties))
         callbacks = {"logger": library_log, "error_cb": self._note}
@@ -91,6 +92,7 @@ class KafkaSource:
 
     def read(self) -> list[Message]:
         """The next batch, which may be empty. A message's time is its timestamp, but never later than now."""
+        started = time.time()
         batch: list[Any] = self._consumer.consume(_BATCH, _BATCH_SECONDS)
         messages, now = [], time.time_ns() // 1000
         for each in batch:
@@ -104,6 +106,8 @@ class KafkaSource:
                 raise FeedError(f"Kafka, group {self._properties['group.id']}: {self._said(error)}")
             else:
                 log.error("Kafka: %s", self._said(error))
+        if len(batch) < _BATCH and self._at_end and self.is_at_end:
+            self.read_to = started
         return messages
 
     def commit(self, messages: Sequence[Message]) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from pydantic import RootModel
 
@@ -87,15 +88,16 @@ class SetAside:
     def forget_users(self, features: FeatureStore) -> None:
         """Erase each message that is, or may be, about a user who was deleted after it came."""
         for number, entries in self.pages():
-            if _erased(entries, features) != entries:
+            if without_deleted_users(entries, features) != entries:
                 with self._store.exclusive():
-                    self._keep(self._sizes(), {number: _body(_erased(self._page(number), features))})
+                    self._keep(self._sizes(), {number: _body(without_deleted_users(self._page(number), features))})
 
 
-def _erased(entries: list[Entry], features: FeatureStore) -> list[Entry]:
-    users = features.deleted_users()
+def without_deleted_users(entries: list[Entry], features: FeatureStore) -> list[Entry]:
+    """The same entries, of which those that are due to be erased have neither their text nor their reason."""
+    users = np.array([user for entry in entries for user in entry.users or ()], np.int64)
     deleted_at = dict(zip(users.tolist(), features.deleted_at(users).tolist(), strict=True))
-    last = max(deleted_at.values(), default=0)
+    last = features.deleted_at(features.deleted_users()).max(initial=0)
 
     def is_due(entry: Entry) -> bool:
         deletions = [last] if entry.users is None else [deleted_at.get(user, 0) for user in entry.users]
