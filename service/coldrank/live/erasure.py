@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from coldrank.errors import StateError
 from coldrank.live import checkpoints
-from coldrank.live.event_log import events_of, last_deletion, to_bytes
+from coldrank.live.event_log import events_of, last_deletion, payload_of
 from coldrank.live.features import LiveFeatures
 from coldrank.live.set_aside import REJECTED, WAITING, SetAside
 from coldrank.live.store import Store
@@ -37,7 +37,7 @@ def erase(store: Store, latest: Callable[[], LiveFeatures]) -> None:
                 with store.exclusive():  # read again, since another worker may be erasing later deletions
                     if (same := next(store.batches(batch.end - 1), None)) and same.end == batch.end:
                         blanked = live.converter.stamped(live.read(events_of(same)))
-                        store.rewrite(same.end, to_bytes(blanked.to_arrow()))
+                        store.rewrite(same.end, payload_of(blanked))
         checkpoints.forget_users(live.snapshot, store)
         for name in (REJECTED, WAITING):
             SetAside(store, name).forget_users(live.snapshot)

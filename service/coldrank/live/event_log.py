@@ -103,9 +103,13 @@ def from_bytes(payload: bytes) -> pa.Table:
     return pa.ipc.open_stream(pa.input_stream(pa.py_buffer(payload), "zstd").read(), options=options).read_all()
 
 
-def batch_of(events: Events, now: float) -> Batch:
+def payload_of(events: Events) -> bytes:
     encode = frames.to_frames if len(events) > frames.ROWS else to_bytes
-    return Batch(int(events["position"][-1]), len(events), now, encode(events.to_arrow()))
+    return encode(events.to_arrow())
+
+
+def batch_of(events: Events, now: float) -> Batch:
+    return Batch(int(events["position"][-1]), len(events), now, payload_of(events))
 
 
 def _table_of(batch: Batch, rows: Array | None = None) -> pa.Table:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from coldrank.features.values import Array
 
-ROWS = 512  # of a frame
+ROWS = 256  # of a frame
 _SKIPPABLE = b"\x50\x2a\x4d\x18"  # zstd's magic number for such a frame
 _HEADER = struct.Struct("<4sI")  # that, and the length of its content
 _ENTRY = np.dtype([("rows", "<u4"), ("packed", "<u4"), ("size", "<u4")])

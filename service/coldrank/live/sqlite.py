@@ -114,7 +114,7 @@ class SqliteStore(Store):
                 [(entity, key, head, body) for entity, bodies in rows.items() for key, body in bodies.items()],
             )
             database.executemany("INSERT INTO batches VALUES (?, ?, ?, ?)", [batch] if batch else [])
-            marks = sorted((name, *event) for name, event in (seen or {}).items())  # so each page is visited once
+            marks = [(name, *seen[name]) for name in sorted(seen)] if seen else []  # so each page is visited once
             if len(marks) > _MANY_EVENTS:  # random ids touch a page each, and the default cache holds 500 pages
                 database.execute(f"PRAGMA cache_size = -{_LARGE_CACHE_KIB}")
             database.executemany("REPLACE INTO marks VALUES (?, ?, ?)", marks)
