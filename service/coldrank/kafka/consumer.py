@@ -25,7 +25,8 @@ from coldrank.serving import Serving
 
 log = logging.getLogger("coldrank")
 _RETRY_SECONDS, _REPORT_SECONDS = 1.0, 10.0
-_REST = 10  # a chore rests for at least this many times its own length
+# A chore rests for at least this many times its own length. Even a few clicks cost a write of their own.
+_REST, _RETRY_REST = 10, 25
 _OBJECTS_PER_COLLECTION = 200_000  # more than a batch makes; at Python's default, collecting takes a tenth of the time
 _OUTCOMES = ("stored", "upgraded", "duplicates", WAITING, REJECTED)
 
@@ -64,7 +65,7 @@ class _Consumer:
 
     def run(self, until_end: bool) -> None:
         follow_models = _Chore(self._follow_models, self._serving.poll_seconds)
-        retry_waiting = _Chore(lambda: self._retry_waiting(self._source.read_to), _RETRY_SECONDS)
+        retry_waiting = _Chore(lambda: self._retry_waiting(self._source.read_to), _RETRY_SECONDS, _RETRY_REST)
         report = _Chore(self._report, _REPORT_SECONDS)
         while not self._is_stopping and not (until_end and self._source.is_at_end):
             messages = self._source.read()
@@ -123,11 +124,11 @@ class _Consumer:
 class _Chore:
     """Calling it does the work, if that is due."""
 
-    def __init__(self, work: Callable[[], object], seconds: float) -> None:
-        self._work, self._seconds, self._due = work, seconds, 0.0
+    def __init__(self, work: Callable[[], object], seconds: float, rest: float = _REST) -> None:
+        self._work, self._seconds, self._rest, self._due = work, seconds, rest, 0.0
 
     def __call__(self) -> None:
         if time.monotonic() >= self._due:
             started = time.thread_time()
             self._work()
-            self._due = time.monotonic() + max(self._seconds, _REST * (time.thread_time() - started))
+            self._due = time.monotonic() + max(self._seconds, self._rest * (time.thread_time() - started))
