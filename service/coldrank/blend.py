@@ -43,11 +43,12 @@ class Blend:
 
     def __call__(self, predictions: Array, bids: Array | None = None) -> Array:
         """float64 [N], from [N] or [N, labels]. Each value follows from its own row alone, to the last bit."""
-        columns, values = predictions.reshape(len(predictions), len(self.weights)), np.zeros(len(predictions))
+        terms = predictions.reshape(len(predictions), len(self.weights)).T.astype(np.float64, order="C")
         with np.errstate(over="ignore", invalid="ignore"):
-            for at in self.weights.nonzero()[0].tolist():
-                column = columns[:, at].astype(np.float64)
-                values += self.weights[at] * (np.log(np.maximum(column, _SMALLEST)) if self.is_product else column)
+            if self.is_product:
+                np.log(np.maximum(terms, _SMALLEST, out=terms), out=terms)
+            terms *= self.weights[:, None]
+            values: Array = sum(terms[1:], terms[0])  # numpy's own sum takes another order for a single candidate
             values = np.exp(values) if self.is_product else values
             values = values if bids is None else values * bids
         if not np.isfinite(values).all():

@@ -84,6 +84,7 @@ class Recipe:
         search, given, ranker = L2Search(fit), self.spec.train.l2, self.spec.train.teacher_column is not None
         self.trainer.bar.begin(stages.FIRST_FIT)
         usual, go_on = (DEFAULT_L2, search.go_on) if self.spec.data.label else (DRAWN_L2, search.go_on_broadly)
+        usual *= len(data.encoder.heads)  # the loss that it weighs against is a sum over the heads
         search.attempt(Setting(usual if given is None else given, 0.5 * (ranker and quick)))
         if given is None and not quick:
             self.trainer.bar.begin(stages.SEARCH)

@@ -33,6 +33,9 @@ from coldrank.tensors import ROWS, Role
 
 _STEP = 1 << 32  # an entry of a view is step * _STEP + column
 _MAX_WIDTH = 1 << 16  # the core's
+# The core pads a row to whole vectors, but packs a single column. So this many columns, such as a model's heads, are
+# quicker one by one.
+_FEW_COLUMNS = 7
 _RESHAPES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
@@ -94,8 +97,15 @@ class _Lowering:
     def _number(self, value: float) -> Array:
         return self._add(Constant(width=1, value=float(value)))
 
+    def _lies_apart(self, view: Array) -> bool:
+        """Whether it is a few columns, each of which is a step of its own."""
+        return 1 < view.size <= _FEW_COLUMNS and all(self.steps[at].width == 1 for at in view.ravel() // _STEP)
+
     def _arithmetic(self, operation: Any, *views: Array) -> Array:
         shape = np.broadcast_shapes(*(view.shape for view in views))
+        if any(self._lies_apart(view) for view in views if view.shape == shape):
+            columns = zip(*(np.broadcast_to(view, shape).reshape(-1, 1) for view in views), strict=True)
+            return np.concatenate([self._arithmetic(operation, *each) for each in columns]).reshape(shape)
 
         def operand(view: Array) -> int:
             is_number = view.size == 1 and isinstance(self.steps[int(view.flat[0]) // _STEP], Constant)
@@ -272,6 +282,9 @@ class _Lowering:
             _require(self.view(right).size == view.size and not scales, node)
             return self._dot(view, self.view(right))
         width = weights.shape[0 if transposed else 1]
+        if width <= _FEW_COLUMNS and not scales and weights.size <= _MAX_WIDTH:
+            columns = self.view(right) if transposed else self.view(right).T
+            return np.concatenate([self._dot(view, column) for column in columns], axis=1)
         step = Dense(width=width, source=self.step_of(view), weights=right, transposed=transposed, scales=scales)
         return self._add(step)[None]
 
