@@ -69,7 +69,7 @@ class Placer:
             self._guessed_requests(log.times) if log.requests is None else self._given_requests(log.requests)
         )
         self._has_requests = len(self._in_one_request[0]) >= 5 * _ENOUGH_ROWS
-        self._columns = log.columns
+        self._columns, self._label_names = log.columns, data.labels
 
     def place(self, column: Profiled) -> Section | Aside:
         for section, key in self._ids.items():
@@ -94,14 +94,16 @@ class Placer:
             return None
         if not (self._varies_in_a_request(column) if self._has_requests else not self._lasts(column)):
             return None
-        codes = _ranges(column) if column.kind.is_amount else column.codes
-        if rankers_columns.is_named_for_retrieval(column):
-            return self._leak(codes, strong=0.9) or "candidate"
-        if not rankers_columns.looks_like_a_score(column, by_values_alone=self._has_requests):
-            return None
-        if rankers_columns.is_the_rankers_score(column, self._labels):
+        is_score = rankers_columns.looks_like_a_score(column, by_values_alone=self._has_requests)
+        is_retrievals = rankers_columns.is_named_for_retrieval(column)
+        if is_score and not is_retrievals and rankers_columns.is_the_rankers_score(column, self._labels):
             return _RANKERS_SCORE
-        return self._leak(codes, strong=0.8) or "candidate"
+        if not (is_score or is_retrievals):
+            return None
+        if rankers_columns.is_named_for_an_outcome(column, self._label_names):
+            return Aside(f"changes from item to item, and is named like an outcome; {_KEEP}")
+        codes = _ranges(column) if column.kind.is_amount else column.codes
+        return self._leak(codes, strong=0.9 if is_retrievals else 0.8) or "candidate"
 
     def _same_id_pairs(self, section: Section) -> tuple[Array, Array]:
         """Pairs of rows with the same id. Repeats of a user and item, or of a user in a request, prove nothing."""

@@ -5,39 +5,55 @@ Values can show that a column is an outcome, but seldom that it is none. So here
 """
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from coldrank.features.values import Array
 from coldrank_training.data.profile import Profiled
 
-_RETRIEVAL = r"recall\w*|retriev\w*|cand|candidates?|ann|knn|bm25|cosine|sim|similarity|relevance|[iu]2i"
+_RETRIEVAL = r"recall\w*|retriev\w*|ann|knn|bm25|cosine|sim|similarity|[iu]2i"
 _ORIGIN = r"sources?|src|channels?|strategy|generator|origin|algo|algorithm"
+_SCORE = r"scores?|relevance"
 _RANKER = r"(re)?rank(er|ing)?|final|pred\w*|p(ctr|cvr)|prob\w*"
 _OUTCOME = r"watch\w*|play\w*|dwell|view\w*|engage\w*|rating|review|like\w*|reward|satisf\w*|feedback|exit|complet\w*"
+_ACTION = (  # what a user did. Unlike an outcome, retrieval may be named after one, as in `click_i2i`
+    r"click\w*|buy|purchas\w*|orders?|cart|pay\w*|conver\w*|shar(e|ed|ing)|read\w*|scroll\w*|comment\w*"
+    r"|time|duration|seconds|secs?|minutes|ms|spen[dt]|revenue|profit|amount|labels?|target"
+)
 _POSITION = r"pos|position|slot|rank|index|idx|order"
 _MOST_POSITIONS = 1000
 _BEYOND_CHANCE = 4  # standard errors
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def _is_named(column: Profiled, pattern: str) -> bool:
-    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name).lower())
-    return any(re.fullmatch(pattern, word) for word in words)
+    return any(re.fullmatch(pattern, word) for word in _words(column.name))
+
+
+def is_named_for_an_outcome(column: Profiled, labels: Iterable[str]) -> bool:
+    """As `watch_score` is, or `share_channel`, or a column whose name holds that of one of the `labels`."""
+    if _is_named(column, _RETRIEVAL):
+        return _is_named(column, _OUTCOME)
+    own = set(_words(column.name))
+    return _is_named(column, f"{_OUTCOME}|{_ACTION}") or any(set() < set(_words(each)) <= own for each in labels)
 
 
 def is_named_for_retrieval(column: Profiled) -> bool:
     """As `recall_score` is, or as a category such as `source` is."""
-    is_named = _is_named(column, _RETRIEVAL) or (column.kind.keyed and _is_named(column, _ORIGIN))
-    return is_named and not _is_named(column, _OUTCOME)
+    return _is_named(column, _RETRIEVAL) or (column.kind.keyed and _is_named(column, _ORIGIN))
 
 
 def looks_like_a_score(column: Profiled, *, by_values_alone: bool) -> bool:
     """A smooth decimal that is named a score or, `by_values_alone`, is often negative, which an outcome hardly is."""
-    if not column.kind.is_amount or _is_named(column, _OUTCOME):
+    if not column.kind.is_amount:
         return False
     values = column.values[column.present, 0]
     is_smooth = (values % 1 != 0).mean() > 0.5 and np.unique(values, return_counts=True)[1].max() < 0.1 * len(values)
-    return bool(is_smooth and (_is_named(column, "scores?") or (by_values_alone and (values < 0).mean() > 0.05)))
+    return bool(is_smooth and (_is_named(column, _SCORE) or (by_values_alone and (values < 0).mean() > 0.05)))
 
 
 def is_the_rankers_score(column: Profiled, labels: Array) -> bool:
@@ -63,7 +79,7 @@ def position_among(columns: list[Profiled], labels: Array, in_one_request: tuple
         found = _is_named(column, _POSITION), _never_repeats(column, *in_one_request), fall > _BEYOND_CHANCE
         return sum(found), fall
 
-    counting = [each for each in columns if _counts_up(each) and not is_named_for_retrieval(each)]
+    counting = [each for each in columns if _counts_up(each) and not _is_named(each, _RETRIEVAL)]
     likely = [each for each in counting if not _is_shared(each, *in_one_request) and signs(each)[0] >= 2]
     return max(likely, key=signs, default=None)
 
