@@ -5,7 +5,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 from coldrank.errors import DataError
+from coldrank.events.batch import Events
 from coldrank.features.values import MISSING
+from coldrank.spec import Spec
 from coldrank_training.fitting.calibrate import platt
 from coldrank_training.fitting.distill import recall_of
 from coldrank_training.metrics import Evaluator
@@ -66,3 +68,10 @@ def test_recall_by_hand():
     teacher = np.array([[5, 4, 3, 2, 1], [1, 2, 3, 4, 5]])
     student = np.array([[5, 1, 4, 3, 2], [1, 2, 5, 4, 3]])
     assert recall_of(teacher, student, top=2, within=3) == 3 / 4
+
+
+def test_rows_that_kept_every_negative_count_once_for_every_label():
+    data = {"train": "log", "label": ["click", "buy"], "negative_rate": 0.25}
+    spec = Spec.model_validate({"data": data, "features": {"context": {"tab": "category"}}})
+    log = Events.of({"buy": np.array([[1.0], [0], [0], [0]])}, np.array([1, 1, 0, 0]))
+    assert [Evaluator.of(log, spec, is_sampled=each).further["buy"].mean for each in (True, False)] == [0.1, 0.25]

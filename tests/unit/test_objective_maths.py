@@ -59,7 +59,7 @@ def test_calibration_finds_the_scale_of_a_label_after_a_click():
 
 
 def test_a_numbers_auc_is_the_chance_that_a_unit_of_it_outranks_a_row():
-    evaluator = Evaluator(np.array([0.0, 10, 30]), None, is_number=True)
+    evaluator = Evaluator(np.array([0.0, 10, 30]), None, lowest=0)
     assert evaluator.auc(np.array([1.0, 3, 2])) == pytest.approx((10 * 2.5 + 30 * 1.5) / (40 * 3), abs=1e-5)
 
 

@@ -9,7 +9,6 @@ from coldrank.bundle.card import LabelQuality, Quality
 from coldrank.errors import DataError
 from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, Array
-from coldrank.heads import main_scores
 from coldrank.spec import Spec, Strict
 from coldrank_training.auc import Auc
 
@@ -34,26 +33,27 @@ class Evaluator:
     teacher: Array | None = None  # the ranker's scores
     further: dict[str, "Evaluator"] = field(default_factory=dict)  # of the labels after the first
     clicks: Array | None = None  # the main label, by which rows were sampled, if `labels` is another
-    is_number: bool = False
+    lowest: float | None = None  # only for a number: the value that its AUCs count from, which is at most 0
 
     @classmethod
-    def of(cls, log: Events, spec: Spec) -> "Evaluator":
+    def of(cls, log: Events, spec: Spec, *, is_sampled: bool = True) -> "Evaluator":
+        """Unless `is_sampled`, the rows have all their negatives, whatever the spec's own log kept."""
         users = log.columns[spec.data.user_id][:, 0] if spec.data.user_id else None
-        rate = spec.data.negative_rate if log.chances is None else log.chances
-        main = cls(log.labels, users, rate, log.requests, None if log.views.all() else log.views)
-        further = {
-            name: replace(main, labels=log.columns[name][:, 0], clicks=log.labels, is_number=each.kind == "number")
-            for name, each in spec.data.further_labels.items()
-        }
+        rate = log.chances if log.chances is not None else spec.data.negative_rate if is_sampled else 1.0
+        main, further = cls(log.labels, users, rate, log.requests, None if log.views.all() else log.views), {}
+        for name, each in spec.data.further_labels.items():
+            labels = log.columns[name][:, 0]
+            lowest = float(labels.min(initial=0)) if each.kind == "number" else None
+            further[name] = replace(main, labels=labels, clicks=log.labels, lowest=lowest)
         return replace(main, teacher=log.teacher, further=further)
 
     def by_label(self, scores: Array) -> list[tuple["Evaluator", Array]]:
         """Each label's evaluator with its column of the scores. Scores [n] are the main label's alone."""
-        further = zip(self.further.values(), scores.T[1:], strict=True) if scores.ndim > 1 else ()
-        return [
-            (self, main_scores(scores)),
-            *((replace(each, negative_rate=self.negative_rate), own) for each, own in further),
-        ]
+        return list(zip([self, *self.further.values()], scores.T, strict=True)) if scores.ndim > 1 else [(self, scores)]
+
+    @property
+    def is_number(self) -> bool:
+        return self.lowest is not None
 
     @property
     def is_drawn(self) -> bool:
@@ -74,21 +74,13 @@ class Evaluator:
         return np.ones(len(self.labels)) if self.shown is None else self.shown.astype(np.float64)
 
     @property
-    def _shares(self) -> Array:
-        """How far each row is a positive. A number is so by a trace, so that every row is a whole negative too."""
-        if not self.is_number:
-            return self.labels
-        above = self.labels.astype(np.float64) - self.labels.min(initial=0)
-        return np.asarray(above / (1e6 * above.max(initial=0) or 1))
-
-    @property
     def is_mixed(self) -> bool:
         """Whether the labels differ, without which there is no order to measure."""
         labels = self.labels if self.shown is None else self.labels[self.shown]
         return bool(len(labels) and np.ptp(labels))
 
     def auc(self, scores: Array) -> float:
-        auc = Auc(self._shares, scores).overall(self.order_weights)
+        auc = Auc(self.labels, scores, lowest=self.lowest).overall(self.order_weights)
         if np.isnan(auc):
             raise DataError("these rows have labels of one class only, so they have no AUC")
         return auc
@@ -97,7 +89,8 @@ class Evaluator:
         """The AUC and the rows of each user who has both classes. Rows without a user id belong to nobody."""
         if self.users is None or not (named := self.users != MISSING).any():
             return np.empty(0), np.empty(0)
-        return Auc(self._shares[named], scores[named], self.users[named]).per_group(self.order_weights[named])
+        auc = Auc(self.labels[named], scores[named], self.users[named], self.lowest)
+        return auc.per_group(self.order_weights[named])
 
     def per_request(self, scores: Array) -> dict[str, Array]:
         """The figures within each request, by their names in `Quality`.
@@ -107,7 +100,8 @@ class Evaluator:
         if self.requests is None:
             return {}
         if not self.is_drawn:
-            return {"request_auc": Auc(self._shares, scores, self.requests).per_group(self.order_weights)[0]}
+            auc = Auc(self.labels, scores, self.requests, self.lowest)
+            return {"request_auc": auc.per_group(self.order_weights)[0]}
         order = np.lexsort((self.labels, -scores, self.requests))
         _, firsts, owners = np.unique(self.requests[order], return_index=True, return_inverse=True)
         above = np.cumsum(self.weights[order]) - self.weights[order]

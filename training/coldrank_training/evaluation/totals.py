@@ -15,6 +15,7 @@ import pyarrow as pa
 from coldrank.events.batch import FACTS, Events
 from coldrank.features.values import MISSING, Array
 from coldrank.spec import Spec
+from coldrank_training.auc import Auc
 from coldrank_training.data.database import Database, database
 from coldrank_training.metrics import Evaluator
 
@@ -37,7 +38,6 @@ class _Prediction:
 
     scorer: str
     label: int
-    is_number: bool
 
     @property
     def column(self) -> str:
@@ -60,26 +60,29 @@ def row_figures(spec: Spec, scored: Iterable[tuple[Events, Scores]]) -> dict[Sub
         for table in _whole_units(db):
             for group, rows in [(None, table), *_groups(table)]:
                 main = Evaluator.of(_events(spec, rows), spec)
-                evaluators = [main, *main.further.values()]
+                labels = [main, *main.further.values()]
                 for each in predictions:
                     own = sums[Subject(group, each.scorer, each.label)]
-                    for name, pair in _sums(evaluators[each.label], rows[each.column].to_numpy(), lowest[each.label]):
+                    evaluator = replace(labels[each.label], lowest=lowest.get(each.label))
+                    for name, pair in _sums(evaluator, rows[each.column].to_numpy()):
                         own[name] += pair
         found = {subject: _means(own) for subject, own in sums.items()}
         for each in predictions:
             for by_group in {False, "group" in db.table("rows").columns}:
-                for group, auc in _aucs(db, each, lowest[each.label], by_group).items():
+                for group, auc in _aucs(db, each, lowest.get(each.label), by_group).items():
                     figures = found[Subject(group, each.scorer, each.label)]
                     figures |= {"auc": auc, "gauc": figures.get("gauc", auc)}
     return found
 
 
-def _store(db: Database, spec: Spec, scored: Iterable[tuple[Events, Scores]]) -> tuple[list[_Prediction], Array]:
-    """Fills the table `rows`. Returns what it has scores for, and each label's lowest value if that is below 0.
+def _store(
+    db: Database, spec: Spec, scored: Iterable[tuple[Events, Scores]]
+) -> tuple[list[_Prediction], dict[int, float]]:
+    """Fills the table `rows`. Returns what it has scores for, and by numeric label its `lowest` in the whole log.
 
     The rows of one `unit` must be measured together: a user's, or else a request's.
     """
-    lowest, predictions = np.zeros(len(spec.data.labels)), list[_Prediction]()
+    lowest, predictions = dict[int, float](), list[_Prediction]()
     for log, scores in scored:
         users = log.columns[spec.data.user_id][:, 0] if spec.data.user_id else np.full(len(log), MISSING)
         alone = log["position"] if log.requests is None else log.requests
@@ -88,9 +91,10 @@ def _store(db: Database, spec: Spec, scored: Iterable[tuple[Events, Scores]]) ->
         is_first, predictions, main = not predictions, [], Evaluator.of(log, spec)
         for scorer, own in scores.items():
             for label, (evaluator, column) in enumerate(main.by_label(own)):
-                predictions.append(each := _Prediction(scorer, label, evaluator.is_number))
+                predictions.append(each := _Prediction(scorer, label))
                 columns |= {each.column: column, each.truth: evaluator.labels, each.weight: evaluator.order_weights}
-                lowest[label] = evaluator.labels.min(initial=lowest[label])
+                if evaluator.lowest is not None:
+                    lowest[label] = min(evaluator.lowest, lowest.get(label, 0))
         rows = db.from_arrow(pa.table(columns))
         rows.create("rows") if is_first else rows.insert_into("rows")
     return predictions, lowest
@@ -124,16 +128,15 @@ def _groups(table: pa.Table) -> Iterator[tuple[int | None, pa.Table]]:
             yield key, table.slice(start, count)
 
 
-def _sums(evaluator: Evaluator, scores: Array, lowest: float) -> Iterator[tuple[str, tuple[float, float]]]:
-    """Each figure's numerator and denominator. A number's order is measured from its `lowest` value in the log."""
-    weights, ordering = evaluator.weights, replace(evaluator, labels=evaluator.labels - lowest)
-    aucs, rows = ordering.per_user(scores)
+def _sums(evaluator: Evaluator, scores: Array) -> Iterator[tuple[str, tuple[float, float]]]:
+    """Each figure's numerator and denominator."""
+    weights, (aucs, rows) = evaluator.weights, evaluator.per_user(scores)
     total = (evaluator.labels * weights).sum()
     yield "gauc", ((aucs * rows).sum(), rows.sum())
     yield "rmse" if evaluator.is_number else "logloss", ((evaluator.losses(scores) * weights).sum(), weights.sum())
     yield "calibration", ((scores * weights).sum(), total)
     yield "mean", (total, weights.sum())
-    for name, each in (ordering.per_request(scores) | {"ranker_recall": evaluator.ranker_recalls(scores)}).items():
+    for name, each in (evaluator.per_request(scores) | {"ranker_recall": evaluator.ranker_recalls(scores)}).items():
         yield name, (each.sum(), len(each))
 
 
@@ -142,19 +145,18 @@ def _means(sums: dict[str, Array]) -> dict[str, float]:
     return means | ({"rmse": means["rmse"] ** 0.5} if "rmse" in means else {})
 
 
-def _aucs(db: Database, prediction: _Prediction, lowest: float, by_group: bool) -> dict[int | None, float]:
-    """Of all the rows, or of each group, wherever there are both classes.
-
-    A number counts as so many positives, and each of its rows as a negative.
-    """
+def _aucs(db: Database, prediction: _Prediction, lowest: float | None, by_group: bool) -> dict[int | None, float]:
+    """Of all the rows, or of each group, wherever there are both classes. The rows of one score count as one row."""
     score, truth, weight = prediction.column, prediction.truth, prediction.weight
-    negative = weight if prediction.is_number else f"{weight} * (1 - {truth})"
-    counts = f"sum({weight} * ({truth} - ({float(lowest)!r})::DOUBLE)) AS positives, sum({negative}) AS negatives"
-    ties = f"""SELECT {'"group", ' * by_group}{score}, {counts} FROM rows GROUP BY ALL ORDER BY {score}"""
+    ties = f"""
+        SELECT {'"group"' if by_group else 0} AS key, {score} AS score,
+            sum({weight} * {truth}) / sum({weight}) AS label, sum({weight}) AS weight
+        FROM rows WHERE {weight} > 0 GROUP BY key, score ORDER BY score"""
     sums: dict[int | None, Array] = defaultdict(lambda: np.zeros(3))  # the pairs won, the positives, the negatives
     for batch in db.sql(ties).to_arrow_reader(_BATCH_ROWS):
-        for group, rows in _groups(pa.table(batch)) if by_group else [(None, batch)]:
-            positives, negatives = rows["positives"].to_numpy(), rows["negatives"].to_numpy()
-            below = sums[group][2] + negatives.cumsum() - negatives / 2
-            sums[group] += (positives @ below, positives.sum(), negatives.sum())
+        keys, scores, labels, weights = (column.to_numpy() for column in batch.columns)
+        pairs = Auc(labels, scores, keys, lowest).pairs(weights)
+        for key, won, positives, negatives in zip(np.unique(keys).tolist(), *pairs, strict=True):
+            own = sums[key if by_group else None]
+            own += (won + positives * own[2], positives, negatives)  # the earlier batches' negatives score lower
     return {group: float(won / (ones * zeros)) for group, (won, ones, zeros) in sums.items() if ones and zeros}

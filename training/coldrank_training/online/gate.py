@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -75,8 +74,7 @@ class Verdict(NamedTuple):
 
 def evaluator_of(spec: Spec, events: Events) -> Evaluator:
     """Feedback keeps every negative, whatever the training log did."""
-    evaluator = Evaluator.of(events, spec)
-    return evaluator if evaluator.is_drawn else replace(evaluator, negative_rate=1.0)
+    return Evaluator.of(events, spec, is_sampled=False)
 
 
 @torch.no_grad()
