@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +11,11 @@ from coldrank.features.crosses import ENTITIES
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
 from coldrank.features.stamps import SECOND
-from coldrank.features.state import RankerScale, Statistics, Vocabularies
+from coldrank.features.state import Statistics, Vocabularies
 from coldrank.features.timed import Range
 from coldrank.features.values import Array
 from coldrank.features.vectors import Likeness
-from coldrank.heads import LabelScale, heads_of
+from coldrank.heads import heads_of
 from coldrank.kinds import kind_of
 from coldrank.spec import Spec, is_timed
 from coldrank_training.data.key_counts import KeyCounts
@@ -51,13 +52,17 @@ def _similarity_ranges(encoder: Encoder, examples: Examples) -> dict[str, Range]
     return {name: Likeness.range_of(each) for name, each in values.items()}
 
 
-def _position_effects(
-    spec: Spec, shown: Events, scales: dict[str, LabelScale], ranker: RankerScale | None
-) -> tuple[float, ...]:
-    if not spec.data.position:
-        return ()
-    heads, merits = heads_of(spec.data, scales), ranker.logits_of(shown["teacher"]) if ranker else None
-    return position_effects(heads, shares_of(heads, shown), shown.columns[spec.data.position][:, 0], merits)
+def _about_the_targets(spec: Spec, train: StoredLog) -> dict[str, Any]:
+    """The statistics of the further labels, the position and the ranker's scores, where the spec has any of those."""
+    if not (spec.data.outcomes or spec.train.teacher_column):
+        return {}
+    rows = train.only(spec.data.outcomes).draw(_TARGET_ROWS, np.random.default_rng(0))
+    scales, ranker, positions = label_scales(spec, rows), ranker_scale(spec, rows), tuple[float, ...]()
+    if spec.data.position:
+        shown, heads = rows.take(rows.views), heads_of(spec.data, scales)
+        merits = ranker.logits_of(shown["teacher"]) if ranker else None
+        positions = position_effects(heads, shares_of(heads, shown), shown.columns[spec.data.position][:, 0], merits)
+    return {"labels": scales, "positions": positions, "ranker": ranker}
 
 
 def logged(spec: Spec, rows: StoredLog) -> Iterator[Events]:
@@ -71,8 +76,6 @@ def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Enco
     spec = spec.with_lengths({name: each.width for name, each in fitted.items()})
     timed = [name for name in features if is_timed(spec.all_features()[name])]
     some = train.only(timed).draw(_RANGE_ROWS, np.random.default_rng(0)).columns if timed else {}
-    taught = train.only(spec.data.outcomes).draw(_TARGET_ROWS, np.random.default_rng(0))
-    scales, ranker = label_scales(spec, taught), ranker_scale(spec, taught)
     statistics = Statistics(
         features=tuple(features),
         widths={name: each.width for name, each in fitted.items()},
@@ -80,9 +83,7 @@ def fit_encoder(spec: Spec, examples: Examples, features: Sequence[str]) -> Enco
         prior=examples.store.encoder.statistics.prior,
         ranges={name: Range.of(values) for name, values in some.items()},
         horizon=examples.horizon and examples.horizon / SECOND,
-        labels=scales,
-        positions=_position_effects(spec, taught.take(taught.views), scales, ranker),
-        ranker=ranker,
+        **_about_the_targets(spec, train),
     )
     empty, counters = Encoder(spec, statistics, Vocabularies()), {side: KeyCounts(1) for side in (*ENTITIES, "pair")}
     for part in logged(spec, train):
