@@ -36,13 +36,19 @@ def main_metrics(quality: Quality) -> tuple[str, str]:
     return ("gauc" if quality.request_auc is None else "request_auc"), "auc"
 
 
-def described(quality: Quality) -> str:
-    metrics = [*main_metrics(quality), *(["ranker_recall"] if quality.ranker_recall is not None else [])]
-    figures = [f"{NAMES[metric]} {getattr(quality, metric):.4f}" for metric in metrics]
-    for label, each in quality.objectives.items():
+def headline(quality: Quality, like: Quality | None = None) -> dict[str, float | None]:
+    """The main metrics and one for each further label, by their titles. `like` may choose them, for a table."""
+    like = like or quality
+    metrics = [*main_metrics(like), *(["ranker_recall"] if like.ranker_recall is not None else [])]
+    figures = {NAMES[metric]: getattr(quality, metric) for metric in metrics}
+    for label, each in like.objectives.items():
         metric = "gauc" if each.request_auc is None else "request_auc"
-        figures.append(f"{label} {NAMES[metric]} {getattr(each, metric):.4f}")
-    return ", ".join(figures)
+        figures[f"{label} {NAMES[metric]}"] = getattr(quality.objectives.get(label), metric, None)
+    return figures
+
+
+def described(quality: Quality) -> str:
+    return ", ".join(f"{title} {figure:.4f}" for title, figure in headline(quality).items())
 
 
 def explained(metric: str) -> str:

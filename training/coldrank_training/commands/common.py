@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from coldrank.bundle.card import Quality
 from coldrank.engines.base import Device
 from coldrank.errors import SpecError
 from coldrank.spec import Spec, load_spec
 from coldrank_training.ranking_metrics import NAMES, lines_of
+from coldrank_training.report.rows import print_table
 
 if TYPE_CHECKING:
     from coldrank_training.run import Summary
@@ -55,11 +54,11 @@ def print_quality(rows: Mapping[str, Mapping[str, Quality]]) -> None:
 def print_figures(lines: Sequence[tuple[str, str, Mapping[str, Any]]]) -> None:
     """Each line is a scorer, a split and some fields of `Quality`. A figure that no line has is left out."""
     shown = [key for key in NAMES if any(figures.get(key) is not None for _, _, figures in lines)]
-    table = Table("", "split", "rows", *(NAMES[key] for key in shown), box=None)
+    rows = []
     for name, split, figures in lines:
         cells = ("" if figures.get(key) is None else f"{figures[key]:.4f}" for key in shown)
-        table.add_row(name, split, f"{figures['rows']:,}", *cells)
-    Console(markup=False, highlight=False, width=140).print(table)
+        rows.append([name, split, f"{figures['rows']:,}", *cells])
+    print_table(["", "split", "rows", *(NAMES[key] for key in shown)], rows)
 
 
 def print_refit(summary: "Summary") -> None:

@@ -21,6 +21,7 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.family": "sans-serif",
     "font.size": 10,
+    "text.parse_math": False,  # a label's name may hold dollar signs
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,

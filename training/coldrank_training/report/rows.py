@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from coldrank.spec import Spec, is_timed
-from coldrank_training.ranking_metrics import NAMES, main_metrics
+from coldrank_training.ranking_metrics import headline
 from coldrank_training.selection.record import Row
 
 
@@ -25,13 +25,13 @@ def about_feedback(spec: Spec) -> str:
 
 
 def paper_head(row: Row) -> list[str]:
-    metrics = (NAMES[metric] for metric in main_metrics(row.quality["valid"]))
+    metrics = headline(row.quality["valid"])
     return ["Distilled", *metrics, "Teacher's top 10", "CPU ms", "Usable QPS", "RT p50 ms", "RT p99 ms"]
 
 
 def paper_cells(row: Row) -> list[str]:
     quality, timing = row.quality[reported_split(row.quality)], row.timing
-    figures = [(getattr(quality, metric), ".4f") for metric in main_metrics(row.quality["valid"])]
+    figures = [(figure, ".4f") for figure in headline(quality, like=row.quality["valid"]).values()]
     figures.append((row.recall, ".1%"))
     speeds = ("cpu_ms_per_request", ".2f"), ("usable_qps", ",.0f"), ("p50_ms", ".2f"), ("p99_ms", ".2f")
     figures += [(timing and getattr(timing, name), form) for name, form in speeds]
@@ -45,4 +45,4 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*head, box=None)
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, width=200).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=200).print(table)
