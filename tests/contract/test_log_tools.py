@@ -208,6 +208,33 @@ def test_groups_by_day_by_bucket_and_by_a_column_of_the_items(built, log, tmp_pa
         assert ((low <= prices) & (prices < high)).sum() == count
 
 
+@pytest.mark.usefixtures("in_small_parts")
+def test_a_column_of_many_numbers_is_cut_into_ranges(bundle, log, tmp_path):
+    """A third of the rows have a 0, and one has no value. The numbers are text with a decimal comma."""
+    spent = np.random.default_rng(0).exponential(30, ROWS).round(4) * (np.arange(ROWS) % 3 > 0)
+    written = ["NA", *(str(each).replace(".", ",") for each in spent[1:])]
+    options = pyarrow.csv.WriteOptions(delimiter=";")
+    pyarrow.csv.write_csv(log.append_column("spent", [written]), tmp_path / "log.csv", options)
+    *groups, missing = coldrank.evaluate(bundle, tmp_path / "log.csv", by="spent")["groups"]
+    assert (missing["value"], missing["rows"], len(groups)) == (None, 1, 10)
+    cuts = [float(group["value"].split()[1]) for group in groups[1:]]
+    assert groups[0]["value"] == f"below {cuts[0]}"
+    assert max(len(str(cut)) for cut in cuts) <= 5
+    sizes, ranges = [group["rows"] for group in groups], np.digitize(spent[1:], cuts)
+    assert (sizes, sizes[0]) == (np.bincount(ranges).tolist(), ROWS // 3)
+    assert 20 < min(sizes) <= max(sizes[1:]) < 40
+    scores = coldrank.score_log(bundle, log)["score"].to_numpy()
+    assert groups[4]["auc"] == pytest.approx(
+        roc_auc_score(log["click"].to_numpy()[1:][ranges == 4], scores[1:][ranges == 4])
+    )
+
+
+@pytest.mark.parametrize("values", [[f"{at:03}" for at in range(40)], [*map(str, range(39)), "other"]])
+def test_codes_that_look_like_numbers_are_not_cut(bundle, log, values):
+    groups = coldrank.evaluate(bundle, log.append_column("area", [np.repeat(values, 10)]), by="area")["groups"]
+    assert [str(group["value"]) for group in groups] == values
+
+
 def test_the_command_prints_a_line_per_group(bundle, log, tmp_path):
     pq.write_table(log, file := tmp_path / "log.parquet")
     found = json.loads(command("evaluate", bundle.folder.path, "--log", file, "--by", "tab", "--json"))
@@ -253,9 +280,9 @@ def test_a_mistake_is_named_and_nothing_is_lost(arguments, message, bundle, log,
 
 
 def test_too_many_groups_and_a_bad_frame(bundle, log):
-    long = pa.concat_tables([log] * 3).append_column("serial", pa.array(range(3 * ROWS)))
-    with pytest.raises(SpecError, match="'serial' has over 1,000 values"):
-        coldrank.evaluate(bundle, long, by="serial")
+    long = pa.concat_tables([log] * 3).append_column("row_id", pa.array(range(3 * ROWS)))
+    with pytest.raises(SpecError, match="'row_id' has over 1,000 values"):
+        coldrank.evaluate(bundle, long, by="row_id")
     with pytest.raises(DataError, match=r"^the log data frame: no column 'tab'"):
         coldrank.score_log(bundle, log.drop_columns("tab"))
 

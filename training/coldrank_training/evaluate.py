@@ -115,8 +115,8 @@ def _read(bundle: Bundle, pattern: str, grouping: Grouping | None) -> tuple[Stor
     further = FurtherLog(source, spec)
     if grouping and grouping.is_added and grouping.name not in items.columns:
         further.require(grouping.name)
-    batches = further.batches(sides_of(spec, snapshot.users, items))
-    log = StoredLog.of(numbered(map(grouping.grouped, batches) if grouping else batches))
+    batches = numbered(further.batches(sides_of(spec, snapshot.users, items)))
+    log = grouping.log_of(batches) if grouping else StoredLog.of(batches)
     if not log:
         raise DataError(". ".join([f"{source}: has no row to measure", *further.feedback.notes()]))
     check_labels(log.views, log.clicks, bundle.spec.data.label, str(source))

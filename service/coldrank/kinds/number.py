@@ -71,7 +71,7 @@ class Number(ColumnKind):
     def fit(self, batches: Iterable[Array], rows: int) -> Fitted:
         random = np.random.default_rng(0)
         drawn = np.concatenate([batch[random.random(len(batch)) * rows < _QUANTILE_ROWS, 0] for batch in batches])
-        return Fitted(scale=_edges(drawn[np.isfinite(drawn)]))
+        return Fitted(scale=bucket_edges(drawn[np.isfinite(drawn)]))
 
     def keys(self, column: Array, fitted: Fitted) -> Array:
         """A number's key is its bucket."""
@@ -86,13 +86,13 @@ class Number(ColumnKind):
         return drawn(shared + drawn(fitted.scale, len(values) - len(shared), random), len(values), random)
 
 
-def _edges(numbers: Array) -> tuple[float, ...]:
+def bucket_edges(numbers: Array, buckets: int = BUCKETS) -> tuple[float, ...]:
     """Where the buckets start. A value that would fill a bucket gets its own, and the rest share the other buckets.
 
     Plain quantiles of a number that is mostly 0 would all be 0, and leave one bucket for every other value.
     """
     distinct, counts = np.unique(numbers, return_counts=True)
-    buckets, edges = BUCKETS, []
+    edges = []
     while buckets > 1 and counts.max(initial=0) * buckets > counts.sum():
         commonest = counts.argmax()
         edges += distinct[commonest : commonest + 2].tolist()  # the next value ends its bucket

@@ -15,11 +15,11 @@ from coldrank_training.data.sheet import INTEGER_TYPES, Sheet
 
 CATEGORY, NUMBER, LIST = Column(kind="category"), Column(kind="number"), Column(kind="list")
 TIME = Column(kind="time")
-_FEW = 32  # up to this many integers, an embedding for each loses nothing
+FEW = 32  # up to this many integers, an embedding for each loses nothing
 _AMOUNT = r"[-+(\x{2212}]?[$€£¥]? ?-?[\d.,]*\d( ?[%$€£¥]| \pL{1,3})?[-)]?"
 _ERROR = re.compile(r"#[A-Z/0]+[!?]|#+|[+-]?(?i:inf|infinity)|-?∞|[$€£¥]")
 _MOST_STRAYS = 10
-_NAMED_AS_ID = re.compile(r"(?:^|[\W_])(?i:id|code)$|[a-z](?:Id|ID)$")
+NAMED_AS_ID = re.compile(r"(?:^|[\W_])(?i:id|code)$|[a-z](?:Id|ID)$")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def strays(sheet: Sheet, name: str) -> list[str]:
     found: list[str] = sheet.survey(name, f"list(v ORDER BY v) FILTER (NOT ({' OR '.join(tests)}))")[0] or []
     if words := [text for text in found if not _ERROR.fullmatch(text)]:
         share = sheet.ask(f"avg({among(sheet.text(name), words)}::INTEGER)")[0]
-        are_amounts = numbers > _FEW or (numbers > digits.integers and numbers >= 5 * len(words))
+        are_amounts = numbers > FEW or (numbers > digits.integers and numbers >= 5 * len(words))
         if share > 0.05 or not are_amounts or any(re.search(r"\d[ ,;|]+\d", word) for word in words):
             return []
     return found
@@ -89,9 +89,9 @@ def integer_kind(name: str, values: Array) -> Guess:
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     if not len(distinct) or (distinct != np.round(distinct)).any() or np.abs(distinct).max() > 2**53:
         return Guess(NUMBER)
-    if _NAMED_AS_ID.search(name):
+    if NAMED_AS_ID.search(name):
         return Guess(CATEGORY, "integers named as an id")
-    if len(distinct) <= _FEW:
+    if len(distinct) <= FEW:
         is_code = not _tails_off(distinct, counts) and counts.sum() >= 2 * len(distinct)
     else:
         on_round_figures = counts[(distinct % 10 == 0) | (distinct == 1)].sum() / counts.sum()
