@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from coldrank.arrays import Frame, is_frame, record_batches
+from coldrank.arrays import Frame, as_written, is_frame, record_batches
 from coldrank.errors import DataError, SpecError
 
 AnyPath = str | os.PathLike[str]
@@ -49,22 +49,18 @@ def _path(name: str, table: object) -> str:
     return str(os.fspath(table))
 
 
-def _writable(type: pa.DataType) -> pa.DataType:
-    """Arrow's Parquet writer takes no dictionary of string views, which is what polars makes of a category."""
-    if pa.types.is_dictionary(type) and pa.types.is_string_view(type.value_type):
-        return pa.dictionary(type.index_type, pa.large_string())
-    return pa.large_list(_writable(type.value_type)) if pa.types.is_large_list(type) else type
-
-
 def _write(name: str, frame: Rows, file: Path) -> str:
     """The schema's metadata goes along, since that is where pandas puts an index of consecutive ids."""
     try:
         reader, columns = record_batches(frame)
-        fields = [(name, _writable(reader.schema.field(name).type)) for name in columns]
-        with pq.ParquetWriter(file, schema := pa.schema(fields, reader.schema.metadata)) as writer:
+
+        def written(rows: pa.Table) -> pa.Table:
+            return pa.table({each: as_written(rows[each]) for each in columns}, metadata=reader.schema.metadata)
+
+        with pq.ParquetWriter(file, written(pa.Table.from_batches([], reader.schema)).schema) as writer:
             for batch in reader:
-                writer.write(batch.select(columns).cast(schema))
-    except (pa.ArrowException, ValueError, KeyError) as error:
+                writer.write(written(pa.table(batch)))
+    except (pa.ArrowException, ValueError, KeyError, TypeError) as error:
         problem = "; ".join(map(str, error.args))
         raise DataError(
             f"{title(name)} cannot be read: {problem}. Give each column one type and its own name"
