@@ -89,6 +89,23 @@ def test_a_given_spec_with_changes_and_another_log(by_commands):
 
 
 @pytest.mark.slow
+def test_a_warm_start_trains_what_the_command_does(by_commands, tmp_path, monkeypatch):
+    later, items = pl.DataFrame(LOG | {"click": [not each for each in LOG["click"]]}), pl.DataFrame(ITEMS)
+    later.write_csv(tmp_path / "log.csv")
+    items.write_parquet(tmp_path / "items.parquet")
+    monkeypatch.chdir(by_commands)
+    line = f"train spec.yaml --data {tmp_path} --from run -o {tmp_path}/run"
+    assert CliRunner().invoke(build(), line.split(), catch_exceptions=False).exit_code == 0
+    theirs, first = Run.load(tmp_path / "run").summary, coldrank.fit(pa.table(LOG), items=items, **ROLES, **QUICKLY)
+    for start in (first, "run", first):  # the third shows that the first has left its run as it was
+        summary = coldrank.fit(later, items=items, start=start, quiet=True).summary
+        assert (summary.model, summary.quality, summary.earlier) == ("lr", theirs.quality, theirs.earlier)
+    assert theirs.quality["valid"].logloss < theirs.earlier["valid"].logloss
+    with pytest.raises(SpecError, match="Pass one as `items` again"):
+        coldrank.fit(later, start=first)
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the model ranks the whole catalog")
 def test_several_labels_a_position_and_candidate_columns():
     log = pd.DataFrame(impressions(340))[["page", "time", "user_id", "item_id", "recall_score", "source", "click"]]
@@ -119,6 +136,7 @@ def test_several_labels_a_position_and_candidate_columns():
         ({"model": "bert"}, SpecError, "choose from cold"),
         ({"device": "gpu"}, SpecError, "device: expected one of"),
         ({"spec": "spec.yaml"}, SpecError, "is no option of `fit` with a spec"),
+        ({"start": "run"}, SpecError, "is no option of `fit` with `start`"),
         ({"changes": {"train": {"epoch": 1}}}, SpecError, "train.epoch: unknown key"),
         ({"changes": {"features": {"item": {"iten": None}}}}, SpecError, "no 'iten' to remove"),
     ],
@@ -146,7 +164,7 @@ fit("log.csv", label="click")
 
 @pytest.mark.slow
 def test_the_examples_of_the_manual(tmp_path):
-    fitted, simpler, by_device, means, _ = run_examples("docs/python.md", tmp_path)
+    fitted, simpler, _, by_device, means, _ = run_examples("docs/python.md", tmp_path)
     assert float(fitted.split()[-1]) > 0.65
     assert simpler.startswith("<lr run of 4,000 rows")
     assert all(device in by_device for device in ("phone", "desktop"))

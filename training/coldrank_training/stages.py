@@ -26,5 +26,9 @@ def of_recipe(spec: Spec, *, quick: bool = False) -> list[Stage]:
     return [FIRST_FIT, *[SEARCH] * searches, *[TEACHER, DISTILLING] * teaches, MEASURING]
 
 
+def of_training(spec: Spec, *, quick: bool, is_warm: bool) -> list[Stage]:
+    return [*([WARM_START, MEASURING] if is_warm else of_recipe(spec, quick=quick)), REFITTING]
+
+
 def of_selection(spec: Spec) -> list[Stage]:
     return [READING, CHECKING, *of_recipe(spec), REFITTING, CONFIRMING, GATES, OTHERS, TABLE, WRITING]

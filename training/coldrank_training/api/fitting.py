@@ -1,9 +1,11 @@
 """`coldrank init` and `coldrank train`, as one function."""
 
+import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -20,12 +22,11 @@ from coldrank.spec import Spec
 from coldrank_training import stages
 from coldrank_training.api.frames import AnyPath, Rows, as_files, title
 from coldrank_training.api.logs import evaluate, score_log
-from coldrank_training.api.specs import changed, given_spec
+from coldrank_training.api.specs import changed, check_has_its_frames, given_spec
 from coldrank_training.progress_bar import ProgressBar
 from coldrank_training.ranking_metrics import described
 
 if TYPE_CHECKING:
-    from coldrank_training.data.log import Dataset
     from coldrank_training.run import Run
 
 
@@ -85,7 +86,8 @@ def fit(
     items: Rows | None = None,
     spec: AnyPath | Spec | None = None,
     changes: Mapping[str, Any] | None = None,
-    model: str = "cold",
+    start: AnyPath | FittedRun | None = None,
+    model: str | None = None,
     quick: bool = False,
     device: Device = "auto",
     seed: int | None = None,
@@ -96,19 +98,26 @@ def fit(
 
     `options` are those of `coldrank init`, such as `label="click"` and `user_id="user"`. A `spec` takes their place,
     and the tables that are given then replace its files. `changes` are laid over either: `{"train": {"epochs": 2}}`.
+
+    `start` is an earlier run to go on from, as for `train --from`. Its own spec is then the default.
     """
     require("train", "coldrank.fit")
-    from coldrank_training.data.dataset import load_dataset
     from coldrank_training.data.init import InitOptions, draft_of
     from coldrank_training.data.init import described as about_draft
-    from coldrank_training.fitting.encoded import features_for
+    from coldrank_training.fitting.encoded import pick_device
+    from coldrank_training.fitting.trainer import Trainer
+    from coldrank_training.training_run import Training, report_of
 
     if log is None and spec is None:
         raise SpecError("give a log, or a spec that names one")
-    if options and spec is not None:
-        raise SpecError(f"{min(options)}: is no option of `fit` with a spec; put any setting in `changes`")
+    if options and (spec is not None or start is not None):
+        given = "`start`" if spec is None else "a spec"
+        raise SpecError(f"{min(options)}: is no option of `fit` with {given}; put any setting in `changes`")
     if device not in get_args(Device):
         raise SpecError(f"device: expected one of {', '.join(get_args(Device))}, got {device!r}")
+    earlier = None if start is None else _run_of(start)
+    if earlier and spec is None:
+        spec = changed(earlier.snapshot.spec, {"data": {"valid": None, "test": None}})
     roles = {"train": log, "valid": valid, "test": test, "users": users, "items": items}
     tables = {role: table for role, table in roles.items() if table is not None}
     with as_files(tables) as paths:
@@ -119,27 +128,20 @@ def fit(
             (chosen, root), notes = given_spec(spec, paths), ""
         chosen = changed(chosen, changes or {})
         chosen = chosen if seed is None else changed(chosen, {"train": {"seed": seed}})
-        features_for(model, chosen)
-        dataset = load_dataset(chosen, root)
-    chosen = changed(chosen, {"data": {role: title(role) for role, table in tables.items() if is_frame(table)}})
-    with ProgressBar([*stages.of_recipe(chosen, quick=quick), stages.REFITTING], quiet=quiet) as bar:
-        bar.console.print(*filter(None, [notes, *dataset.notes]), sep="\n")
-        return FittedRun(*_train(chosen, dataset, model, quick, device, bar), notes)
+        check_has_its_frames(chosen, roles)
+        training = Training.read(chosen, root, model, earlier)
+    titles = {role: title(role) for role, table in tables.items() if is_frame(table)}
+    training = replace(training, spec=changed(training.spec, {"data": titles}))
+    plan = stages.of_training(training.spec, quick=quick, is_warm=earlier is not None)
+    with ProgressBar(plan, quiet=quiet) as bar, Trainer(bar=bar) as trainer:
+        bar.console.print(*filter(None, [notes, *training.dataset.notes]), sep="\n")
+        measured, run = training.runs(pick_device(device), trainer, quick=quick)
+    return FittedRun(run, report_of(measured, run), notes)
 
 
-def _train(
-    spec: Spec, dataset: "Dataset", model: str, quick: bool, device: Device, bar: ProgressBar
-) -> tuple["Run", dict[str, str]]:
-    """The run, and the further files of its folder."""
-    from coldrank_training.fitting.encoded import pick_device
-    from coldrank_training.fitting.recipe import Recipe
-    from coldrank_training.fitting.trainer import Trainer
-    from coldrank_training.refit import refit
-    from coldrank_training.report.page import REPORT, render
+def _run_of(start: AnyPath | FittedRun) -> "Run":
+    from coldrank_training.run import Run
 
-    with Trainer(bar=bar) as trainer:
-        recipe = Recipe(spec, dataset, pick_device(device), trainer)
-        measured = recipe.train(model, quick=quick)
-        bar.begin(stages.REFITTING)
-        run = refit(recipe, measured)
-    return run, {REPORT: render(measured, refit=run.summary.refit)}
+    if not isinstance(start, FittedRun | str | os.PathLike):
+        raise SpecError(f"start: expected what `fit` returned or the path of a run, got a {type(start).__name__}")
+    return start._run if isinstance(start, FittedRun) else Run.load(Path(start))

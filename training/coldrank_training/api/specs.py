@@ -1,7 +1,7 @@
 """The spec that `coldrank.fit` trains."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from coldrank.errors import SpecError, explain, suggest
 from coldrank.s3 import is_s3
 from coldrank.spec import Spec, load_spec
-from coldrank_training.api.frames import AnyPath
+from coldrank_training.api.frames import AnyPath, title
 
 
 def given_spec(spec: AnyPath | Spec, paths: Mapping[str, str]) -> tuple[Spec, Path]:
@@ -21,6 +21,14 @@ def given_spec(spec: AnyPath | Spec, paths: Mapping[str, str]) -> tuple[Spec, Pa
         raise SpecError(f"spec: expected a path or a Spec, got a {type(spec).__name__}. Pass settings as `changes`")
     whole = {role: path if is_s3(path) else str(Path(path).expanduser().absolute()) for role, path in paths.items()}
     return changed(load_spec(Path(spec)), {"data": whole}), Path(spec).parent
+
+
+def check_has_its_frames(spec: Spec, roles: Iterable[str]) -> None:
+    """A spec that was trained on a data frame has only its title, where it would have a path."""
+    for role in roles:
+        if getattr(spec.data, role) == title(role):
+            argument = "log" if role == "train" else role
+            raise SpecError(f"data.{role}: was a data frame, which a run does not keep. Pass one as `{argument}` again")
 
 
 def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:

@@ -50,8 +50,8 @@ def train(
     If it is interrupted, the same command resumes. For several GPUs or machines, run it under torchrun.
     """
     spec = seeded_spec(spec_file, seed)
-    fitting = [stages.WARM_START, stages.MEASURING] if start else stages.of_recipe(spec, quick=quick)
-    with ProgressBar([stages.READING, *fitting, stages.REFITTING, stages.WRITING]) as bar:
+    fitting = stages.of_training(spec, quick=quick, is_warm=start is not None)
+    with ProgressBar([stages.READING, *fitting, stages.WRITING]) as bar:
         summary = _train(spec, data or spec_file.parent, output, model, start, quick, device, bar)
     if summary:
         print_summary(summary)
@@ -72,28 +72,20 @@ def _train(
 ) -> "Summary | None":
     """Only the first rank writes the run, and returns its summary."""
     from coldrank.bundle.folder import Folder, check_replaceable
-    from coldrank_training.data.dataset import load_dataset
     from coldrank_training.fitting import distributed
-    from coldrank_training.fitting.encoded import features_for, pick_device
+    from coldrank_training.fitting.encoded import pick_device
     from coldrank_training.fitting.progress import Progress, fingerprint
-    from coldrank_training.fitting.recipe import Recipe
     from coldrank_training.fitting.trainer import Trainer
-    from coldrank_training.refit import refit
-    from coldrank_training.report.page import REPORT, render
     from coldrank_training.run import RUN, Run
-    from coldrank_training.warm_start import continued_spec, warm_start
+    from coldrank_training.training_run import Training, report_of
 
     chosen = pick_device(device)
     check_replaceable(output, RUN)
+    training = Training.read(spec, folder, model, Run.load(start) if start else None)
+    spec, model, dataset = training.spec, training.model, training.dataset
+    what = f"{model} on {len(dataset.train):,} rows"
     if start:
-        earlier = Run.load(start)
-        spec, model = continued_spec(spec, earlier, model), earlier.summary.model
-        features = list(earlier.snapshot.encoder.features)
-        dataset = load_dataset(spec, folder, earlier.snapshot, earlier.sample)
         what = f"{model} from run {Folder(start, RUN, verify=False).id} on {len(dataset.every_row):,} new rows"
-    else:
-        features, dataset = features_for(model := model or "cold", spec), load_dataset(spec, folder)
-        what = f"{model} on {len(dataset.train):,} rows"
     with distributed.joining(chosen):
         keys = distributed.from_all(f"{fingerprint(spec, dataset, chosen.type)} {what}")
         if len(set(keys)) > 1:
@@ -101,23 +93,17 @@ def _train(
         progress = distributed.from_first(lambda: Progress(output, keys[0]))
         with resumable(), Trainer(progress, bar) as trainer:
             where = f"{chosen}, {distributed.count()} ranks" if distributed.count() > 1 else chosen
-            plan = f"Training {what}, {len(features)} features, on {where}"
+            plan = f"Training {what}, {len(training.features)} features, on {where}"
             trainer.console.print(plan, *dataset.notes, str(progress), sep="\n")
             try:
-                if start:
-                    measured, run = warm_start(spec, earlier, dataset, chosen, trainer)
-                else:
-                    recipe = Recipe(spec, dataset, chosen, trainer)
-                    measured = recipe.train(model, quick=quick)
-                    bar.begin(stages.REFITTING)
-                    run = refit(recipe, measured)
+                measured, run = training.runs(chosen, trainer, quick=quick)
             finally:
                 if not distributed.rank():
                     progress.tidy()
         if distributed.rank():
             return None
     bar.begin(stages.WRITING)
-    run.save(output, {REPORT: render(measured, refit=run.summary.refit)})
+    run.save(output, report_of(measured, run))
     progress.remove()
     return run.summary
 
