@@ -36,7 +36,7 @@ def main_metrics(quality: Quality) -> tuple[str, str]:
     return ("gauc" if quality.request_auc is None else "request_auc"), "auc"
 
 
-def headline(quality: Quality, like: Quality | None = None) -> dict[str, float | None]:
+def headline(quality: Quality, like: Quality | None = None) -> dict[str, Any]:
     """The main metrics and one for each further label, by their titles. `like` may choose them, for a table."""
     like = like or quality
     metrics = [*main_metrics(like), *(["ranker_recall"] if like.ranker_recall is not None else [])]

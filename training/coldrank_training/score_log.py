@@ -16,9 +16,9 @@ from coldrank.errors import SpecError, StoreError
 from coldrank.events.batch import Events
 from coldrank.s3 import S3Path, described, is_s3
 from coldrank.spec import Spec
-from coldrank_training.data.dataset import further_batches
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import StoredLog
+from coldrank_training.data.log_reader import joined_batches, sides_of
 from coldrank_training.data.paths import find_files
 from coldrank_training.data.sheet import Sheet, folded
 from coldrank_training.evaluation.rows import numbered, scores_of
@@ -133,7 +133,7 @@ def _scores(bundle: Bundle, source: Source, has_time: bool, delay_seconds: float
     if delay_seconds is None:
         unread |= {"labels": (), "request_id": None, "time": spec.data.time if has_time else None}
     spec = spec.model_copy(update={"data": spec.data.model_copy(update=unread)})
-    parts = numbered(further_batches(source, spec, snapshot.users, snapshot.items))
+    parts = numbered(joined_batches(source, spec, sides_of(spec, snapshot.users, snapshot.items)))
     if delay_seconds is not None:
         fed = Feedback.of(snapshot, StoredLog.of(parts), delay_seconds)
         parts = iter(fed.as_seen(iter(fed.log)))

@@ -22,6 +22,12 @@ def components_of(name: str) -> str:
     return f"{name}:components"
 
 
+def id_columns_of(spec: Spec) -> dict[str, str]:
+    """For each vector that a table holds, the column of that table's ids."""
+    of_users = {name: key for name in spec.vectors("user") if (key := spec.data.user_id)}
+    return of_users | {name: key for name in spec.vectors("item") if (key := spec.data.item_id)}
+
+
 class Components:
     """A vector feature. One of all zeros counts as missing."""
 
@@ -121,9 +127,7 @@ class VectorFeatures:
     ) -> None:
         self._widths = {name: each.width for name, each in fitted.items()}
         self.sides = {name: spec.side(name) for name in spec.vectors()}  # of every vector column
-        # Of those that a table holds: the column of its ids.
-        self.ids = {name: key for name in spec.vectors("user") if (key := spec.data.user_id)}
-        self.ids |= {name: key for name in spec.vectors("item") if (key := spec.data.item_id)}
+        self.ids = id_columns_of(spec)
         self.components, self.similarities, known = dict[str, Components](), dict[str, Likeness](), spec.all_features()
         for name in features:
             if name in self.sides:

@@ -1,6 +1,5 @@
 """From a spec and its files to the rows that a model is trained and judged on."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from coldrank.spec.data import Role
 from coldrank_training.data.attributes import read_attributes
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import Dataset, StoredLog
-from coldrank_training.data.log_reader import FurtherLog, LogReader, joined_batches, sides_of
+from coldrank_training.data.log_reader import FurtherLog, LogReader, sides_of
 from coldrank_training.data.sample import draw_sample
 from coldrank_training.data.spellings import Spellings
 from coldrank_training.data.split import CUTS, split_numbers
@@ -125,11 +124,6 @@ def load_log(spec: Spec, pattern: Path | str, users: Table, items: Table) -> Eve
     log = Events.stack(batches)
     check_labels(int(log.views.sum()), int(log["label"].sum()), data.label, str(source))
     return log
-
-
-def further_batches(source: Source, spec: Spec, users: Table, items: Table) -> Iterator[Events]:
-    """Every row of one more log as it stands, a batch at a time and joined on the given tables."""
-    return joined_batches(source, spec, sides_of(spec, users, items))
 
 
 def _outcomes(data: Data, events: Events) -> dict[str, pa.ChunkedArray]:

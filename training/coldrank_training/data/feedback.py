@@ -31,7 +31,7 @@ class _Choice(NamedTuple):
     labels: Array
 
 
-class Feedback:
+class ExportedFeedback:
     """`earlier` describes the run that training starts from, whose events are left out.
 
     Hand every batch of the other files to `without_deleted` and `note_logged` before asking for `batches`.

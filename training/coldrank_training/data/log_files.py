@@ -13,7 +13,7 @@ from coldrank.events.exported import ExportNote
 from coldrank.features.stamps import SECOND
 from coldrank.spec import Spec
 from coldrank.spec.data import Role
-from coldrank_training.data.feedback import Feedback
+from coldrank_training.data.feedback import ExportedFeedback
 from coldrank_training.data.files import Source
 
 
@@ -31,7 +31,7 @@ class LogFiles:
         self._digests = {file: _digest(file) for files in self._files.values() for file in files}
         self._notes = {file: note for file in self._digests if (note := ExportNote.of(file))}
         self._new = {file for file, digest in self._digests.items() if digest not in self._earlier.files}
-        self.feedback = Feedback(spec, self._notes, earlier, self._new)
+        self.feedback = ExportedFeedback(spec, self._notes, earlier, self._new)
 
     def own(self, role: Role) -> Source | None:
         """The user's own logs that are to be read, if there are any."""

@@ -15,7 +15,7 @@ from coldrank.features.values import missing_column
 from coldrank.spec import Spec
 from coldrank.spec.data import Role
 from coldrank_training.data.exports import columns_of
-from coldrank_training.data.feedback import Feedback
+from coldrank_training.data.feedback import ExportedFeedback
 from coldrank_training.data.files import Source
 from coldrank_training.data.log import StoredLog
 from coldrank_training.data.log_files import LogFiles
@@ -58,7 +58,7 @@ class FurtherLog:
         self._source, self._spec, files = source, spec, source.files()
         self.exports = {file: note for file in files if (note := ExportNote.of(file))}
         self._has_others = len(self.exports) < len(files)
-        self.feedback = Feedback(spec, self.exports, None, set(self.exports), is_period=True)
+        self.feedback = ExportedFeedback(spec, self.exports, None, set(self.exports), is_period=True)
 
     def require(self, name: str) -> None:
         """An export may lack any column that the feedback did not send, so reading one does not check for it."""

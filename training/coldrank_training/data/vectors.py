@@ -9,8 +9,9 @@ from coldrank.events.batch import Events
 from coldrank.features.index import KeyIndex
 from coldrank.features.table import Table
 from coldrank.features.values import Array, is_missing, missing_column
+from coldrank.features.vectors import id_columns_of
 from coldrank.kinds.vector import ABSENT
-from coldrank.spec import Section, Similarity, Spec
+from coldrank.spec import Similarity, Spec
 from coldrank_training.data.log import Dataset, StoredLog
 from coldrank_training.data.tables import joined, over
 
@@ -46,18 +47,12 @@ def check_lengths(spec: Spec, tables: Sequence[Table], logs: Sequence[StoredLog]
             )
 
 
-def _ids(spec: Spec) -> dict[str, str]:
-    """For each vector that a table holds, the column of that table's ids."""
-    keys: tuple[tuple[Section, str | None], ...] = (("user", spec.data.user_id), ("item", spec.data.item_id))
-    return {name: key for section, key in keys if key for name in spec.vectors(section)}
-
-
 def with_absences(batches: Iterable[Events], spec: Spec, sides: Mapping[str, Table]) -> Iterator[Events]:
     """Marks the rows whose file has an empty vector that no side table fills in. `sides` is by id column.
 
     Such a row must not read the vector that its id has on other rows, which may tell what happened later.
     """
-    ids = _ids(spec)
+    ids = id_columns_of(spec)
     for batch in batches:
         for name in ids.keys() & batch.columns.keys():
             gaps, side = np.flatnonzero(is_missing(batch.columns[name])), sides.get(ids[name], Table.empty())
@@ -70,7 +65,7 @@ def with_absences(batches: Iterable[Events], spec: Spec, sides: Mapping[str, Tab
 
 def carried_forward(batches: Iterable[Events], spec: Spec) -> Iterator[Events]:
     """An export has a written vector on only some rows of its user or item. This gives it to their other rows."""
-    ids, known = _ids(spec), dict[str, Table]()
+    ids, known = id_columns_of(spec), dict[str, Table]()
     for batch in batches:
         for name in (name for name, key in ids.items() if name in batch.columns and key in batch.columns):
             given = np.flatnonzero(~is_missing(batch.columns[name]))
@@ -85,7 +80,7 @@ def carried_forward(batches: Iterable[Events], spec: Spec) -> Iterator[Events]:
 
 def without_copies(log: StoredLog, spec: Spec, *tables: Table) -> StoredLog:
     """The log without each vector that the table of its user or item has too."""
-    ids = {name: key for name, key in _ids(spec).items() if log.widths(name) - {1}}
+    ids = {name: key for name, key in id_columns_of(spec).items() if log.widths(name) - {1}}
 
     def thinned(part: Events, name: str) -> Array:
         own, table = part.columns[name], next(each for each in tables if name in each.columns)
