@@ -10,12 +10,18 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from hypothesis import HealthCheck, settings
 
 from support import train_quickly, write_small_log
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores go to pytest's workers
+os.environ["COLDRANK_TIMEOUT_MS"] = "60000"  # or any server that a test starts would shed requests on a busy machine
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and its children would too
+
+# Every run tries the same examples, however long they take. `--hypothesis-profile default` draws new ones.
+settings.register_profile("repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session")

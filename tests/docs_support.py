@@ -6,11 +6,11 @@ import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from live_support import free_port
 from support import serving
 
 ROOT = Path(__file__).parents[1]
@@ -43,12 +43,13 @@ def follow(page, clone, instead=None):
     """
     (clone / ".venv/bin").mkdir(parents=True)
     (clone / ".venv/bin/activate").write_text(f"PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     script = "printf '\\0'\n".join((instead or {}).get(code, code) for code in blocks(page, "sh"))
     script = script.replace("127.0.0.1:8000", f"127.0.0.1:{port}")
     env = {name: value for name, value in os.environ.items() if not name.startswith("COLDRANK_")}
-    env |= {"COLDRANK_PORT": str(port), "COLDRANK_TIMEOUT_MS": "60000", "no_proxy": "*"}
+    env |= {"COLDRANK_PORT": str(port), "COLDRANK_TIMEOUT_MS": "60000", "COLDRANK_DRAIN_S": "0", "no_proxy": "*"}
+    # A reader pauses between blocks. Without that, the learner's first round would have only the earliest feedback.
+    env["COLDRANK_LABEL_WINDOW"] = "0"
     with open(printed := clone / "printed", "w") as stdout, open(clone / "errors.log", "w") as stderr:
         shell = subprocess.Popen(
             ["bash", "-ec", script], cwd=clone, env=env, stdout=stdout, stderr=stderr, start_new_session=True
@@ -106,7 +107,7 @@ class _Reader:
             self._server.close()
             env = self._env | dict(each.split("=", 1) for each in shlex.split(line[1]))
             arguments = [word for word in shlex.split(line[2], comments=True) if word != "&"]
-            self._client = self._server.enter_context(serving("--timeout-ms", 60_000, *arguments, env=env))
+            self._client = self._server.enter_context(serving(*arguments, env=env))
             return before + self.shell(code[line.end() :])
         assert self._client or "127.0.0.1:8000" not in code, f"no server has been started for: {code}"
         command = ["sh", "-ec", self._addressed(code)]

@@ -139,7 +139,7 @@ def write(store, rows=None, ids=(), arrived=0.0):
 def writable(bundle, state, *options, env=None):
     """A server that takes writes, and a client that has its token."""
     variables = {"COLDRANK_TOKEN": TOKEN} | (env or {})
-    with serving(bundle, "--state", state, "--drain-s", 0, *options, env=variables) as client:
+    with serving(bundle, "--state", state, *options, env=variables) as client:
         client.headers["authorization"] = f"Bearer {TOKEN}"
         yield client
 

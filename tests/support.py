@@ -59,15 +59,29 @@ def coldrank(*arguments, env=None, timeout=600, **options):
     )
 
 
+def invoke(*arguments):
+    """Run the command in this process, which saves importing torch again. It has to succeed."""
+    from typer.testing import CliRunner
+
+    from coldrank.cli import build
+
+    done = CliRunner().invoke(build(), list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done
+
+
 @contextlib.contextmanager
 def serving(*arguments, env=None, command=COLDRANK):
-    """`coldrank serve` on a free loopback port. Yields an httpx client, which also has `.process` and `.log()`."""
+    """`coldrank serve` on a free loopback port. Yields an httpx client, which also has `.process` and `.log()`.
+
+    Unless it is given a `--drain-s`, it stops as soon as it is told to.
+    """
     with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "w") as output:
         process = subprocess.Popen(
             [*command, "serve", *map(str, arguments), "--port", "0"],
             stdout=output,
             stderr=output,
-            env=os.environ | (env or {}),
+            env=os.environ | {"COLDRANK_DRAIN_S": "0"} | (env or {}),
         )
         try:
             deadline = time.monotonic() + 120

@@ -126,7 +126,7 @@ item_rows = st.fixed_dictionaries(
 user_rows = st.fixed_dictionaries({}, optional={"user_id": category, "age": number, "liked_genres": values})
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@settings(deadline=None, max_examples=60)
 @given(user_rows, st.lists(item_rows, min_size=1, max_size=8))
 def test_any_request_gets_probabilities_that_stand_alone(ranker, user, items):
     together = scores(ranker, items, user=user)

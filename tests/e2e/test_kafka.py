@@ -67,7 +67,7 @@ def test_a_server_scores_as_if_it_had_been_sent_the_feedback(kafka, bundle_path,
     state, log = tmp_path / "state", tmp_path / "log"
     with writable(tmp_path / "models", state) as client, consuming(kafka, None, state, log) as process:
         kafka.send(*events[:30], b"\xff{", {"events": events[30:]}, events[0])
-        eventually(lambda: scores(client) == expected or process.poll() is not None)
+        eventually(lambda: (scores(client) == expected and kafka.committed() == 33) or process.poll() is not None)
         process.terminate()
         assert (process.wait(120), scores(client), kafka.committed()) == (0, expected, 33)
     last = next(line for line in map(json.loads, log.read_text().splitlines()) if line["message"] == "Stopped")

@@ -4,10 +4,13 @@ import json
 import re
 import shlex
 
+import numpy as np
 import pytest
 import yaml
 
+from coldrank import Ranker
 from coldrank.bundle.registry import ModelRegistry
+from coldrank_training.shop.logs import Shop
 from docs_support import ROOT, blocks, follow
 
 TUTORIAL = "docs/tutorial.md"
@@ -22,6 +25,19 @@ def by_command(page, printed):
 def figures(table, scorer):
     """The numbers on the first line of a scorer."""
     return [float(each) for each in re.findall(r"\d\.\d{4}", re.search(rf"^ {scorer} .*", table, re.M)[0])]
+
+
+def error_today(bundle):
+    """Against the shop's true click rates. Visitors come at random, so figures on a few of their clicks are noisy."""
+    shop = Shop()
+    items = shop.items["item_id"]
+    with Ranker(bundle, device="cpu") as ranker:
+        errors = [
+            ranker.score(user={"user_id": user}, context={"tab": 1}, items=items).scores
+            - shop.chances_today(user, items, 1)
+            for user in range(100)
+        ]
+    return np.square(errors).mean()
 
 
 @pytest.fixture(scope="module")
@@ -80,14 +96,17 @@ def test_a_feed_with_several_objectives(tmp_path):
 def test_retraining_every_day(tutorial, tmp_path):
     [job] = follow_after_the_first_model("docs/retraining.md", tutorial, tmp_path)("events export")
     assert "4,000 rows" in job
-    assert figures(job, "cold")[-1] > figures(job, "earlier run")[-1]
-    assert ModelRegistry(tmp_path / "coldrank-retraining/models").pinned() == 1
+    assert len(figures(job, "cold")) == len(figures(job, "earlier run"))
+    folder = tmp_path / "coldrank-retraining"
+    assert error_today(folder / "bundle-2") < 0.85 * error_today(folder / "bundle")
+    assert ModelRegistry(folder / "models").pinned() == 1
 
 
 @pytest.mark.slow
 def test_comparing_two_models(tutorial, tmp_path):
     shadow, split, as_json = follow_after_the_first_model("docs/comparing.md", tutorial, tmp_path)("models report")
     assert "same top 10" in shadow
+    assert re.search(r"^ +2 +\w+ +shadow ", shadow, re.M)
     assert "Version 1 is the control" in split
     old, new = json.loads(as_json)["versions"]
     assert (old["share"], new["share"], old["events"] + new["events"]) == (50, 50, 8000)

@@ -171,8 +171,8 @@ def test_servers_and_a_learner_go_on_through_an_outage(registry, run_path, minio
             eventually(lambda: "cannot reach s3://" in client.log() and "cannot reach s3://" in log.read_text())
             client.post("/feedback", json={"events": [*taste(3000), event("last", at=3000)]}).raise_for_status()
             assert (served(), client.get("/readyz").status_code) == (first, 200)
-        eventually(lambda: served() != first or learner.poll())
-        assert served() == registry.current()[1].version != first, log.read_text()
+        eventually(lambda: served() == registry.current()[1].version != first or learner.poll() is not None)
+        assert (served() != first, learner.poll()) == (True, None), log.read_text()
 
 
 def test_deltas_are_served_and_a_learner_without_its_files_loses_no_count(registry, run_path, tmp_path, monkeypatch):

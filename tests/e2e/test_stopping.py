@@ -48,7 +48,7 @@ def test_every_connection_is_refused_or_answered(bundle_path, workers):
             outcomes.append(outcome(connection))
 
     outcomes = []
-    with serving(bundle_path, "--workers", workers) as client, ThreadPoolExecutor(8) as pool:
+    with serving(bundle_path, "--workers", workers, "--drain-s", 1) as client, ThreadPoolExecutor(8) as pool:
         asking = pool.map(ask_until_refused, range(8))
         eventually(lambda: len(outcomes) > 500)
         client.process.terminate()

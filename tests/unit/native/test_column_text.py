@@ -13,7 +13,7 @@ from coldrank.errors import RequestError
 from coldrank.features.values import key_of
 from coldrank.request import ScoreRequest, parse_json
 
-many = settings(max_examples=200, deadline=None, database=None)
+many = settings(max_examples=200, deadline=None)
 values = st.one_of(
     st.none(),
     st.integers(-(2**65), 2**65),

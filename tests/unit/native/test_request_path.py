@@ -15,7 +15,7 @@ from coldrank.ids import Ids, scan_ids
 from coldrank.request import ScoreRequest, parse_json
 from coldrank.top_k import best_first
 
-many = settings(max_examples=300, deadline=None, database=None)
+many = settings(max_examples=300, deadline=None)
 EDGES = [
     0,
     1,
