@@ -41,7 +41,7 @@ def unroutable():
 
 @pytest.fixture(scope="module", autouse=True)
 def unroutable_before():
-    assert os.getpid() == 1, "run tests/test_cluster.py instead"
+    assert os.getpid() == 1, "run tests/e2e/test_cluster.py instead"
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", 9))  # loopback is still down, which shows that the count counts
         assert unroutable()
@@ -72,9 +72,14 @@ def command(log, env, *arguments):
 
 
 @pytest.fixture(scope="module")
-def registry(tmp_path_factory, bundle_path):
+def bundle(bundle_path):
+    return bundle_path
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory, bundle):
     registry = ModelRegistry.create(tmp_path_factory.mktemp("models"))
-    registry.publish(bundle_path)
+    registry.publish(bundle)
     return registry
 
 

@@ -7,10 +7,9 @@ from itertools import groupby
 import httpx
 import psutil
 import pytest
-from cluster_checks import LIMITS, WRITING, command, env, replicas, unroutable, unroutable_before  # noqa: F401
+from cluster_checks import LIMITS, WRITING, command, env, registry, replicas, unroutable, unroutable_before  # noqa: F401
 
 from coldrank.bundle.bundle import Bundle
-from coldrank.bundle.registry import ModelRegistry
 from live_support import altered, eventually, writable
 from shard_support import DELETED, EVENTS, FOR_ALL, RANK_BY, TWINS, USER, WRITTEN, sharded_model
 
@@ -32,13 +31,6 @@ REQUESTS = [{"items": "all"} | options for options in FOR_ALL] + [
 @pytest.fixture(scope="module")
 def bundle(built):
     return sharded_model(built) / "bundle"
-
-
-@pytest.fixture(scope="module")
-def registry(tmp_path_factory, bundle):
-    registry = ModelRegistry.create(tmp_path_factory.mktemp("models"))
-    registry.publish(bundle)
-    return registry
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +115,7 @@ def test_each_shard_has_half_of_the_terms_and_the_front_none(many, one):
     assert mapped_terms(front) == []
 
 
-def test_a_swap_leaves_one_version_on_each_shard(many, one, registry, bundle, tmp_path):
+def test_a_swap_leaves_one_version_on_each_shard(many, one, registry, bundle, tmp_path):  # noqa: F811
     other = altered(bundle, tmp_path / "other", lambda name, text: text + " " * (name == "card.json"))
     registry.publish(other)
     eventually(lambda: many.get("/readyz").json()["model"] == Bundle(other).version)
