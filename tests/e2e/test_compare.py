@@ -12,7 +12,7 @@ from coldrank_training.compare import compare
 from coldrank_training.data.dataset import load_dataset
 from coldrank_training.fitting.recipe import Recipe
 from coldrank_training.fitting.trainer import Trainer
-from support import coldrank
+from support import coldrank, invoke
 
 
 @pytest.fixture
@@ -53,8 +53,7 @@ def test_compare_tells_a_better_model_from_an_equal_one(xor_spec):
 
 @pytest.mark.slow
 def test_the_table_has_a_line_per_model_and_per_difference(xor_spec):
-    done = coldrank("compare", xor_spec, "--models", "lr,fm", "--seeds", 1, "--set", "train.l2=2.5")
-    assert done.returncode == 0, done.stderr
+    done = invoke("compare", xor_spec, "--models", "lr,fm", "--seeds", 1, "--set", "train.l2=2.5")
     lines = [line.split() for line in done.stdout.splitlines()]
     assert lines[0] == ["L2", "AUC", "logloss"]
     assert [line[:2] for line in lines[1:4]] == [["lr", "2.5"], ["fm", "2.5"], ["fm", "-"]]

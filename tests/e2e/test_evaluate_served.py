@@ -12,7 +12,7 @@ import pytest
 from sklearn.metrics import ndcg_score, roc_auc_score
 
 from coldrank.bundle.bundle import Bundle
-from support import coldrank, serving
+from support import invoke, serving
 
 pytestmark = pytest.mark.slow
 BENCHMARK = Path(__file__).parents[2] / "benchmarks/accuracy.py"
@@ -63,9 +63,7 @@ def benchmarked(built, name, write):
 
 
 def evaluated(bundle, log, *options):
-    done = coldrank("evaluate", bundle, "--log", log, "--json", *options)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(invoke("evaluate", bundle, "--log", log, "--json", *options).stdout)
 
 
 def events_of(log):
@@ -120,7 +118,7 @@ def test_a_model_that_does_not_fit_the_log_gets_a_warning(built, tmp_path):
     table, activity = pq.read_table(log), Bundle(bundle).snapshot.activity
     bestsellers = pa.array(np.resize(activity.items[np.argsort(-activity.totals[:, 2])[:3]], len(table)))
     pq.write_table(table.set_column(1, "item_id", bestsellers), tmp_path / "log.parquet")
-    done = coldrank("evaluate", bundle, "--log", tmp_path / "log.parquet")
+    done = invoke("evaluate", bundle, "--log", tmp_path / "log.parquet")
     assert "Warning: the model ranks the whole catalog worse than popularity" in done.stderr
     assert "popularity" in done.stdout
     assert "logloss" not in done.stdout

@@ -11,7 +11,7 @@ from coldrank_training.report.page import render
 from coldrank_training.report.rows import about_feedback
 from coldrank_training.run import Run
 from coldrank_training.selection.record import SELECTED, Budget, Lead, Row, Selection, Shape, ShapeTrial, Timing
-from support import coldrank
+from support import invoke
 
 AWKWARD = "<script>alert(1)</script> & $\\x$ 价格"
 
@@ -57,8 +57,7 @@ def test_train_writes_a_page_in_which_a_column_name_stays_text(tmp_path):
     (tmp_path / "spec.yaml").write_text(
         f"data: {{train: log.csv, label: click}}\nfeatures: {features}\nmodel: {{hidden: [8]}}", encoding="utf-8"
     )
-    done = coldrank("train", tmp_path / "spec.yaml", "--quick", "--model", "deepfm", "-o", tmp_path / "run")
-    assert done.returncode == 0, done.stderr
+    invoke("train", tmp_path / "spec.yaml", "--quick", "--model", "deepfm", "-o", tmp_path / "run")
     html = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     check_self_contained(html)
     page = Page(html)
