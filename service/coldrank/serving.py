@@ -5,8 +5,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Self
 
@@ -63,14 +63,22 @@ class Serving:
         self._deleted = False  # whether the served version has been missing from the folder
         served = Served.read(record) if record else None
         if served and (served.files[served.number] / MANIFEST).exists():
-            copies = {number: files for number, files in served.files.items() if (files / MANIFEST).exists()}
-            self._use(served.number, {number: self._open(files) for number, files in copies.items()}, served.listing)
+            self._resume(served)
         elif registry := self._wait_for_models():
             self._swap(registry, listing := registry.listing(), listing.preferred())
             if not self._versions:
                 raise StoreError(f"no version in {self._location} can be served")
         else:
             self._use(0, {0: self._open(Path(location))}, Listing())
+
+    def _resume(self, served: Served) -> None:
+        """Begin with what the other workers serve. Only the main version has to load."""
+        versions = {served.number: self._open(served.files[served.number])}
+        for number, copy in served.files.items():
+            if number not in versions and (copy / MANIFEST).exists():
+                with self._refusing(number, _fingerprint(copy)):
+                    versions[number] = self._open(copy)
+        self._use(served.number, versions, served.listing)
 
     def _wait_for_models(self) -> ModelRegistry | None:
         """None for a plain bundle. For a MODELS folder, this returns once it has a version."""
@@ -222,16 +230,22 @@ class Serving:
             return None
         if self.store:
             self.store.head()  # in an outage, fail before the work of loading
+        with self._refusing(number, files):
+            return self._open(registry.folder(number))
+        return None
+
+    @contextmanager
+    def _refusing(self, number: int, files: int) -> Iterator[None]:
+        """If the block fails to load a version, whose files have this fingerprint, that is noted and not raised."""
         try:
-            version = self._open(registry.folder(number))
+            yield
         except StateError:  # no fault of this version's
             raise
         except Exception as error:  # whatever is wrong with it, the others go on
             self.refused = self.refused | {number: (files, time.monotonic())}
             log.error("Refused version %d: %s", number, error, exc_info=not isinstance(error, ColdrankError))
-            return None
-        self.refused = {other: mark for other, mark in self.refused.items() if other != number}
-        return version
+        else:
+            self.refused = {other: mark for other, mark in self.refused.items() if other != number}
 
     def _open(self, path: Path) -> Version:
         return Version(self._load(path), self.store, self.versions())

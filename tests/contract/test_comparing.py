@@ -323,6 +323,22 @@ def test_a_version_that_cannot_be_loaded_leaves_its_users_to_the_control(registr
     assert (server.score(5)["model"], list(server.serving.refused)) == (Bundle(bundles[0]).version, [2])
 
 
+def test_a_new_worker_starts_without_a_shadow_that_it_cannot_load(registry, bundles, tmp_path):
+    registry.shadow("2")
+    first, record = Serving(registry.path, LOAD, None), tmp_path / "served.json"
+    first.served.write(record)
+
+    def load(path):
+        if path == first.served.files[2]:
+            raise MemoryError
+        return LOAD(path)
+
+    second = Serving(registry.path, load, None, record)
+    assert (second.version.ranker.version, list(second.refused)) == (Bundle(bundles[0]).version, [2])
+    second.follow_models()
+    assert (len(second.routing.shadows), second.refused) == (1, {})
+
+
 def test_a_shadow_that_hangs_or_fails_changes_no_reply(registry, bundles, tmp_path):
     registry.shadow("2")
     server, entered, released = Server(registry, tmp_path / "state"), threading.Event(), threading.Event()
