@@ -88,8 +88,22 @@ def _column(values: Any) -> Any:
 
 def as_python(value: Any) -> Any:
     """A numpy number as a Python one, and an array or a series as a list. Anything else stays as it is."""
-    if isinstance(value, np.generic):
-        return value.item()
+    return value.item() if isinstance(value, np.generic) else _as_list(value)
+
+
+def as_object(values: Any) -> Any:
+    """A dict with each array or series in it as a list, and with None for a value that is missing."""
+    if not isinstance(values, dict):
+        return values
+    return {name: None if _is_null(value) else _as_list(value) for name, value in values.items()}
+
+
+def _is_null(value: Any) -> bool:
+    """pandas has a null of its own, which refuses to be compared."""
+    return value != value if isinstance(value, float) else type(value).__name__ == "NAType"
+
+
+def _as_list(value: Any) -> Any:
     column = _column(value)
     return listed(column) if isinstance(column, np.ndarray) and column.ndim else column
 
@@ -103,4 +117,4 @@ def listed(values: Array | Sequence[Any]) -> list[Any]:
         return list(plain)
     if values.dtype.kind == "f" and values.ndim == 2:  # vectors, of which one that is all NaN is none
         return [row if any(each == each for each in row) else None for row in plain]
-    return [None if isinstance(value, float) and value != value else value for value in plain]
+    return [None if _is_null(value) else value for value in plain]

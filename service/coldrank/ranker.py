@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from coldrank.all_items import AllItems, Selection, check_top_k
-from coldrank.arrays import Frame, as_items, as_python
+from coldrank.arrays import Frame, as_items, as_object, as_python
 from coldrank.blend import Blend
 from coldrank.bundle.bundle import Bundle
 from coldrank.bundle.private import private_bundle
@@ -149,8 +149,9 @@ class Ranker:
         A numpy array or a series may stand for any list, and a data frame for an object of columns.
         """
         document = {name: as_python(each) for name, each in (("top_k", top_k), ("bids", bids), ("exclude", exclude))}
-        document |= {"user": user, "context": context, "items": as_items(items), "rank_by": rank_by}
-        return self.rank(ScoreRequest.of(document | {"where": where, "time": time, "explain": explain}))
+        document |= {name: as_object(each) for name, each in (("user", user), ("context", context), ("where", where))}
+        document |= {"items": as_items(items), "rank_by": rank_by, "time": time, "explain": explain}
+        return self.rank(ScoreRequest.of(document))
 
     def rank(
         self,

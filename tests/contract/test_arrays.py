@@ -64,6 +64,19 @@ def test_the_other_arguments(ranker):
     same(ranker, given | {"user": {"user_id": np.int64(7)}}, plain)
 
 
+@pytest.mark.parametrize("make", [np.array, pd.Series, pl.Series])
+def test_arrays_within_the_user_and_the_filter(ranker, make):
+    plain = {"items": IDS, "user": USER | {"clicked": [523, 14]}, "where": {"item_id": [683, 14]}}
+    given = plain | {"user": USER | {"clicked": make([523, 14])}, "where": {"item_id": make([683, 14])}}
+    assert same(ranker, given, plain).items == [683, 14]
+
+
+def test_the_null_of_pandas(ranker):
+    plain = {"items": {"item_id": IDS[:2], "brand": [None, "b1"]}, "user": USER | {"region": None, "age": None}}
+    items = plain["items"] | {"brand": pd.array([None, "b1"], "string")}
+    same(ranker, {"items": items, "user": USER | {"region": pd.NA, "age": np.nan}}, plain)
+
+
 def test_text_ids_and_a_column_that_is_no_feature(built):
     columns = {"item_id": ["5A", "3", "10A"], "rating": [0.5, None, 4.0]}
     with Ranker(built("shop", write_shop) / "bundle") as ranker:
