@@ -4,12 +4,15 @@ import contextlib
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from coldrank.bundle.registry import ModelRegistry
+from coldrank.live.opening import open_store
+from coldrank.live.set_aside import WAITING, Entry, Message, SetAside
 from live_support import RedisServer, event, eventually, free_port, writable
 from support import COLDRANK, coldrank
 
@@ -127,3 +130,16 @@ def test_brokers_that_do_not_answer_end_the_command(bundle_path, tmp_path):
         "events", "consume", bundle_path, *options, env={"COLDRANK_KAFKA_SOCKET_CONNECTION_SETUP_TIMEOUT_MS": "1000"}
     )
     assert (done.returncode, "cannot connect to Kafka" in done.stderr.splitlines()[-1]) == (1, True)
+
+
+def test_a_waiting_click_outlasts_hours_in_which_no_consumer_ran(kafka, bundle_path, tmp_path):
+    state, clicks = str(tmp_path / "state"), [json.dumps({"event_id": name, "click": 1}) for name in ("read", "never")]
+    waiting, long_ago = SetAside(store := open_store(state), WAITING), int(time.time()) - 7200
+    messages = [Message("clicks", 0, at, long_ago * 10**6, click.encode()) for at, click in enumerate(clicks)]
+    waiting.add([Entry(message, "", long_ago, 0, []) for message in messages], 10**6)
+    kafka.send(event("read"))
+    with consuming(kafka, bundle_path, state, tmp_path / "log"):
+        eventually(lambda: kafka.committed() == 1 and not any(waiting.pages()))
+    rejected = coldrank("events", "rejected", "--state", state).stdout.splitlines()
+    assert [json.loads(line)["message"] for line in rejected] == clicks[1:]
+    assert store.seen_events(["read"])["read"].delay is not None
