@@ -24,7 +24,7 @@ from coldrank_training.selection.gates import SeBlock, gated, mean_gates
 from coldrank_training.selection.permutation import permutation_importance
 from coldrank_training.selection.record import Cost, Lead
 from coldrank_training.selection.search import Search, crosses, everything, widths
-from support import COLDRANK, coldrank, serving
+from support import COLDRANK, coldrank, invoke, serving
 
 CPU = torch.device("cpu")
 
@@ -192,7 +192,7 @@ def tiny_spec(tmp_path):
 @pytest.mark.slow
 def test_select_resumes_after_an_interruption_and_under_a_roomy_budget_gives_what_train_gives(tiny_spec, tmp_path):
     run = tmp_path / "run"
-    arguments = ["select", tiny_spec, "--candidates", 20, "--p99-ms", 400, "--qps", 5, "--quick", "-o", run]
+    arguments = ["select", tiny_spec, "--candidates", 20, "--p99-ms", 400, "--qps", 80, "--quick", "-o", run]
     with subprocess.Popen([*COLDRANK, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("Mean gates") for line in process.stderr)
         process.send_signal(signal.SIGINT)
@@ -215,7 +215,7 @@ def test_select_resumes_after_an_interruption_and_under_a_roomy_budget_gives_wha
     assert "two-tower" in done.stdout.partition("meets the budget")[2]
     assert {"Two-tower", "COLD as selected", "Teacher"} <= {row["name"] for row in selection["table"]}
     final = Run.load(run)
-    assert coldrank("train", tiny_spec, "-o", tmp_path / "trained").returncode == 0
+    invoke("train", tiny_spec, "-o", tmp_path / "trained")
     np.testing.assert_equal(final.model.arrays(), Run.load(tmp_path / "trained").model.arrays())
     assert final.summary.refit.rows == sum(map(len, final.holdouts.values()))
     assert "refitted on the" in (run / "report.html").read_text()
