@@ -8,11 +8,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
-from typer.testing import CliRunner
 
 import coldrank
 from coldrank.bundle.bundle import Bundle
-from coldrank.cli import build
 from coldrank.errors import ColdrankError, DataError, SpecError
 from coldrank_training.data import sheet
 from coldrank_training.data.dataset import load_log
@@ -24,6 +22,7 @@ from docs_support import run_examples
 from feed_support import LABELS, objectives_model, with_outcomes
 from live_support import LATER
 from shop_support import shop_id, shop_items, write_shop
+from support import invoke
 from timed_support import timed_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -53,10 +52,6 @@ def in_small_parts(monkeypatch):
     monkeypatch.setattr(totals, "_BATCH_ROWS", 25)
 
 
-def command(*arguments):
-    return CliRunner().invoke(build(), list(map(str, arguments)), catch_exceptions=False).stdout
-
-
 def expected(log, scores, own):
     """By scikit-learn, over the rows in a mask."""
     labels, users, pages = (log[name].to_numpy()[own] for name in ("click", "user_id", "page"))
@@ -75,7 +70,7 @@ def expected(log, scores, own):
 @pytest.mark.usefixtures("in_small_parts")
 def test_each_row_gets_the_score_of_its_request(bundle, log, tmp_path):
     pq.write_table(log.drop_columns("click"), tmp_path / "log.parquet")
-    command(
+    invoke(
         "score",
         bundle.folder.path,
         "--log",
@@ -142,7 +137,7 @@ def test_each_label_has_its_scores_and_its_figures(built, tmp_path):
         assert found["objectives"][label] == pytest.approx(in_memory[label].model_dump(), abs=1e-5)
     by_hand = roc_auc_score(columns["buy"], scores[:, 1], sample_weight=2 - columns["click"])
     assert (found["objectives"]["buy"]["auc"], found["ndcg_at_10"] > 0) == (pytest.approx(by_hand), True)
-    assert "cold: watch" in command("evaluate", bundle.folder.path, "--log", file, "--by", "kind")
+    assert "cold: watch" in invoke("evaluate", bundle.folder.path, "--log", file, "--by", "kind").stdout
 
 
 @pytest.mark.slow
@@ -237,8 +232,8 @@ def test_codes_that_look_like_numbers_are_not_cut(bundle, log, values):
 
 def test_the_command_prints_a_line_per_group(bundle, log, tmp_path):
     pq.write_table(log, file := tmp_path / "log.parquet")
-    found = json.loads(command("evaluate", bundle.folder.path, "--log", file, "--by", "tab", "--json"))
-    lines = command("evaluate", bundle.folder.path, "--log", file, "--by", "tab").splitlines()
+    found = json.loads(invoke("evaluate", bundle.folder.path, "--log", file, "--by", "tab", "--json").stdout)
+    lines = invoke("evaluate", bundle.folder.path, "--log", file, "--by", "tab").stdout.splitlines()
     [line] = (line for line in lines if "cold" in line and "tab 2" in line)
     assert (found["by"], f"{found['groups'][2]['gauc']:.4f}" in line) == ("tab", True)
 
@@ -274,7 +269,7 @@ def test_a_mistake_is_named_and_nothing_is_lost(arguments, message, bundle, log,
     files["out"].write_text("yesterday's")
     name, *options = (word.format(**files) for word in arguments.split())
     with pytest.raises(ColdrankError, match=message):
-        command(name, bundle.folder.path, *options)
+        invoke(name, bundle.folder.path, *options)
     assert (sorted(tmp_path.iterdir()), files["out"].read_text()) == (sorted(files.values()), "yesterday's")
     assert pq.read_table(files["log"]) == log
 

@@ -12,6 +12,7 @@ from coldrank.bundle.bundle import Bundle
 from coldrank.cli import build
 from coldrank.errors import DataError, SpecError, StoreError
 from coldrank.events.batch import Events
+from coldrank.live.erasure import is_pending
 from coldrank.live.opening import open_store
 from coldrank.live.served_models import note_served, served_location
 from coldrank.spec import load_spec
@@ -25,7 +26,7 @@ from coldrank_training.online.follow import replay
 from coldrank_training.online.settings import Settings
 from coldrank_training.run import Run
 from content_support import content_model
-from live_support import event
+from live_support import event, eventually
 from retrain_support import CPU, DAY, State, first_day, trained, with_data
 
 
@@ -108,6 +109,7 @@ def test_such_a_state_never_gives_away_a_deleted_user(state, tmp_path, monkeypat
         monkeypatch.setattr("coldrank.live.erasure.Eraser.start", lambda *_, **__: None)
     state.send([event("theirs", user=7), event("other", user=8, at=1)])
     state.writer.delete("user", 7)
+    eventually(lambda: is_pending(state.store) != erased)
     with state.store.exclusive():
         state.store.keep({"spec": b""})
     if erased:

@@ -9,11 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
-from typer.testing import CliRunner
 
 from coldrank import Ranker
 from coldrank.bundle.bundle import Bundle
-from coldrank.cli import build
 from coldrank.events.batch import Events
 from coldrank.spec import load_spec
 from coldrank_training.data.dataset import load_dataset
@@ -27,7 +25,7 @@ from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.refit import refit
 from coldrank_training.run import Run
-from support import serving
+from support import invoke, serving
 
 ROWS, START, HIT, FLOP = 10_000, 1_700_000_000, 100, 101
 FEATURES = {
@@ -73,17 +71,11 @@ def scores(run, log):
     return OnlineModel.of(run, 1).score(log.with_columns(run.snapshot.completed(log.columns)))
 
 
-def command(*arguments):
-    done = CliRunner().invoke(build(), list(map(str, arguments)), catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.stdout
-
-
 @pytest.mark.slow
 def test_the_exported_model_knows_the_newest_rows_and_reports_figures_from_before_them(tmp_path):
     spec = written(tmp_path, {"train": simulated()})
-    said = command("train", spec, "--quick", "-o", tmp_path / "run")
-    exported = command("export", tmp_path / "run", "-o", tmp_path / "bundle")
+    said = invoke("train", spec, "--quick", "-o", tmp_path / "run").stdout
+    exported = invoke("export", tmp_path / "run", "-o", tmp_path / "bundle").stdout
     with Ranker(tmp_path / "bundle") as ranker:
         hit, flop = ranker.score(user={"user_id": 1}, items=[HIT, FLOP]).scores
     assert hit > flop + 0.2
@@ -91,9 +83,9 @@ def test_the_exported_model_knows_the_newest_rows_and_reports_figures_from_befor
 
     for text in (said, (tmp_path / "run" / "report.html").read_text()):
         assert "refitted on the 2,000 rows that had been held out" in text
-    for text in (exported, command("evaluate", tmp_path / "bundle")):
+    for text in (exported, invoke("evaluate", tmp_path / "bundle").stdout):
         assert "before the refit" in text
-    reported = json.loads(command("evaluate", tmp_path / "bundle", "--json"))
+    reported = json.loads(invoke("evaluate", tmp_path / "bundle", "--json").stdout)
     expected = trained(spec)[0].summary.quality["test"]
     assert (reported["auc"], reported["gauc"]) == pytest.approx((expected.auc, expected.gauc), abs=1e-3)
     with serving(tmp_path / "bundle") as client:
