@@ -1,6 +1,7 @@
 """`train --from`, and how a run that was trained on exports takes over from the live state."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
@@ -11,6 +12,7 @@ from coldrank.features.values import key_of, to_keys
 from coldrank.live.features import LiveFeatures
 from coldrank.spec import load_spec
 from coldrank_training.data.dataset import load_dataset
+from coldrank_training.data.simulate import Simulation
 from coldrank_training.fitting.encoded import encode_log
 from coldrank_training.fitting.fit import logits_of
 from coldrank_training.online.learner import learning
@@ -162,6 +164,29 @@ def test_it_learns_new_ids_and_keeps_what_it_knew(built, tmp_path):
     assert all(np.array_equal(each, run.model.arrays()[name]) for name, each in alone.model.arrays().items())
     with pytest.raises(DataError, match="no row that the earlier run has not counted"):
         trained(spec, run)
+
+
+def test_a_chain_of_warm_starts_stays_calibrated_while_items_are_replaced(tmp_path):
+    """A simulated log in periods of 3,000 rows. Two thirds of the items get a new id in each."""
+    spec = Simulation(rows=21_000, users=300, items=300, trends_and_repeats=True).write(tmp_path)
+    log, items = (pq.read_table(tmp_path / name) for name in ("log-000.parquet", "items.parquet"))
+
+    def renamed(table, period):
+        ids = table["item_id"].to_numpy()
+        return table.drop_columns("item_id").append_column("item_id", [ids + 1000 * period * (ids % 3 > 0)])
+
+    for period in range(7):
+        pq.write_table(renamed(log[3000 * period :][:3000], period), tmp_path / f"{period}.parquet")
+    every = [renamed(items, period).filter((np.arange(300) % 3 > 0) | (not period)) for period in range(7)]
+    pq.write_table(pa.concat_tables(every), tmp_path / "items.parquet")
+    run, later = trained(with_data(spec, train=["0.parquet", "1.parquet"])), []
+    for period in range(2, 6):
+        run = trained(with_data(spec, train=f"{period}.parquet", test=f"{period + 1}.parquet"), run)
+        later.append((run.summary.quality["test"], run.summary.earlier["test"]))
+    # The click rate itself moves by up to 12% from one period to the next.
+    levels = [new.calibration for new, _ in later]
+    assert (np.mean(levels), levels) == (pytest.approx(1, abs=0.08), pytest.approx([1] * 4, abs=0.25))
+    assert sum(new.auc - old.auc for new, old in later) > 0
 
 
 def test_of_a_log_that_has_grown_only_the_newer_rows_are_counted(built, tmp_path):

@@ -76,7 +76,8 @@ def warm_start(spec: Spec, earlier: Run, dataset: Dataset, device: torch.device,
     held = _examples(snapshot, dataset, dataset.held_out).with_held_out().held
 
     def attempt(pace: Pace) -> _Attempt:
-        run = fitted_further(start, rows, snapshot, _examples(snapshot, dataset, dataset.train), pace, device, trainer)
+        examples = _examples(snapshot, dataset, dataset.train)
+        run = fitted_further(start, rows, snapshot, examples, pace, device, trainer, with_new_items=True)
         quality = quality_of(run, held["valid"], device)
         trainer.console.print(f"{pace.name}: validation {described(quality)}, logloss {quality.logloss:.4f}")
         return _Attempt(pace, run, quality)
@@ -102,10 +103,11 @@ def warm_start(spec: Spec, earlier: Run, dataset: Dataset, device: torch.device,
     )
     measured = replace(best.run, summary=summary, holdouts=held)
     trainer.bar.begin(stages.REFITTING)
-    newest, snapshot = _replayed(snapshot, dataset, dataset.held_out)
+    # From the start again, since a replay that began with the held-out rows could give them no stale features.
+    rows, snapshot = _replayed(start.snapshot, dataset, dataset.every_row)
     examples, pace = _examples(snapshot, dataset, dataset.every_row), best.pace._replace(name=f"{best.pace.name}, all")
-    rows, owed = StoredLog.chain([rows, newest]), _owed(snapshot.encoder, dataset)
-    final = fitted_further(start, rows, snapshot, examples, pace, device, trainer, owed)
+    owed = _owed(snapshot.encoder, dataset)
+    final = fitted_further(start, rows, snapshot, examples, pace, device, trainer, owed=owed, with_new_items=True)
     return measured, with_refit(measured, final, dataset, device, time.monotonic() - started)
 
 
