@@ -113,6 +113,18 @@ def test_feedback_is_taken_as_unsampled(run_path, live):
     assert OnlineModel.of(run, 0.001).learn(examples(run, live, rows), 0)[-2000:].mean() == pytest.approx(0.2, abs=0.03)
 
 
+@pytest.mark.slow
+def test_it_follows_an_effect_of_the_context_that_turns_round(run_path, live):
+    run, random = Run.load(run_path), np.random.default_rng(0)
+    online_model = OnlineModel.of(run, Settings().learning_rate)
+    for liked in (0, 1):
+        users, items, tabs = random.integers([300, 1000, 4], size=(24_000, 3)).T[:, :, None]
+        is_liked = tabs[:, 0] % 2 == liked
+        columns = run.snapshot.completed({"user_id": users, "item_id": items, "tab": tabs})
+        scores = online_model.learn(Events.of(columns, random.random(len(tabs)) < 0.1 + 0.5 * is_liked), 0)[-2000:]
+        assert scores[is_liked[-2000:]].mean() - scores[~is_liked[-2000:]].mean() > 0.35
+
+
 def test_events_wait_out_the_label_window(live, start):
     live.send(*unpublishable(300))
     assert not start(label_window=3600).round()

@@ -42,10 +42,10 @@ PARTS = ("weights", "average", "optimizer", "waiting", "owners")  # of a model's
 CHANGED_PARTS = ("weights", "average", "optimizer", "waiting", "new_owners", "rows")  # and of its changes
 _AVERAGE_STEPS = 10
 # A user's embedding must move slowly: if each click lifted all that user's later scores, they would rank worse against
-# the earlier ones. Pairs are frequent by admission, so they can follow a shift quickly. The large epsilon keeps a
-# rarely seen embedding from leaping at each of its events. There is no weight decay: in one pass, it would wear away
-# every id that is not in today's traffic.
-_FACTORS = {"user": 0.3, "item": 7, "pair": 70}
+# the earlier ones. That is not so for the context's embeddings, which lie in the same table. Pairs are frequent by
+# admission, so they can follow a shift quickly. The large epsilon keeps a rarely seen embedding from leaping at each of
+# its events. There is no weight decay: in one pass, it would wear away every id that is not in today's traffic.
+_FACTORS, _CONTEXT_FACTOR = {"user": 0.3, "item": 7, "pair": 70}, 7.0
 _TABLES = {side: TableSettings(factor, epsilon=1e-3, always_sparse=True) for side, factor in _FACTORS.items()}
 
 
@@ -90,6 +90,7 @@ class OnlineModel:
             self._tables[name].note_changes(rows)
         self._dense = {name: (own[name], averaged[name]) for name in own if name not in sides}
         self._shared = _read_by_item_stage(model, self.encoder) & self._dense.keys()
+        self._context_tokens = _context_tokens(self.encoder)
 
     def freeze(self) -> None:
         self.is_frozen = True
@@ -177,6 +178,15 @@ class OnlineModel:
         rows = x["item_ids"][:, torch.from_numpy(own)]
         return rows[rows >= bag.reserved].long()
 
+    def _step(self, x: Batch) -> None:
+        """Adam's step on this batch. For the context's rows, it is stretched to their own learning rate."""
+        rows = torch.unique(x["user_ids"][:, self._context_tokens]).long()
+        tables = [self._loop.model.get_parameter(name).data for name, side in self._sides.items() if side == "user"]
+        before = [table[rows] for table in tables]
+        self._loop.optimizer.step()
+        for table, old in zip(tables, before, strict=True):
+            table[rows] = old.lerp(table[rows], _CONTEXT_FACTOR / _FACTORS["user"])
+
     @torch.no_grad()
     def score(self, examples: Events) -> Array:
         x = to_torch(self.encoder.encode(examples.columns, len(examples)))
@@ -204,7 +214,7 @@ class OnlineModel:
             dropout(x, generator)
             loss_of_step(self._loop.model, self.encoder, x, batch).backward()  # type: ignore[no-untyped-call]
             updated = {table: table.rows_with_a_gradient() for table in self._tables.values()}
-            self._loop.optimizer.step()
+            self._step(x)
             for table, changed in updated.items():
                 table.note_changes(changed.numpy())
                 table.pass_on(changed if own_rows is None else own_rows)
@@ -221,6 +231,12 @@ def with_changes(state: Parts, changes: Parts) -> dict[str, Columns]:
             for key, array in changes[part].items()
         }
     return result
+
+
+def _context_tokens(encoder: Encoder) -> Tensor:
+    """bool [the user's tokens]: those of the context's features, but for any that reads the user's id."""
+    bag, names = encoder.bags["user"], encoder.spec.features.context.keys() - personal_embeddings(encoder)
+    return torch.from_numpy(np.isin(bag.owners, [at for at, name in enumerate(bag.names) if name in names]))
 
 
 def _read_by_item_stage(model: Network, encoder: Encoder) -> set[str]:
