@@ -11,7 +11,7 @@ from coldrank.live.event_log import events_between
 from coldrank.live.outcomes import with_late_labels
 from coldrank.spec import load_spec
 from coldrank_export.offline import score_rows
-from coldrank_training.online import gate
+from coldrank_training.online import gate, remembered
 from coldrank_training.online.learner import Learner
 from coldrank_training.online.online_model import OnlineModel
 from coldrank_training.online.settings import Settings
@@ -130,6 +130,7 @@ def test_purchases_that_come_rounds_later_are_learned_as_if_they_had_not(built, 
     live, owed = Live(model / "bundle", tmp_path / "state"), []
     learner = learner_of(model, live, learning_rate=0.002)
     monkeypatch.setattr(Learner, "_offer", lambda *_: None)
+    monkeypatch.setattr(remembered, "_LEAST", 1000)  # so that some rounds share a table, and others begin one
     for turn in range(14):
         rows = rows_of(with_outcomes(200, seed=10 + turn), 1600 * turn)
         owed.append(

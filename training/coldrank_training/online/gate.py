@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from coldrank.bundle.bundle import Bundle
@@ -21,6 +20,7 @@ from coldrank.live.store import Store
 from coldrank.spec import Spec, Strict
 from coldrank_export.offline import score_rows
 from coldrank_export.staged import to_torch
+from coldrank_training.fitting.calibrate import matching_shift
 from coldrank_training.metrics import Evaluator
 from coldrank_training.run import Run
 
@@ -115,7 +115,7 @@ def compare(
     all_own, all_rival, evaluator = scores, _scores_of(current, theirs, spec, held), evaluator_of(spec, held)
     scores, rival = main_scores(all_own), main_scores(all_rival)
     if evaluator.is_drawn:  # learning within requests leaves the level free, so the current version's is kept
-        lift = _lift_to(np.average(rival, weights=evaluator.weights), scores, evaluator.weights)
+        lift = matching_shift(_logits(scores), rival, evaluator.weights)
         scores = expit(_logits(scores) + lift)
         mine, other = evaluator.per_request(scores), evaluator.per_request(rival)
         gains = {
@@ -123,9 +123,9 @@ def compare(
         }
         deciding = list(gains)
     else:
-        lift = max(_lift_to(level, scores), 0) if level else 0
+        lift = _lift_to(level, scores) if level else 0
         if level:  # the two are compared at one level, so that the lower scores win the candidate nothing
-            rival = expit(_logits(rival) + max(_lift_to(level, rival), 0) - lift)
+            rival = expit(_logits(rival) + _lift_to(level, rival) - lift)
         by_request = Evaluator(evaluator.labels, _requests(held, evaluator.users))
         losses = evaluator.losses(rival) - evaluator.losses(scores)
         gains = {"logloss": _loss_gain(evaluator, losses), "GAUC": _auc_gain(evaluator, scores, rival)}
@@ -206,10 +206,9 @@ def _logits(scores: Array) -> Array:
     return np.asarray(logit(scores.astype(np.float64).clip(1e-12, 1 - 1e-7)))
 
 
-def _lift_to(mean: float, scores: Array, weights: Array | None = None) -> float:
-    """What must be added to the logits for the scores to have this mean."""
-    logits, mean = _logits(scores), min(max(mean, 1e-12), 1 - 1e-7)
-    return float(brentq(lambda lift: np.average(expit(logits + lift), weights=weights) - mean, -60, 60))
+def _lift_to(mean: float, scores: Array) -> float:
+    """What must be added to the logits for the scores to have at least this mean."""
+    return max(matching_shift(_logits(scores), np.full(len(scores), mean)), 0)
 
 
 def _requests(held: Events, users: Array | None) -> Array | None:

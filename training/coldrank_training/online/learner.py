@@ -314,13 +314,10 @@ class Learner:
     def _base(self) -> tuple[int, Bundle] | None:
         """The full version that the next one can be a delta of."""
         base = self._record.base
-        if base and self.online_model.is_frozen and (bundle := self._versions.get(base.number)):
-            return (
-                (base.number, bundle)
-                if (bundle.version, bundle.card.precision) == (base.id, self.settings.precision)
-                else None
-            )
-        return None
+        if not (base and self.online_model.is_frozen and (bundle := self._versions.get(base.number))):
+            return None
+        is_same = bundle.version == base.id and bundle.card.precision == self.settings.precision
+        return (base.number, bundle) if is_same else None
 
     def _write_delta(self, base: tuple[int, Bundle], lift: float, holdout: Holdout) -> Bundle:
         model, features = self.online_model, self.features

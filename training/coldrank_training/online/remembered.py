@@ -7,11 +7,13 @@ import numpy as np
 from coldrank.events.batch import Events
 from coldrank.features.encoder import Encoder
 from coldrank.features.index import KeyIndex
+from coldrank.features.layers import merged
 from coldrank.features.table import Table
 from coldrank.features.values import Array
 from coldrank.live.outcomes import before
 
 _MOST = 1_000_000  # examples
+_LEAST = 20_000  # examples in a table before the next is begun, since a late label is looked for in every table
 
 
 class Remembered:
@@ -20,7 +22,6 @@ class Remembered:
 
     def __init__(self) -> None:
         self._tables: deque[Table] = deque()
-        self._count = 0
 
     def add(self, examples: Events, encoder: Encoder) -> None:
         """Only those that can get a further label: if each comes after another, the clicked ones."""
@@ -29,10 +30,14 @@ class Remembered:
         kept = examples.take(examples["label"] | (not all(each.after for each in further.values())))
         stored = {*encoder.spec.inputs(), *encoder.spec.data.outcomes, *map(before, further)}  # a late row has these
         columns = {name: each for name, each in kept.columns.items() if name not in stored}
-        self._tables.append(Table(KeyIndex(_keys(kept)), columns))
-        self._count += len(kept)
-        while self._count > _MOST:
-            self._count -= len(self._tables.popleft())
+        if not len(kept):
+            return
+        table = Table(KeyIndex(_keys(kept)), columns)
+        if self._tables and len(self._tables[-1]) < _LEAST:
+            table = merged(self._tables.pop(), table)
+        self._tables.append(table)
+        while sum(map(len, self._tables)) > _MOST:
+            self._tables.popleft()
 
     def as_learned(self, late: Events) -> Events | None:
         """Those of some late-label rows whose impression is remembered, with its counters and timed features."""

@@ -1,6 +1,6 @@
 """Giving the learner's examples their timed features as the server had them when it ranked the items."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class LaggingStore:
         if self.waiting is None or count <= 0:
             return self
         _, features = self.features.with_events(self.waiting.take(slice(count)), with_seen=False)
-        return LaggingStore(features, self.waiting.take(slice(count, None)))
+        return LaggingStore(replace(features, changed_items=()), self.waiting.take(slice(count, None)))
 
     def _before(self, moment: int) -> "LaggingStore":
         return self if self.waiting is None else self._counting(int(np.searchsorted(self.waiting["time"], moment)))
@@ -63,6 +63,4 @@ class LaggingStore:
 
     def merged(self) -> "LaggingStore":
         """The same, without what has piled up since the last merge."""
-        features = self.features
-        snapshot = features.snapshot.merged()
-        return LaggingStore(LiveFeatures(snapshot, features.converter, features.position), self.waiting)
+        return LaggingStore(replace(self.features, snapshot=self.features.snapshot.merged()), self.waiting)
