@@ -139,7 +139,7 @@ def test_sampled_negatives_leave_every_label_calibrated(tmp_path):
 @pytest.mark.parametrize("model", [name for name in MODELS if name != "cold"])
 def test_every_model_has_a_head_for_each_label(model, tmp_path):
     data = {"label": LABELS, "objectives": OBJECTIVES, "request_id": "page"}
-    path = write_feed(tmp_path, with_outcomes(2000), data, {"epochs": 5, "l2": 2})
+    path = write_feed(tmp_path, with_outcomes(2000), data, {"epochs": 10, "l2": 2})
     spec = load_spec(path).model_dump()
     spec["features"]["user"]["clicked"] = {"history": "item_id", "length": 3}
     run = train_quickly(path, model, Spec.model_validate(spec))
