@@ -8,7 +8,7 @@ Events go through the store, the learner and its gate. Each is scored before it 
 served, with the live counters and histories as of the last write. The frozen model is the run's own bundle.
 
 A request's candidates share the user's counters, but a user's rows in a log do not, and GAUC compares those rows. So
-`days` also scores each event with the user's own counters held as the run has them.
+`days` also scores each event with the counters that read the user's id held as the run has them.
 """
 
 import argparse
@@ -35,6 +35,7 @@ from coldrank_training.fitting.trainer import Trainer
 from coldrank_training.metrics import Evaluator
 from coldrank_training.online.follow import Feeder, as_events
 from coldrank_training.online.learner import learning
+from coldrank_training.online.ownership import personal_counters
 from coldrank_training.online.settings import Settings
 from coldrank_training.run import Run
 
@@ -59,7 +60,8 @@ def replay(run: Path, folder: Path, log: Events, round_events: int):
                 features = LiveFeatures.of(bundle.snapshot, bundle.card.digits, store)
             features, part = features.caught_up(store), events.take(slice(start, start + WRITE))
             columns = features.snapshot.completed(part.columns, times=part.times)
-            held = columns | frozen.snapshot.counted("user", columns)
+            old = frozen.snapshot.completed(part.columns, times=part.times)
+            held = columns | {name: old[name] for name in personal_counters(frozen.snapshot.encoder)}
             scores.append([score_rows(bundle, each, len(part)) for each in (columns, held)])
             feeder.send(part)
             if start + WRITE < len(events) and learner.round():
@@ -71,10 +73,9 @@ def replay(run: Path, folder: Path, log: Events, round_events: int):
 def days(spec_path: Path, run: Path, folder: Path, round_events: int, utc_offset: float) -> None:
     spec = load_spec(spec_path)
     dataset = load_dataset(spec, spec_path.parent)
-    test = in_order(dataset.test)
-    later = Events.stack([in_order(dataset.valid), test])
-    later = later.take(later.times > Run.load(run).snapshot.origin.last_time)  # a refit has learned the others
-    frozen, *online = replay(run, folder, later, round_events)
+    trained_until = Run.load(run).snapshot.origin.last_time
+    valid, test = (in_order(log.take(log.times > trained_until)) for log in (dataset.valid, dataset.test))
+    frozen, *online = replay(run, folder, Events.stack([valid, test]) if len(valid) else test, round_events)
     each_way = (
         score_rows(frozen, frozen.snapshot.completed(test.columns, times=test.times), len(test)),
         *(scores[-len(test) :] for scores in online),
