@@ -5,6 +5,7 @@ share an item. Each size runs from one full version to the next, with the defaul
 work, but is made to pass every candidate. Times are CPU seconds of this one process.
 """
 
+import gc
 import time
 from pathlib import Path
 from unittest import mock
@@ -70,6 +71,8 @@ def cycle(items: int) -> dict[str, float]:
             rows = common.traffic(random, options.events, catalog=items)
             writer.record(read_events(serving.version.ranker.bundle.spec, {}, rows), final=True)
             seconds = cpu_seconds(learner.round), cpu_seconds(serving.follow_models)
+            if not costs:  # a swap collects garbage, and a real server has none of torch's objects to go through
+                gc.freeze()
             served = serving.version.ranker.bundle
             size = sum((served.folder.path / name).stat().st_size for name in served.folder.files)
             costs.append((served.delta is not None, *seconds, size / 2**20))
