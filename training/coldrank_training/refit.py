@@ -73,13 +73,10 @@ def fitted_further(
     trainer: Trainer,
     *,
     owed: Array | float = 0.0,
-    with_new_items: bool = False,
 ) -> Run:
     """`run` once it has learned `rows`, which the held-out rows of `examples` gave. `snapshot` has counted them.
 
     `owed` [heads] is how much each label's mean share will yet rise on these rows. The calibration allows for it.
-    `with_new_items` matches the calibration on rows whose items are unknown wherever `run` lacked them, as a similar
-    share of the next period's items will be. Where items are replaced quickly, they score higher than learned ones.
     There is no weight decay: it would wear away every id that is not in these rows.
     """
     encoder, model, optimizer = _with_new_values(run, rows)
@@ -109,7 +106,7 @@ def fitted_further(
     scales = run.model.calibration[0].reshape(-1).tolist()
     targets = data.valid_targets | {"label": data.valid_targets["label"] + owed}
     logits = fit.logits
-    if with_new_items and is_replayed(spec):
+    if is_replayed(spec):  # the items that `run` lacked count as unknown, as a like share of tomorrow's will be
         logits = logits_of(fit.model, data.valid | {"item_ids": encode_log(run.snapshot, sample, device)["item_ids"]})
     Calibration.of(fit.model, logits, targets, spec.data.negative_rate, scales).apply_to(fit.model)
     return replace(run, model=fit.model.cpu(), snapshot=snapshot, optimizer=fit.optimizer)

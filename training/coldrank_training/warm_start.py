@@ -77,7 +77,7 @@ def warm_start(spec: Spec, earlier: Run, dataset: Dataset, device: torch.device,
 
     def attempt(pace: Pace) -> _Attempt:
         examples = _examples(snapshot, dataset, dataset.train)
-        run = fitted_further(start, rows, snapshot, examples, pace, device, trainer, with_new_items=True)
+        run = fitted_further(start, rows, snapshot, examples, pace, device, trainer)
         quality = quality_of(run, held["valid"], device)
         trainer.console.print(f"{pace.name}: validation {described(quality)}, logloss {quality.logloss:.4f}")
         return _Attempt(pace, run, quality)
@@ -107,7 +107,7 @@ def warm_start(spec: Spec, earlier: Run, dataset: Dataset, device: torch.device,
     rows, snapshot = _replayed(start.snapshot, dataset, dataset.every_row)
     examples, pace = _examples(snapshot, dataset, dataset.every_row), best.pace._replace(name=f"{best.pace.name}, all")
     owed = _owed(snapshot.encoder, dataset)
-    final = fitted_further(start, rows, snapshot, examples, pace, device, trainer, owed=owed, with_new_items=True)
+    final = fitted_further(start, rows, snapshot, examples, pace, device, trainer, owed=owed)
     return measured, with_refit(measured, final, dataset, device, time.monotonic() - started)
 
 
