@@ -15,7 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from coldrank import Ranker
 from coldrank.bundle.bundle import BUNDLE
 from coldrank.bundle.folder import Draft
-from coldrank.live.bodies import read_events
 from coldrank.live.opening import open_store
 from coldrank.live.store import Batch, SeenEvent
 from coldrank.live.writer import Writer
@@ -41,8 +40,7 @@ class Live:
         return self.version.rank(ScoreRequest.of({"user": {"user_id": user}, "items": items}))
 
     def send(self, *rows):
-        respell = self.version.live.features.converter.respell
-        return tuple(self.writer.record(read_events(self.bundle.spec, {}, list(rows), respell)))
+        return tuple(self.writer.record(self.version.live.features.converter.feedback(list(rows))))
 
     def inputs(self, user=1):
         """The user's values, counters and histories, as the encoder gets them."""

@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import torch
 import yaml
 
-from coldrank.live.bodies import read_events
 from coldrank.live.export.files import export_events
 from coldrank.live.features import LiveFeatures
 from coldrank.live.opening import open_store
@@ -73,7 +72,7 @@ class State:
 
     def send(self, rows):
         features = self.latest()
-        return self.writer.record(read_events(features.snapshot.spec, {}, rows, features.converter.respell))
+        return self.writer.record(features.converter.feedback(rows))
 
     def export(self, output):
         """The rows that were written, in their order."""

@@ -65,8 +65,12 @@ def test_an_event_keeps_its_raw_values(live):
     assert (values["genres"], values["play_time"]) == (['["g1","g 2"]', None], ["1.5", None])
 
 
-def test_a_model_with_another_spec_reads_the_raw_values(bundle_path, tmp_path):
-    """The first model ignores `genres`, and has the kinds of `brand` and `noise_weight` the other way round."""
+@pytest.mark.parametrize("stored_by", ["first", "second"])
+def test_a_model_with_another_spec_reads_the_raw_values(bundle_path, tmp_path, stored_by):
+    """The first model ignores `genres`, and has the kinds of `brand` and `noise_weight` the other way round.
+
+    A write that it has parsed is stored by the second model if a swap comes in between.
+    """
 
     def other_columns(name, text):
         text = text.replace('"genres"', '"tags"').replace('"brand"', "\0")
@@ -74,8 +78,11 @@ def test_a_model_with_another_spec_reads_the_raw_values(bundle_path, tmp_path):
         return text.replace('"play_time"', '"genres"') if name == "spec.json" else text
 
     first = Live(altered(bundle_path, tmp_path / "first", other_columns), tmp_path / "state")
-    first.send(event("a", 1, "u", brand=4, genres="g1|g2", noise_weight="heavy"))
     second = Live(bundle_path, tmp_path / "state")
+    sent = first.version.latest().converter.feedback(
+        [event("a", 1, "u", "new", brand=4, genres="g1|g2", noise_weight="heavy")]
+    )
+    (first if stored_by == "first" else second).writer.record(sent)
     columns = second.version.latest().read(events_of(next(second.store.batches(0)))).columns
     assert (columns["brand"].tolist(), columns["genres"].tolist()) == ([[4]], [[key_of("g1"), key_of("g2")]])
     assert np.isnan(columns["noise_weight"]).all()

@@ -16,7 +16,7 @@ from coldrank.http.metrics import Metrics
 from coldrank.http.scheduler import Scheduler
 from coldrank.http.settings import Settings
 from coldrank.http.wire import read_body, require_token, to_json
-from coldrank.live.bodies import Feedback, Items, Users, read_events
+from coldrank.live.bodies import Feedback, Items, Users
 from coldrank.live.served_models import note_served
 from coldrank.live.writer import Writer
 from coldrank.serving import Serving
@@ -74,10 +74,7 @@ class Writes:
     def _record(self, writer: Writer, rows: list[dict[str, Any]]) -> dict[str, int]:
         version = self._serving.version
         live = version.live.features if version.live else version.latest()
-        events = read_events(
-            live.snapshot.spec, live.converter.digits, rows, live.converter.respell, writer.others().columns
-        )
-        receipt = writer.record(events)._asdict()
+        receipt = writer.record(live.converter.feedback(rows, writer.others().columns))._asdict()
         for outcome, count in receipt.items():
             self._metrics.events.labels(outcome).inc(count)
         return receipt

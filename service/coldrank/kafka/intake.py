@@ -19,7 +19,7 @@ from coldrank.events.batch import Events
 from coldrank.features.values import MISSING, BadValue
 from coldrank.kafka.settings import ConsumerSettings
 from coldrank.kinds.columns import blank_of
-from coldrank.live.bodies import MAX_ROWS, Feedback, check_times, read_events
+from coldrank.live.bodies import MAX_ROWS, Feedback, check_times
 from coldrank.live.features import LiveFeatures
 from coldrank.live.others import OtherVersions
 from coldrank.live.set_aside import REJECTED, WAITING, Entry, Message, SetAside, without_deleted_users
@@ -174,14 +174,12 @@ def _groups(parsed: Iterable[_Parsed], most: int = MAX_ROWS) -> Iterator[list[_P
 
 def _events(group: list[_Parsed], live: LiveFeatures, foreign: frozenset[str]) -> Events:
     """An event without a time has that of its message, so that it does not depend on when it is read."""
-    spec, converter = live.snapshot.spec, live.converter
-    events = read_events(
-        spec, converter.digits, [row for each in group for row in each.rows], converter.respell, foreign
-    )
-    given = events.values.get(spec.data.time or "")
+    events = live.converter.feedback([row for each in group for row in each.rows], foreign)
+    given = events.values.get(live.snapshot.spec.data.time or "")
     if given is None or given.null_count:
         sent = np.repeat([each.message.sent for each in group], [len(each.rows) for each in group])
-        events = events.with_facts(time=sent if given is None else np.where(given.is_valid(), events["time"], sent))
+        times = sent if given is None else np.where(given.is_valid(), events["time"], sent)
+        events = live.converter.stamped(events.with_facts(time=times))
     check_times(events, live.snapshot)
     return events
 

@@ -1,6 +1,6 @@
 """Stored rows and events, as one model reads them. They may have been written under a model with another spec."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from coldrank.features.index import KeyIndex
 from coldrank.features.respell import Respeller
 from coldrank.features.table import Table
 from coldrank.features.values import Array, BadValue, Columns, choose, missing_column
+from coldrank.live.bodies import read_events
 from coldrank.live.outcomes import outcome_columns
 from coldrank.live.rows import Row, deleted_at
 from coldrank.request import read_column
@@ -25,7 +26,7 @@ class Converter:
         A user who had come back by then goes on as before, since their earlier and later events cannot be told apart.
         """
         self._migrated_at, self._histories = migrated_at, snapshot.spec.histories()
-        self.digits, self._inputs, self._data = digits, snapshot.spec.inputs(), snapshot.spec.data
+        self.digits, self._inputs, self._spec = digits, snapshot.spec.inputs(), snapshot.spec
         self.respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
         self._definitions = {name: column.model_dump_json().encode() for name, column in self._inputs.items()}
         self._types = {name: missing_column(column, 0).dtype for name, column in self._inputs.items()}
@@ -58,12 +59,17 @@ class Converter:
         """With a note of how this model defines each of their `columns`, for whichever model reads them later."""
         return replace(events, table=events.table.replace_schema_metadata(self._definitions))
 
-    def columns(self, events: Events) -> Columns:
-        """This model's outcomes, and those of its inputs that stored events have.
+    def feedback(self, rows: list[dict[str, Any]], foreign: Collection[str] = ()) -> Events:
+        """The events of a write. They are stamped, since another model may be served by the time they are stored."""
+        return self.stamped(read_events(self._spec, self.digits, rows, self.respell, foreign))
 
-        An input that was defined otherwise is parsed again.
-        """
-        stamps, columns = events.table.schema.metadata or {}, outcome_columns(self._data, events)
+    def columns(self, events: Events) -> Columns:
+        """This model's outcomes, and its `inputs`."""
+        return outcome_columns(self._spec.data, events) | self.inputs(events)
+
+    def inputs(self, events: Events) -> Columns:
+        """Those of this model's inputs that the events have. One that was defined otherwise is parsed again."""
+        stamps, columns = events.table.schema.metadata or {}, Columns()
         for name, definition in self._definitions.items():
             kept = events.columns.get(name)
             fits = kept is not None and kept.dtype == self._types[name]

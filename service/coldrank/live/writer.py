@@ -217,7 +217,7 @@ def _counts_by_users_values(snapshot: FeatureSnapshot) -> bool:
 def _joined(sent: Events, rows: Array, live: LiveFeatures) -> Events:
     """New events, with the values of this moment wherever they give none. Histories follow, in order of time."""
     new, spec = sent.take(rows), live.snapshot.spec
-    columns = live.snapshot.joined(new.columns, len(new), fill_gaps=True)
+    columns = live.snapshot.joined(new.columns | live.converter.inputs(new), len(new), fill_gaps=True)
     columns |= {name: new.columns.get(name, np.full((len(new), 1), MISSING)) for name in spec.histories()}
     columns |= outcomes.outcome_columns(spec.data, new)
     if (item_id := spec.data.item_id) and (gaps := is_missing(columns[item_id])).any():
