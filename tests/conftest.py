@@ -3,11 +3,13 @@
 Set COLDRANK_TEST_CACHE to a folder to keep them between runs, and empty it when training or export changes.
 """
 
+import gc
 import os
 import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
@@ -22,6 +24,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ign
 # Every run tries the same examples, however long they take. `--hypothesis-profile default` draws new ones.
 settings.register_profile("repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True)
+def few_open_files():
+    """A bundle's mapped files stay open while a cycle holds it, and with torch loaded Python seldom collects those.
+
+    Many systems allow 1,024 open files, and `select` takes no more anywhere.
+    """
+    if psutil.Process().num_fds() > 200:
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
