@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from coldrank import commands
+from coldrank import commands, garbage
 from coldrank.errors import ColdrankError, explain
 from coldrank.extras import EXTRAS
 
@@ -42,6 +42,7 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    garbage.start_up()
     try:
         build()(prog_name="coldrank")
     except ColdrankError as error:

@@ -1,6 +1,5 @@
 """Starting uvicorn."""
 
-import gc
 import logging.config
 import os
 import socket
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow
 import uvicorn
 
+from coldrank import garbage
 from coldrank.bundle.private import Hold, private_bundle
 from coldrank.engines.base import described, usable_cores
 from coldrank.http.address import listen, url
@@ -83,7 +83,7 @@ class _Factory:
         if self._settings.state:
             pyarrow.array([0])  # its first array imports pandas, if that is installed, which would stall requests
             sys.setswitchinterval(0.0005)  # how long a write's Python can keep a request from running
-        gc.freeze()  # a full collection would otherwise walk every module, in the middle of a request
+        garbage.settle()  # a full collection would otherwise walk every module, in the middle of a request
         return service
 
 

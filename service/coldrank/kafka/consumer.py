@@ -9,6 +9,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from coldrank import garbage
 from coldrank.bundle.private import private_bundle
 from coldrank.bundle.shard import WITHOUT_TERMS
 from coldrank.engines.absent import NoEngine
@@ -41,7 +42,7 @@ def consume(
     serving = Serving(bundle or served_location(store), _without_network, store)
     with closing(KafkaSource(properties, topics)) as source:
         log.info("Consuming in group %s, with the spec of model %s", group, serving.version.ranker.version)
-        gc.freeze()
+        garbage.settle()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         consumer = _Consumer(source, serving, Intake(store, serving.latest, settings, serving.others))
         for stop in (signal.SIGINT, signal.SIGTERM):

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from coldrank import garbage
 from coldrank.commands.options import with_options
 from coldrank_training.online.settings import Settings
 
@@ -43,6 +44,7 @@ def learn(
     from coldrank_training.online.follow import follow, replay
     from coldrank_training.online.learner import learning
 
+    garbage.settle()
     torch.set_num_threads(1)  # batches are small, and the server needs the other cores
     start = partial(learning, run, store, registry, settings)
     if log is None:
