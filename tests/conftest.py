@@ -14,6 +14,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
+from coldrank import garbage
 from support import train_quickly, write_small_log
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -26,9 +27,14 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, suppres
 settings.load_profile("repeatable")
 
 
+def pytest_collection_finish():
+    gc.freeze()
+    garbage.start_up()
+
+
 @pytest.fixture(autouse=True)
 def few_open_files():
-    """A bundle's mapped files stay open while a cycle holds it, and with torch loaded Python seldom collects those.
+    """A bundle's mapped files stay open while a cycle holds it, and full collections are rare.
 
     Many systems allow 1,024 open files, and `select` takes no more anywhere.
     """

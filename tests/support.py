@@ -13,6 +13,8 @@ import httpx
 import yaml
 
 COLDRANK = [sys.executable, "-m", "coldrank"]
+# For tests that export each, which takes seconds. Of the others, FM contains LR and COLD contains the DNN.
+OTHER_MODELS = ["two-tower", "fm", "deepfm", "sedeepfm", "din"]
 
 
 def write_small_log(folder, rows=20_000, users=300, items=1200):

@@ -133,7 +133,7 @@ def test_a_delta_scores_as_a_full_export_of_the_same_weights(run_path, bundle_pa
 @pytest.mark.parametrize("model", ["two-tower", "deepfm", "sedeepfm", "din"])
 def test_each_kind_of_model_has_deltas(run_of, bundle_path, tmp_path, model):
     """A delta's cached item terms are those of its base, so they show any shared weight that was not frozen."""
-    loop = Loop(run_of(model), bundle_path, tmp_path, learning_rate=0.01)
+    loop = Loop(run_of(model), bundle_path, tmp_path, learning_rate=0.01, precision="fp32")
     base, delta = loop.round(), loop.round()
     items = np.arange(1, 300)
     columns = loop.learner.features.snapshot.completed({"user_id": np.full((299, 1), 7), "item_id": items[:, None]})

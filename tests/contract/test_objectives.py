@@ -8,11 +8,10 @@ from coldrank import Ranker
 from coldrank.errors import RequestError
 from coldrank.spec import Spec, load_spec
 from coldrank_export.checks import encoded
-from coldrank_training.models import MODELS
 from coldrank_training.report.page import render
 from coldrank_training.run import Run
 from feed_support import ITEMS, LABELS, OBJECTIVES, objectives_model, served, with_outcomes, write_feed
-from support import serving, train_quickly
+from support import OTHER_MODELS, serving, train_quickly
 
 USER, EVERY = {"user_id": 7}, list(range(ITEMS))
 
@@ -136,7 +135,7 @@ def test_sampled_negatives_leave_every_label_calibrated(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [name for name in MODELS if name != "cold"])
+@pytest.mark.parametrize("model", OTHER_MODELS)
 def test_every_model_has_a_head_for_each_label(model, tmp_path):
     data = {"label": LABELS, "objectives": OBJECTIVES, "request_id": "page"}
     path = write_feed(tmp_path, with_outcomes(2000), data, {"epochs": 10, "l2": 2})

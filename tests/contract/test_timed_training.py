@@ -11,8 +11,7 @@ from sklearn.metrics import roc_auc_score
 from coldrank import Ranker
 from coldrank.spec import Data, is_timed
 from coldrank_training.data.draft import draft_spec
-from coldrank_training.models import MODELS
-from support import train_quickly
+from support import OTHER_MODELS, train_quickly
 from timed_support import write_timed_log
 
 START, DAY = int(datetime(2026, 3, 2, tzinfo=UTC).timestamp()), 86_400
@@ -106,7 +105,7 @@ def test_positives_without_times_are_learned(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", sorted(MODELS.keys() - {"cold"}))
+@pytest.mark.parametrize("model", OTHER_MODELS)
 def test_every_model_reads_timed_features_alike_on_every_engine(tmp_path, model):
     """The export itself compares the graphs with torch."""
     bundle = train_quickly(write_timed_log(tmp_path), model).export(tmp_path / "bundle")

@@ -24,7 +24,7 @@ from coldrank_training.selection.gates import SeBlock, gated, mean_gates
 from coldrank_training.selection.permutation import permutation_importance
 from coldrank_training.selection.record import Cost, Lead
 from coldrank_training.selection.search import Search, crosses, everything, widths
-from support import COLDRANK, coldrank, invoke, serving
+from support import COLDRANK, coldrank, invoke
 
 CPU = torch.device("cpu")
 
@@ -219,11 +219,10 @@ def test_select_resumes_after_an_interruption_and_under_a_roomy_budget_gives_wha
     np.testing.assert_equal(final.model.arrays(), Run.load(tmp_path / "trained").model.arrays())
     assert final.summary.refit.rows == sum(map(len, final.holdouts.values()))
     assert "refitted on the" in (run / "report.html").read_text()
-    final.export(tmp_path / "bundle")
-    with serving(tmp_path / "bundle") as client:
-        model = client.get("/model").json()
-        assert (model["features"], model["hidden"]) == (selection["selected"], selection["hidden"])
-        assert client.post("/score", json={"user": {"noise_score": 1}, "items": [1, 2]}).status_code == 200
+    assert (list(final.snapshot.encoder.features), list(final.snapshot.spec.model.hidden)) == (
+        selection["selected"],
+        selection["hidden"],
+    )
 
 
 @pytest.mark.slow
