@@ -32,12 +32,9 @@ def pytest_collection_finish():
     garbage.start_up()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def few_open_files():
-    """A bundle's mapped files stay open while a cycle holds it, and full collections are rare.
-
-    Many systems allow 1,024 open files, and `select` takes no more anywhere.
-    """
+    """A bundle's mapped files stay open while a cycle holds it. Many systems allow 1,024, and so does `select`."""
     if psutil.Process().num_fds() > 200:
         gc.collect()
 

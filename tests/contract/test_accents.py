@@ -48,6 +48,7 @@ def test_a_log_finds_the_items_that_its_table_writes_in_the_other_form(tmp_path)
     assert (len(dataset.items), set(dataset.every_row.read().columns["price"][:, 0])) == (2, {2.0, 3.0})
 
 
+@pytest.mark.slow
 def test_a_live_item_is_found_and_deleted_by_either_form(bundle_path, tmp_path):
     live = Live(bundle_path, tmp_path)
     live.writer.put("item", [{"item_id": DECOMPOSED, "price": 3}])

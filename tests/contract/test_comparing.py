@@ -5,6 +5,7 @@ import json
 import logging
 import threading
 import tracemalloc
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 
@@ -41,12 +42,16 @@ def registry(tmp_path, bundles):
 class Server:
     """One worker. Its chores run only when a test calls them."""
 
+    running = ExitStack()
+
     def __init__(self, registry, state, **settings):
         self.registry, self.store = registry, open_store(state)
         self.serving = Serving(registry.path, LOAD, self.store)
         self.service = Service(self.serving, Settings(bundle=registry.path, token=TOKEN, timeout_ms=1e5, **settings))
         self.client = TestClient(self.service, headers={"authorization": f"Bearer {TOKEN}"})
         self.sync = self.service._metrics.comparison.sync
+        for endpoint in (self.service._score, self.service._writes):
+            self.running.callback(endpoint.scheduler.close)
 
     def score(self, user, items=(1, 2, 3), **more):
         request = {"user": {"user_id": user}, "items": list(items)} | more
@@ -66,6 +71,12 @@ class Server:
             request = SimpleNamespace(user={"user_id": user}, context=None)
             found[self.serving.routing.choose(request).stint.number].append(user)
         return found
+
+
+@pytest.fixture(autouse=True)
+def servers_end_with_the_test():
+    with Server.running:
+        yield
 
 
 @pytest.fixture

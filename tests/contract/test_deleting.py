@@ -50,6 +50,7 @@ def person(live, user):
     live.send(*(event(f"own {at}", 1, user, at % 20, at, play_time=NOTE) for at in range(60)), *taste(400))
 
 
+@pytest.mark.slow
 def test_deletions_last_through_restarts_learning_and_swaps(run_path, bundle_path, tmp_path):
     live, registry = Live(bundle_path, tmp_path / "state"), ModelRegistry.create(tmp_path / "models")
     registry.publish(bundle_path)

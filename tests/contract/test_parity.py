@@ -34,7 +34,8 @@ def present(row):
     return row[row != MISSING].tolist()
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_through_restarts_checkpoints_and_swaps(seed, spec_path, run_path, bundle_path, tmp_path, monkeypatch):
     """Few users and coarse times, so that equal times lie across writes, restarts and the learner's rounds."""
     random, spec, run = np.random.default_rng(seed), load_spec(spec_path), Run.load(run_path)

@@ -23,13 +23,13 @@ from coldrank.engines.torch.network import Network
 from coldrank.engines.torch.runner import Runner
 from coldrank.errors import DeviceError
 from coldrank.features.table import Table
-from coldrank_training.models import MODELS
-from support import serving
+from support import OTHER_MODELS, serving
 
 GPU = torch.cuda.is_available()
 DEVICE, CPU = "cuda" if GPU else "cpu", torch.device("cpu")
 TOLERANCE = {False: 1e-3, True: 5e-3}  # by `half`; ONNX Runtime itself rounds to fp16 between stages
 WIDTH = 16
+EVERY_MODEL = ["cold", "two-tower", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_MODELS[1:])]
 
 
 def torch_ranker(bundle, half=False):
@@ -54,7 +54,7 @@ def assert_same_scores(ours, theirs, asked, tolerance):
 
 
 @pytest.mark.parametrize("half", [False, True])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", EVERY_MODEL)
 def test_every_model_scores_as_in_onnx_runtime(bundle_of, model, half):
     bundle = Bundle(bundle_of(model))
     assert_same_scores(torch_ranker(bundle, half), Ranker(bundle, device="cpu"), requests(bundle), TOLERANCE[half])
@@ -133,7 +133,7 @@ class Calls(TorchDispatchMode):
 
 
 @pytest.mark.filterwarnings("error:There is a performance drop")  # vmap's warning that it loops over the tiles
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", EVERY_MODEL)
 def test_what_is_captured_never_touches_the_host(bundle_of, model):
     """A capture fails on reading a value, on a shape that depends on values, and on a tensor made from host data."""
     network = Network(Bundle(bundle_of(model)), CPU, half=True)

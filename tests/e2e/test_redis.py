@@ -286,6 +286,7 @@ def test_a_password_that_redis_echoes_is_hidden(tmp_path):
         open_store(server.url)
 
 
+@pytest.mark.slow
 def test_the_command_explains_a_missing_package_and_a_missing_server(redis, bundle_path):
     hidden = "import sys; sys.modules['redis'] = None; from coldrank.cli import main; main()"
     command = [sys.executable, "-c", hidden, "serve", bundle_path, "--state", redis.url]
