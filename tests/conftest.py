@@ -32,10 +32,10 @@ def pytest_collection_finish():
     garbage.start_up()
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def few_open_files():
     """A bundle's mapped files stay open while a cycle holds it. Many systems allow 1,024, and so does `select`."""
-    if psutil.Process().num_fds() > 200:
+    if psutil.Process().num_fds() > 600:
         gc.collect()
 
 

@@ -59,13 +59,12 @@ def cases(spec: Spec, sample: Sample) -> Iterator[Case]:
 def _flat(snapshot: FeatureSnapshot, case: Case) -> Batch:
     """A request as flat training rows, built without the server's code for requests."""
     _, user, context, items = case
-    rows = [user | context | item for item in items]
-    respell = Respeller(snapshot.spec.data, snapshot.encoder.bags.values())
-    columns = {
-        name: to_column(respell(name, [row.get(name) for row in rows]), column)
-        for name, column in snapshot.spec.inputs().items()
-    }
-    return to_torch(snapshot.encoder.encode(snapshot.completed(columns, fill_gaps=True), len(rows)))
+    respell, columns = Respeller(snapshot.spec.data, snapshot.encoder.bags.values()), Columns()
+    shared = snapshot.spec.inputs("user", "context")
+    for name, column in snapshot.spec.inputs().items():
+        rows, repeats = ([user | context], len(items)) if name in shared else (items, 1)
+        columns[name] = to_column(respell(name, [row.get(name) for row in rows]), column).repeat(repeats, axis=0)
+    return to_torch(snapshot.encoder.encode(snapshot.completed(columns, fill_gaps=True), len(items)))
 
 
 def encoded(snapshot: FeatureSnapshot, columns: Columns, count: int) -> Batch:

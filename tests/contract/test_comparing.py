@@ -50,6 +50,7 @@ class Server:
         self.service = Service(self.serving, Settings(bundle=registry.path, token=TOKEN, timeout_ms=1e5, **settings))
         self.client = TestClient(self.service, headers={"authorization": f"Bearer {TOKEN}"})
         self.sync = self.service._metrics.comparison.sync
+        self.running.callback(vars(self.serving).clear)  # FastAPI caches the routes, and so their open bundles
         for endpoint in (self.service._score, self.service._writes):
             self.running.callback(endpoint.scheduler.close)
 

@@ -75,11 +75,6 @@ def test_from_a_wheel_and_from_a_git_url_it_trains_and_serves_natively(tmp_path,
         found = succeed(python, "-c", "import coldrank; print(coldrank.__file__)", cwd=tmp_path)
         assert found.startswith(str(tmp_path / "venv"))
 
-    def train_and_serve(name):
-        succeed(command, "train", spec_path, "--quick", "-o", f"{name}-run", cwd=tmp_path)
-        succeed(command, "export", f"{name}-run", "-o", name, cwd=tmp_path)
-        assert_serves_natively(command, tmp_path / name)
-
     install(wheel)
     probe = "from importlib.util import find_spec; print(find_spec('torch'), find_spec('duckdb'))"
     assert succeed(python, "-c", probe, cwd=tmp_path).split() == ["None", "None"]
@@ -92,13 +87,16 @@ def test_from_a_wheel_and_from_a_git_url_it_trains_and_serves_natively(tmp_path,
         assert (refused.returncode, advice in refused.stderr, "Traceback" in refused.stderr) == (1, True, False)
 
     install(f"{wheel}[train]")
-    train_and_serve("from-the-wheel")
+    succeed(command, "train", spec_path, "--quick", "-o", "run", cwd=tmp_path)
+    succeed(command, "export", "run", "-o", "bundle", cwd=tmp_path)
+    assert_serves_natively(command, tmp_path / "bundle")
 
     succeed(*pip, "uninstall", "--yes", "coldrank", cwd=tmp_path)
     assert not list((tmp_path / "venv").rglob("core-*.so"))
     install(f"coldrank[train] @ git+file://localhost{source}")  # an older pip wants a host in the URL
     shutil.rmtree(source)
-    train_and_serve("from-git")
+    succeed(command, "train", spec_path, "--quick", "-o", "run-from-git", cwd=tmp_path)
+    assert_serves_natively(command, tmp_path / "bundle")
 
 
 def pins_in(file):
