@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import orjson
+import pyarrow as pa
 from pydantic import ValidationError
 
 from coldrank.all_items import AllItems, Selection, check_top_k
@@ -357,7 +359,8 @@ class Ranker:
         known = self._snapshot.items.index.keys[self._snapshot.term_rows[:count]].tolist()
         live = self._of_the_base() if self.bundle.delta else None  # these scores need not be right
         for items in (known, [{spec.data.item_id: "\0"} if spec.data.item_id else {}] * count):
-            self.rank(ScoreRequest.of({"items": items, "top_k": 10}), live, deadline)
+            self.rank(ScoreRequest.parse(orjson.dumps({"items": items, "top_k": 10})), live, deadline)
+        pa.array([0])  # the first array imports pandas, if that is installed, which takes up to a second
 
 
 def _deleted(source: FeatureStore, keys: Array, unknown: Array) -> Array | None:

@@ -1,12 +1,13 @@
 """`"items": "all"` through the server and `coldrank score`."""
 
 import json
+from datetime import date
 
 import pytest
 
 from live_support import metric, writable
 from shop_support import SIZE, shop_id, write_shop
-from support import coldrank
+from support import coldrank, serving
 
 REQUEST = {"user": {"user_id": 1}, "items": "all", "top_k": 5, "where": {"in_stock": True}, "exclude": ["0A"]}
 
@@ -37,3 +38,13 @@ def test_a_shop_takes_an_item_out_of_stock(bundle, tmp_path):
         keys = body["content"]["application/json"]["schema"]["properties"]
         assert {"where", "exclude", "time"} <= keys.keys()
         assert "all" in [option.get("const") for option in keys["items"]["anyOf"]]
+
+
+def test_no_request_waits_for_a_module_to_be_imported(bundle_path):
+    """pyarrow imports pandas on first use. That would stall every request, and make the queue refuse the next ones."""
+    with serving(bundle_path, env={"PYTHONPROFILEIMPORTTIME": "1"}) as client:
+        assert "import time:" in (until_ready := client.log())
+        for items in ("all", [1], [{"item_id": "new"}], {"item_id": ["new"]}):
+            request = {"items": items, "top_k": 1, "exclude": [2], "time": date.today().isoformat()}
+            assert client.post("/score", json=request).status_code == 200
+        assert client.log() == until_ready

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow
 import uvicorn
 
 from coldrank import garbage
@@ -81,7 +80,6 @@ class _Factory:
             serving.join(self._meeting)
         service = Service(serving, self._settings)
         if self._settings.state:
-            pyarrow.array([0])  # its first array imports pandas, if that is installed, which would stall requests
             sys.setswitchinterval(0.0005)  # how long a write's Python can keep a request from running
         garbage.settle()  # a full collection would otherwise walk every module, in the middle of a request
         return service

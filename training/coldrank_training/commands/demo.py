@@ -77,7 +77,8 @@ def _serve(bundle: Path, *, load_test: bool) -> tuple[str, list[str]]:
     from coldrank.bench.locust import run_locust
     from coldrank.bench.server import serving
 
-    with serving(bundle, ["--drain-s", "0"]) as server:
+    # With so long a deadline, a pause of the machine shows in the RT, and no request is refused for it.
+    with serving(bundle, ["--drain-s", "0", "--timeout-ms", "60000"]) as server:
         status, reply = server.call("/score", _REQUEST.encode())
         if status != 200:
             raise ColdrankError(f"the server of {bundle} answered {status}: {reply.decode(errors='replace')}")
