@@ -1,8 +1,8 @@
 """One model for three labels beside a model for each, on KuaiRand-Pure as its publisher ships it.
 
-    python benchmarks/objectives.py DATA OUT [--seeds N...] [--no-load]
+    python benchmarks/objectives.py DATA OUT [--seeds N...] [--until SHARE] [--no-load]
 
-Runs that OUT already has are not trained again.
+Runs that OUT already has are not trained again, so give each `--until` a folder of its own.
 """
 
 import argparse
@@ -25,17 +25,17 @@ from coldrank_training.run import Run
 from quality.figures import Figure, difference, gauc
 
 LABELS = ("is_click", "long_view", "is_like")
-SPLITS = {"train": (0, 0.8), "valid": (0.8, 0.9), "test": (0.9, 1)}
 EXAMPLE = Path(__file__).parents[1] / "examples" / "kuairand-pure.yaml"
 RANK_BY = {"product": dict(zip(LABELS, (1, 1, 0.5), strict=True))}
 
 
-def split_by_time(data: Path, out: Path) -> dict[str, str]:
+def split_by_time(data: Path, out: Path, until: float) -> dict[str, str]:
     """The log as three files, since `train` ends by learning all rows but those of a file that is named as `test`."""
     log = duckdb.read_csv(str(data / "log_standard_*_pure.csv*"))
     ranked = log.select("*, (rank() over (order by time_ms) - 1) / count(*) over () as share")
-    files = {split: out.resolve() / f"{split}.parquet" for split in SPLITS}
-    for split, (start, end) in SPLITS.items():
+    splits = {"train": (0, until - 0.2), "valid": (until - 0.2, until - 0.1), "test": (until - 0.1, until)}
+    files = {split: out.resolve() / f"{split}.parquet" for split in splits}
+    for split, (start, end) in splits.items():
         rows = ranked.filter(f"share >= {start} and share < {end}").order("time_ms, user_id, video_id")
         rows.select("* exclude (share)").write_parquet(str(files[split]))
     return {split: str(path) for split, path in files.items()}
@@ -98,11 +98,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--until", type=float, default=1, help="leave out the rows after this share of the log")
     parser.add_argument("--no-load", action="store_true", help="measure only the accuracy")
     options = parser.parse_args()
     data, out = options.data.resolve(), options.out
     out.mkdir(parents=True, exist_ok=True)
-    files = split_by_time(data, out)
+    files = split_by_time(data, out, options.until)
     joint = [trained(data, files, out, LABELS, seed) for seed in options.seeds]
     separate = [[trained(data, files, out, (label,), seed) for label in LABELS] for seed in options.seeds]
     print(accuracy(joint, separate))
